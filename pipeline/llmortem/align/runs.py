@@ -11,7 +11,7 @@ from llmortem.align.streams import MINUTE_US
 
 _OPENING = ("start", "args", "config")
 # Several API servers, or data-parallel engines, each log the same start.
-_TWIN_START_US = 30_000_000
+_SAME_START_US = 30_000_000
 _TEXT_COLUMNS = ("engine", "version", "model", "architecture", "kv_cache_dtype", "quantization", "reasoning_parser")
 _COUNT_COLUMNS = ("max_num_seqs", "max_model_len", "kv_cache_tokens")
 _NOT_ARGS = ("engine", "version", "architecture", "kv_cache_tokens", "kv_cache_blocks")
@@ -33,12 +33,12 @@ class _Run:
     opened: dict[str, int] = field(default_factory=dict)
     records: list[tuple[str, str]] = field(default_factory=list)
 
-    def is_over_for(self, kind: str, at: int) -> bool:
+    def is_followed_by(self, kind: str, at: int) -> bool:
         """Whether an opening record belongs to the next start."""
         if self.ended_at is not None or self.ready_at is not None or not self.is_start_seen:
             return True
         return kind in self.opened and (
-            self.error_at is not None or (kind != "config" and at - self.opened[kind] > _TWIN_START_US)
+            self.error_at is not None or (kind != "config" and at - self.opened[kind] > _SAME_START_US)
         )
 
 
@@ -54,8 +54,10 @@ def build_runs(records: pl.DataFrame, seen: pl.DataFrame, active_minutes: list[i
     rows = []
     for run, following in zip(runs, [*runs[1:], None], strict=False):
         until = following.started_at if following else 2**62
-        own = seen.filter(pl.col("first_at") < until, pl.col("is_log") == is_logged)
-        last_seen = own.select(pl.when(pl.col("last_at") < until).then("last_at").otherwise("first_at").max()).item()
+        segments = seen.filter(pl.col("first_at") < until, pl.col("is_log") == is_logged)
+        last_seen = segments.select(
+            pl.when(pl.col("last_at") < until).then("last_at").otherwise("first_at").max()
+        ).item()
         active = [
             minute * MINUTE_US
             for minute in active_minutes
@@ -92,7 +94,7 @@ def _from_log(records: pl.DataFrame, seen: pl.DataFrame, active_minutes: list[in
             was_serving = bool(active_minutes) and (active_minutes[0] + 1) * MINUTE_US <= at
             if not has_begun and not was_serving:
                 run.is_start_seen, run.path, run.line = True, path, line
-            elif run.is_over_for(kind, at):
+            elif run.is_followed_by(kind, at):
                 runs.append(run := _Run(at, is_start_seen=True, path=path, line=line))
             if kind == "args" and kind not in run.opened:
                 run.path, run.line = path, line
@@ -120,7 +122,7 @@ def _from_metrics(records: pl.DataFrame, seen: pl.DataFrame) -> list[_Run]:
     )
     # The start is worked out from the boot time at each scrape, and may wobble by a second.
     starts = starts.filter(pl.col("start").is_between(10**15, 6 * 10**15)).sort("start", "at")
-    starts = starts.filter((pl.col("start").diff() > _TWIN_START_US).fill_null(True))
+    starts = starts.filter((pl.col("start").diff() > _SAME_START_US).fill_null(True))
     runs = [
         _Run(start, True, path, line, ready_at=max(at, start))
         for start, at, path, line in starts.select("start", "at", "path", "line").iter_rows()

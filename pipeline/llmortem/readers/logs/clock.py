@@ -21,13 +21,13 @@ def assign_times(records: pl.DataFrame, state: dict[str, Any]) -> tuple[pl.DataF
         written_at=pl.when(prefers_stamp).then("stamp").otherwise("header_at"),
         clock=pl.when(prefers_stamp).then("stamp_clock").otherwise("header_clock"),
     ).with_columns(is_time_borrowed=_AT.is_null())
-    known = max(state.values(), key=lambda own: own["line"], default=_UNDATED)
+    known = max(state.values(), key=lambda clock: clock["line"], default=_UNDATED)
     state, timed = dict(state), []
     is_one = (records["origin"] == records["origin"][0]).all()
-    for own in [records] if is_one else records.partition_by("origin"):
-        origin = own["origin"][0]
-        own, after = _follow(own, state.get(origin))
-        timed.append(own)
+    for part in [records] if is_one else records.partition_by("origin"):
+        origin = part["origin"][0]
+        part, after = _time_one_origin(part, state.get(origin))
+        timed.append(part)
         if after:
             state[origin] = after
     records = timed[0] if len(timed) == 1 else pl.concat(timed).sort("line", maintain_order=True)
@@ -45,15 +45,17 @@ def assign_times(records: pl.DataFrame, state: dict[str, Any]) -> tuple[pl.DataF
     return records.with_columns(filled), state
 
 
-def _follow(records: pl.DataFrame, before: dict[str, Any] | None) -> tuple[pl.DataFrame, dict[str, Any] | None]:
+def _time_one_origin(
+    records: pl.DataFrame, before: dict[str, Any] | None
+) -> tuple[pl.DataFrame, dict[str, Any] | None]:
     start = before or {"at": None, "clock": None, "fold": 0, "years": 0, "wall": {}, "fold_day": None}
     wall, fold_day = dict(start["wall"]), start["fold_day"]
     fold, years = pl.lit(start["fold"], pl.Int64), pl.lit(start["years"], pl.Int64)
     present = set(records["clock"].unique())
     for clock in sorted(present & {"yearless", "local"}):
-        own = pl.when(clock == _CLOCK).then(_AT)
-        previous = own.forward_fill().shift(1).fill_null(pl.lit(wall.get(clock), pl.Int64).cast(WALL_TIME))
-        step = (own - previous).dt.total_seconds()
+        on_clock = pl.when(clock == _CLOCK).then(_AT)
+        previous = on_clock.forward_fill().shift(1).fill_null(pl.lit(wall.get(clock), pl.Int64).cast(WALL_TIME))
+        step = (on_clock - previous).dt.total_seconds()
         has_jumps = records.select((step.is_between(-1799, 365 * 86400).not_()).any()).item()
         if has_jumps and (clock == "yearless" or "yearless" not in present | set(wall)):
             went_back = step.is_between(-3605, -1800) & ((_AT.dt.hour() < 4) | (_AT.dt.hour() == 23))
@@ -65,7 +67,7 @@ def _follow(records: pl.DataFrame, before: dict[str, Any] | None) -> tuple[pl.Da
         if has_jumps and clock == "yearless":
             # A slower process may still write 31 December after another has written 1 January.
             years += ((step < -180 * 86400).cast(pl.Int64) - (step > 365 * 86400)).fill_null(0).cum_sum()
-        wall[clock] = records.select(own.drop_nulls().last().cast(pl.Int64)).item()
+        wall[clock] = records.select(on_clock.drop_nulls().last().cast(pl.Int64)).item()
     records = records.with_columns(fold=fold, years=years)
     if (records["years"] != 0).any():
         moved = _AT.dt.offset_by(pl.format("{}y", pl.col("years").clip(-7, (2099 - STAND_IN_YEAR) // 4) * 4))

@@ -12,7 +12,7 @@ _INFERENCE = (
     r'"POST \S*/(?:completions|responses|messages|embeddings|generate|invocations|score|rerank|transcriptions)[ ?]'
 )
 # Records that name the engine's own id, which newer releases end with a random tail.
-_INTERNAL = r"^(?:Added|Aborted|Finished) request|FSM|grammar|detokenization"
+_NAMES_ENGINE_ID = r"^(?:Added|Aborted|Finished) request|FSM|grammar|detokenization"
 _SGLANG_ID = r"""^(?:(?:Receive|Finish): obj=\w+\(rid='|\{[^{]*"rid": ")([^'"]+)"""
 _RECEIVED = "Received request "
 
@@ -108,7 +108,7 @@ def _details(records: pl.DataFrame) -> pl.DataFrame:
 
 
 def _fsm_failure(records: pl.DataFrame) -> pl.DataFrame:
-    # The scheduler lists every token of the step. Token 0 among them is the telling one; else the last was refused.
+    # The scheduler lists every token of the step. Token 0 points to NaN logits, so it wins; otherwise take the last.
     listed = (
         pl.when(MESSAGE.str.contains(r"tokens \[(?:\d+, )*0[,\]]"))
         .then(0)
@@ -126,11 +126,11 @@ def _aborted(records: pl.DataFrame) -> pl.DataFrame:
     named = pl.when(is_list).then(MESSAGE.str.extract(r"^\S+ \S+ (\S+)").str.strip_suffix(".").str.split(","))
     records = records.with_columns(ids=named.otherwise(pl.concat_list(_word(1))), finish_reason=pl.lit("abort"))
     records = records.with_columns(is_shared=pl.col("ids").list.len() > 1).explode("ids").rename({"ids": "request_id"})
-    own = pl.format("Aborted request(s) {}.", "request_id")
-    return records.with_columns(message=pl.when("is_shared").then(own).otherwise(MESSAGE)).drop("is_shared")
+    single = pl.format("Aborted request(s) {}.", "request_id")
+    return records.with_columns(message=pl.when("is_shared").then(single).otherwise(MESSAGE)).drop("is_shared")
 
 
-def _naming(id_: pl.Expr, **constants: str) -> Callable[[pl.DataFrame], pl.DataFrame]:
+def _with_request_id(id_: pl.Expr, **constants: str) -> Callable[[pl.DataFrame], pl.DataFrame]:
     values = {name: pl.lit(value) for name, value in constants.items()}
     return lambda records: records.with_columns(request_id=id_.str.strip_suffix("."), **values)
 
@@ -143,9 +143,9 @@ _EXTRACTORS: dict[str, Callable[[pl.DataFrame], pl.DataFrame]] = {
     "access": _access,
     "stats": _stats,
     "request_received": _received,
-    "request_added": _naming(MESSAGE.str.strip_prefix("Added request ")),
-    "request_finished": _naming(MESSAGE.str.strip_prefix("Finished request ")),
-    "request_failed": _naming(_word(1), finish_reason="error"),
+    "request_added": _with_request_id(MESSAGE.str.strip_prefix("Added request ")),
+    "request_finished": _with_request_id(MESSAGE.str.strip_prefix("Finished request ")),
+    "request_failed": _with_request_id(_word(1), finish_reason="error"),
     "request_aborted": _aborted,
     "request_details": _details,
     "response": _response,
@@ -167,7 +167,7 @@ def extract_fields(records: pl.DataFrame, kind: str) -> pl.DataFrame:
     if kind == "request_added":
         has_tail = records["has_id_tails"]
     elif kind != "request_received":
-        has_tail = records["has_id_tails"] & records["message"].str.head(80).str.contains(_INTERNAL)
+        has_tail = records["has_id_tails"] & records["message"].str.head(80).str.contains(_NAMES_ENGINE_ID)
     records = records.with_columns(request_id=client_ids(records["request_id"], has_tail=has_tail))
     if kind == "request_aborted":
         # The samples of one request are aborted together.

@@ -100,15 +100,15 @@ def _parse_times(times: pl.Series) -> pl.DataFrame:
     parsed = times.to_frame().with_columns(header_at=pl.lit(None, WALL_TIME), header_clock=pl.lit(None, pl.String))
     unparsed = times.len()
     for pattern, time_format, clock in dict.fromkeys(header[1:] for header in HEADERS.values() if header.time):
-        own = times.str.extract(f"^{pattern}$", 0)
+        written = times.str.extract(f"^{pattern}$", 0)
         if clock == "yearless":
-            own, time_format = f"{STAND_IN_YEAR} " + own, f"%Y {time_format}"
-        moment = pl.lit(own.str.to_datetime(time_format, time_unit="us", strict=False, cache=False))
+            written, time_format = f"{STAND_IN_YEAR} " + written, f"%Y {time_format}"
+        moment = pl.lit(written.str.to_datetime(time_format, time_unit="us", strict=False, cache=False))
         is_valid = moment.dt.year().is_between(1990, 2199)
         parsed = parsed.with_columns(
             header_at=pl.when(is_valid).then(moment).otherwise("header_at"),
             header_clock=pl.when(is_valid).then(pl.lit(clock)).otherwise("header_clock"),
         )
-        if not (unparsed := unparsed - own.count()):
+        if not (unparsed := unparsed - written.count()):
             break
     return parsed.drop(times.name)

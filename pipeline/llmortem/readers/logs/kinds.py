@@ -51,7 +51,7 @@ KINDS = {
 _KIND = pl.Enum([*KINDS, "error", "warning", "other"])
 LIFECYCLE_KINDS = ["start", "args", "config", "setup", "ready", "shutdown", "engine_death"]
 OPENS_RECORD = "^(?:" + "|".join(p for kind, p in KINDS.items() if kind != "shutdown") + ")"
-_COMMON = 6
+_COMMON_KINDS = 6
 EXCEPTION_LINE = r"(?:[\w.]+\.)?\w*(?:Error|Exception|Interrupt|Exit)\b(?:\(|:|$)"
 NOT_INSTALLED = (
     r"\S*python[\d.]*: (?:No module named|Error while finding module)|[^'\x22]{0,200}\bvllm: (?:command )?not found"
@@ -71,7 +71,7 @@ def name_kinds(records: pl.DataFrame) -> pl.DataFrame:
     """Add `kind`. Each pattern runs only on the records that no earlier one took."""
     codes = np.zeros(records.height, np.uint8)
     rest = records.select(pl.int_range(pl.len()).alias("row"), "message")
-    for code, pattern in enumerate(list(KINDS.values())[:_COMMON]):
+    for code, pattern in enumerate(list(KINDS.values())[:_COMMON_KINDS]):
         matches = rest["message"].str.contains(f"^(?:{pattern})")
         if matches.any():
             codes[rest["row"].filter(matches).to_numpy()] = code
@@ -85,7 +85,10 @@ def name_kinds(records: pl.DataFrame) -> pl.DataFrame:
 def _rare_kind() -> pl.Expr:
     message, level = pl.col("message"), pl.col("level")
     return pl.coalesce(
-        *(pl.when(message.str.contains(f"^(?:{p})")).then(pl.lit(kind)) for kind, p in list(KINDS.items())[_COMMON:]),
+        *(
+            pl.when(message.str.contains(f"^(?:{p})")).then(pl.lit(kind))
+            for kind, p in list(KINDS.items())[_COMMON_KINDS:]
+        ),
         pl.when(pl.col("unit").is_in(HOST_UNITS)).then(pl.lit("host")),
         pl.when(level.is_in(["ERROR", "CRITICAL"]) | (level.is_null() & message.str.contains(_BARE_ERROR))).then(
             pl.lit("error")

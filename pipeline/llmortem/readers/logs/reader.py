@@ -21,7 +21,7 @@ _TEXT = pl.col("text")
 _RAY_REPEATS = r" ?\[repeated (\d+)x across cluster\](?: \(Ray deduplicates.*)?$"
 _RECORD_START = f"{PROCESS_PREFIX}*" + HEADERS["vllm"].pattern.split("??", 1)[1].replace("{time}", HEADERS["vllm"].time)
 # One search rules out merged lines, progress bars and Ray's repeat counts.
-_UNUSUAL = r"[\r\n]|/s\]|/it\]|x across"
+_NEEDS_SPLITTING = r"[\r\n]|/s\]|/it\]|x across"
 _UNKNOWN_PREFIX = (
     "Some lines start with a prefix of no known wrapper, which was dropped. If it tells servers apart, split the file."
 )
@@ -31,7 +31,18 @@ _FIRST_VERSION_WITH_ID_TAILS = (0, 13)
 _MESSAGE_HEAD, _MESSAGE_TAIL = 24_000, 8_000
 _PRINTED_PROMPT = rf"(?i)\b(prompt|generated text|prompt_token_ids)(=|: )(?:{PYTHON_STRING}|\[[\d, ]+\])"
 _FREE_TEXT_KINDS = {"error", "warning", "other", "host", "request_failed", *LIFECYCLE_KINDS}
-_NEEDED = ["line", "written_at", "clock", "fold", "origin", "is_time_borrowed", "level", "process", "logger", "message"]
+_COLUMNS = [
+    "line",
+    "written_at",
+    "clock",
+    "fold",
+    "origin",
+    "is_time_borrowed",
+    "level",
+    "process",
+    "logger",
+    "message",
+]
 
 
 def read_log(chunk: Chunk) -> Batch:
@@ -65,7 +76,7 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Batch:
     lines = unwrap(lines)
     if lines["unknown"].count():
         batch.notes.append(_UNKNOWN_PREFIX)
-    is_plain = lines["text"].str.contains(_UNUSUAL).not_().all()
+    is_plain = lines["text"].str.contains(_NEEDS_SPLITTING).not_().all()
     if not is_plain:
         lines = _split_redraws(_split_merged(lines))
     records = group_records(split_headers(lines))
@@ -92,14 +103,14 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Batch:
         has_id_tails=_has_id_tails(records, chunk.state.get("has_id_tails", True)),
     )
     batch.state = {"clocks": clocks, "has_id_tails": records["has_id_tails"][-1]}
-    records = records.select(*_NEEDED, "kind", "has_id_tails")
+    records = records.select(*_COLUMNS, "kind", "has_id_tails")
     records = records if is_plain else _count_repeats(records)
     parts = []
-    for (kind,), own in records.partition_by("kind", as_dict=True).items():
-        own = extract_fields(own, str(kind))
+    for (kind,), of_kind in records.partition_by("kind", as_dict=True).items():
+        of_kind = extract_fields(of_kind, str(kind))
         if kind == "response":
-            batch.add("requests", logged_answers(own, chunk.settings))
-        parts.append(_redact(own, str(kind), chunk.settings))
+            batch.add("requests", logged_answers(of_kind, chunk.settings))
+        parts.append(_redact(of_kind, str(kind), chunk.settings))
         if kind in LIFECYCLE_KINDS:
             batch.add("lifecycle", parts[-1])
         elif kind == "error":

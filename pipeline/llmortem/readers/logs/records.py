@@ -68,13 +68,14 @@ def _mark_starts(lines: pl.DataFrame) -> pl.DataFrame:
             .otherwise(pl.col("json_logger").is_null())
         ).fill_null(False),
         is_indented=message.str.contains(r"^\s+\S"),
-        is_link=message.str.contains(rf"^\s*$|{_CHAINED}"),
+        joins_chain=message.str.contains(rf"^\s*$|{_CHAINED}"),
         opens_traceback=message.str.contains(rf"^[\s+|]*{TRACEBACK}"),
         has_traceback=message.str.contains(TRACEBACK),
-        is_known=message.str.contains(OPENS_RECORD),
-        is_more=message.str.contains(_MORE_OF_EXCEPTION) | (message.shift(1) == "Last error:").fill_null(False),
+        has_known_kind=message.str.contains(OPENS_RECORD),
+        extends_exception=message.str.contains(_MORE_OF_EXCEPTION)
+        | (message.shift(1) == "Last error:").fill_null(False),
     ).with_columns(
-        is_text=~pl.any_horizontal("is_indented", "is_link", "opens_traceback", "is_more"),
+        is_text=~pl.any_horizontal("is_indented", "joins_chain", "opens_traceback", "extends_exception"),
         follows_frame=pl.col("may_continue") & before("is_indented"),
     )
     # An uncaught exception is printed bare, after whatever its process happened to log last.
@@ -88,8 +89,8 @@ def _mark_starts(lines: pl.DataFrame) -> pl.DataFrame:
     ).with_columns(
         starts=~pl.col("may_continue")
         | pl.col("is_heading")
-        | (pl.col("is_known") & pl.col("is_text"))
-        | (pl.col("opens_traceback") & ~before("is_heading") & ~before("is_link"))
+        | (pl.col("has_known_kind") & pl.col("is_text"))
+        | (pl.col("opens_traceback") & ~before("is_heading") & ~before("joins_chain"))
     )
     # Unindented text belongs to a traceback as its exception, or as more of that exception under the same header.
     position = pl.int_range(pl.len())
