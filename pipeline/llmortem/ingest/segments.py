@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from llmortem.lake.schema import Table
 from llmortem.lake.staged import SEGMENTS, STAGED
 from llmortem.lake.store import Lake
-from llmortem.readers.base import WALL_TIME, Batch
+from llmortem.readers.base import WALL_TIME, Parsed
 from llmortem.redact import without_secrets
 
 _KEYS = ("origin", "clock", "fold", "hour")
@@ -77,12 +77,12 @@ class Stager:
         self.files: dict[str, str] = {}
         self.last_reject: str | None = None
 
-    def add(self, batch: Batch, source: str, *, is_provisional: bool) -> tuple[int, int]:
-        """Stage a batch, and return how many records and rejects it held."""
-        frames = {name: pl.concat(parts, how="diagonal_relaxed") for name, parts in batch.frames.items() if parts}
-        if batch.rejects:
-            self.last_reject = batch.rejects[-1][1]
-            rejects = pl.DataFrame(batch.rejects, schema={"line": pl.Int64, "reason": pl.String}, orient="row")
+    def add(self, parsed: Parsed, source: str, *, is_provisional: bool) -> tuple[int, int]:
+        """Stage what a reader parsed, and return the number of records and of rejects."""
+        frames = {name: pl.concat(parts, how="diagonal_relaxed") for name, parts in parsed.frames.items() if parts}
+        if parsed.rejects:
+            self.last_reject = parsed.rejects[-1][1]
+            rejects = pl.DataFrame(parsed.rejects, schema={"line": pl.Int64, "reason": pl.String}, orient="row")
             frames["rejects"] = rejects.with_columns(
                 without_secrets(rejects["reason"]), written_at=pl.lit(0).cast(WALL_TIME), clock=pl.lit("undated")
             )
@@ -97,7 +97,7 @@ class Stager:
             self._segments += [segment | shared for segment in segments]
             file.add(file.table.conform(frame))
         counted = ("logs",) if "logs" in frames else ("samples", "requests", "spans")
-        return sum(frames[name].height for name in counted if name in frames), len(batch.rejects)
+        return sum(frames[name].height for name in counted if name in frames), len(parsed.rejects)
 
     def _file(self, name: str) -> _File:
         if name in self._open and self._open[name].rows >= _FILE_ROWS // (1 if name == "samples" else 8):

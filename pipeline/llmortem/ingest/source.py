@@ -11,7 +11,7 @@ from llmortem.errors import RefusedError
 from llmortem.ingest.containers import Stream
 from llmortem.ingest.segments import Stager
 from llmortem.lake.manifest import Source
-from llmortem.readers.base import Batch, Chunk
+from llmortem.readers.base import Chunk, Parsed
 from llmortem.readers.formats import FORMATS
 from llmortem.settings import MIB, Settings
 
@@ -98,7 +98,7 @@ class SourceReader:
                     "Split it, write it as JSON Lines, or raise the limit.",
                     self.source.line + 1,
                 )
-        end = self._parse(pending, is_last=True) if pending else Batch()
+        end = self._parse(pending, is_last=True) if pending else Parsed()
         if stream.damage:
             line = self.source.line + pending.count(b"\n") + 1
             end.rejects.append(
@@ -143,18 +143,18 @@ class SourceReader:
             return pending
         # Lines cannot wait for ever for a time, or for the end of a record.
         force = force or (is_divisible and end > _LONGEST_WAIT_BYTES)
-        batch = self._parse(pending[:end], is_last=force)
-        left = 0 if batch.unread_from is None else self.source.line + count + 1 - batch.unread_from
+        parsed = self._parse(pending[:end], is_last=force)
+        left = 0 if parsed.unread_from is None else self.source.line + count + 1 - parsed.unread_from
         for _ in range(min(left, count)):
             end = pending.rfind(b"\n", 0, end - 1) + 1
-        self._accept(batch, lines=count - min(left, count), size=end)
+        self._accept(parsed, lines=count - min(left, count), size=end)
         return pending[end:]
 
-    def _accept(self, batch: Batch, *, lines: int, size: int) -> None:
-        records, rejected = self._stager.add(batch, self.source.id, is_provisional=False)
+    def _accept(self, parsed: Parsed, *, lines: int, size: int) -> None:
+        records, rejected = self._stager.add(parsed, self.source.id, is_provisional=False)
         source = self.source
         source.records, source.rejected = source.records + records, source.rejected + rejected
-        source.offset, source.line, source.state = source.offset + size, source.line + lines, batch.state
+        source.offset, source.line, source.state = source.offset + size, source.line + lines, parsed.state
 
     def _drop_long_line(self, pending: bytes, line_start: int, stream: Stream) -> bytes:
         self._settle(pending[:line_start], force=True)
@@ -166,15 +166,15 @@ class SourceReader:
                 rest = data[end:]
                 break
         reason = f"longer than the limit of {self._settings.limits.line_mib} MiB (limits.line_mib)"
-        self._accept(Batch(rejects=[(self.source.line + 1, reason)], state=self.source.state), lines=1, size=size)
+        self._accept(Parsed(rejects=[(self.source.line + 1, reason)], state=self.source.state), lines=1, size=size)
         return self._settle(rest)
 
-    def _parse(self, data: bytes, *, is_last: bool) -> Batch:
+    def _parse(self, data: bytes, *, is_last: bool) -> Parsed:
         source = self.source
         if source.reader != "parquet" and not _is_utf8(data):
             data = data.decode("cp1252" if source.reader == "csv" else "utf-8", errors="replace").encode()
-        batch = self._format.read(Chunk(data, source.line, is_last, source.state, source.path, self._settings))
-        if batch.format and source.format in ("", "request body"):
-            source.format = batch.format
-        source.notes = list(dict.fromkeys([*source.notes, *batch.notes]))[:10]
-        return batch
+        parsed = self._format.read(Chunk(data, source.line, is_last, source.state, source.path, self._settings))
+        if parsed.format and source.format in ("", "request body"):
+            source.format = parsed.format
+        source.notes = list(dict.fromkeys([*source.notes, *parsed.notes]))[:10]
+        return parsed

@@ -58,7 +58,7 @@ class Chunk:
 
 
 @dataclass
-class Batch:
+class Parsed:
     """A reader's rows, by staged table. Each has `line`, `written_at` and `clock`, and may have `origin` and `fold`."""
 
     format: str | None = None
@@ -76,7 +76,7 @@ class Batch:
     def reject_all(self, lines: pl.Series, reason: str) -> None:
         self.rejects += [(line, reason) for line in lines]
 
-    def absorb(self, other: "Batch") -> None:
+    def absorb(self, other: "Parsed") -> None:
         self.format = self.format or other.format
         for table, frames in other.frames.items():
             self.frames[table] += frames
@@ -84,7 +84,7 @@ class Batch:
         self.rejects += other.rejects
 
 
-Reader = Callable[[Chunk], Batch]
+Reader = Callable[[Chunk], Parsed]
 
 
 def line_ends(data: bytes) -> NDArray[np.int64]:

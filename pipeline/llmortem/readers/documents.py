@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from llmortem.readers.base import WALL_TIME, Batch, Chunk, safe_cut, valid_text
+from llmortem.readers.base import WALL_TIME, Chunk, Parsed, safe_cut, valid_text
 from llmortem.readers.logs.exports import is_log_entry, read_log_entries, read_loki, read_otlp_logs, read_pod_objects
 from llmortem.readers.metrics.api import read_otlp_metrics, read_query_result
 from llmortem.readers.traces import benchmarks
@@ -38,7 +38,7 @@ class Collector:
         self.chunk = chunk
         self.mapping = mapping_for(chunk)
         self.exchanges: list[Exchange] = []
-        self.others: list[tuple[int, Batch]] = []
+        self.others: list[tuple[int, Parsed]] = []
         self.context: Json = {}
         """What came before the next response and belongs to it: its request body, or curl's status and date."""
         self.context_line: int | None = None
@@ -51,7 +51,7 @@ class Collector:
         return self._latest is not None and not _is_finished(self._latest)
 
     def reject(self, line: int, reason: str) -> None:
-        self.others.append((line, Batch(rejects=[(line, reason)])))
+        self.others.append((line, Parsed(rejects=[(line, reason)])))
 
     def remember(self, line: int, **facts: Any) -> None:
         self.context |= facts
@@ -73,8 +73,8 @@ class Collector:
             self._open = {key: stream for key, stream in self._open.items() if stream is not self._latest}
         self._latest = None
 
-    def finish(self, batch: Batch, end_line: int) -> list[Exchange]:
-        """The exchanges that are complete. Other rows go to the batch, which also learns where reading stopped."""
+    def finish(self, parsed: Parsed, end_line: int) -> list[Exchange]:
+        """The exchanges that are complete. Other rows go to `parsed`, which also learns where reading stopped."""
         for stream in self._streams:
             try:
                 exchange = from_events(stream.events, stream.line)
@@ -88,10 +88,10 @@ class Collector:
             open_lines = [s.context.get("line", s.line) for s in live if s.last_line > end_line - STREAM_REACH_LINES]
             spans = np.array([(e.line, e.last_line) for e in self.exchanges], dtype=np.int64).reshape(-1, 2)
             cut = safe_cut(spans[:, 0], spans[:, 1], min([end_line, self.context_line or end_line, *open_lines]))
-            batch.unread_from = cut
+            parsed.unread_from = cut
         for line, other in self.others:
             if line < cut:
-                batch.absorb(other)
+                parsed.absorb(other)
         return sorted((exchange for exchange in self.exchanges if exchange.line < cut), key=lambda e: e.line)
 
     def _take(self, value: Any, line: int, last_line: int, is_event: bool) -> None:
@@ -111,7 +111,7 @@ class Collector:
         elif exchange := from_record(value, line, self.mapping):
             self._add(exchange, last_line, self._claim_context())
         elif is_request_body(value) or is_request_body(value.get("body")):
-            self.others.append((line, Batch(format="request body")))
+            self.others.append((line, Parsed(format="request body")))
             self._claim_context()
             self.remember(line, request=value.get("body", value))
         else:
@@ -148,7 +148,7 @@ class Collector:
         if error_of(event) or event.get("type") in ("message_stop", "response.completed", "response.incomplete"):
             self.end_stream(last_line)
 
-    def _other_document(self, value: Json, line: int) -> Batch | None:
+    def _other_document(self, value: Json, line: int) -> Parsed | None:
         data = value["data"] if isinstance(value.get("data"), dict) else value
         if data.get("resultType") == "streams":
             return read_loki(data, line, self.chunk)
@@ -163,19 +163,19 @@ class Collector:
             return read_otlp_logs(value, line, self.chunk)
         if "apiVersion" in value and "kind" in value:
             return read_pod_objects(value, line, self.chunk)
-        batch = Batch()
+        parsed = Parsed()
         if benchmarks.is_bench_serve(value):
-            self.exchanges += benchmarks.from_bench_serve(value, line, batch)
+            self.exchanges += benchmarks.from_bench_serve(value, line, parsed)
         elif benchmarks.is_guidellm(value):
-            self.exchanges += benchmarks.from_guidellm(value, line, batch)
+            self.exchanges += benchmarks.from_guidellm(value, line, parsed)
         elif any(key in value for key in _MODEL_FILE_KEYS) and not is_request_body(value):
-            batch.format = "model configuration"
+            parsed.format = "model configuration"
             kept = {key: value[key] for key in (*_MODEL_FILE_KEYS, "architectures") if key in value}
             row = {"line": [line], "kind": ["model_file"], "message": [json.dumps(kept)], "clock": ["undated"]}
-            batch.add("lifecycle", pl.DataFrame(row).with_columns(written_at=pl.lit(0).cast(WALL_TIME)))
+            parsed.add("lifecycle", pl.DataFrame(row).with_columns(written_at=pl.lit(0).cast(WALL_TIME)))
         else:
             return None
-        return batch
+        return parsed
 
 
 def is_log_array(value: Any) -> bool:

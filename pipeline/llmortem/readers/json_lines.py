@@ -5,7 +5,7 @@ import re
 
 import polars as pl
 
-from llmortem.readers.base import Batch, Chunk
+from llmortem.readers.base import Chunk, Parsed
 from llmortem.readers.documents import Collector, too_deep
 from llmortem.readers.traces.exchanges import flatten, flatten_exchanges, stage_rows
 from llmortem.readers.traces.otlp import SpanRow, span_rows, stage_spans
@@ -22,8 +22,8 @@ _IS_UNDERSTOOD = (
 )
 
 
-def read_json_lines(chunk: Chunk) -> Batch:
-    batch, collector = Batch(state=chunk.state), Collector(chunk)
+def read_json_lines(chunk: Chunk) -> Parsed:
+    parsed, collector = Parsed(state=chunk.state), Collector(chunk)
     texts = chunk.byte_lines()
     end_line = chunk.lines_before + len(texts) + 1
     spans: list[SpanRow] | None = None
@@ -41,15 +41,15 @@ def read_json_lines(chunk: Chunk) -> Batch:
             del lines[line]
     for line, text in lines.items():
         _collect(collector, text.decode().rstrip("\r\n"), line)
-    exchanges = collector.finish(batch, end_line)
-    cut = batch.unread_from or end_line
+    exchanges = collector.finish(parsed, end_line)
+    cut = parsed.unread_from or end_line
     if spans is not None:
-        batch.absorb(stage_spans([row for row in spans if row.line < cut]))
+        parsed.absorb(stage_spans([row for row in spans if row.line < cut]))
     parts = [part.filter(pl.col("line") < cut) for part in parts]
-    stage_rows(batch, parts + ([flatten_exchanges(exchanges, chunk)] if exchanges else []), chunk)
-    if batch.frames.get("requests") and batch.format in (None, "request body"):
-        batch.format = "request trace"
-    return batch
+    stage_rows(parsed, parts + ([flatten_exchanges(exchanges, chunk)] if exchanges else []), chunk)
+    if parsed.frames.get("requests") and parsed.format in (None, "request body"):
+        parsed.format = "request trace"
+    return parsed
 
 
 def _understood_rows(lines: dict[int, bytes], chunk: Chunk) -> pl.DataFrame:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from llmortem.errors import RefusedError
-from llmortem.readers.base import WALL_TIME, Batch
+from llmortem.readers.base import WALL_TIME, Parsed
 from llmortem.readers.times import epoch_instant, iso_instant, parse_time
 from llmortem.settings import MIB
 
@@ -60,7 +60,7 @@ class Sheet:
         cells = self.rows[title].drop_nulls()
         return 2 * cells.str.contains(_NUMBER).sum() >= cells.len()
 
-    def numbers(self, title: str, batch: Batch) -> pl.Series:
+    def numbers(self, title: str, parsed: Parsed) -> pl.Series:
         parts = self.rows[title].str.extract_groups(_NUMBER).struct.unnest()
         digits = parts["1"].str.replace_all(r"['\s]", "").str.replace("−", "-")
         if self._has_decimal_comma(title, digits):
@@ -69,7 +69,7 @@ class Sheet:
             digits = digits.str.replace_all(",", "", literal=True)
         scale = parts["2"].replace_strict(_SCALES, default=1.0, return_dtype=pl.Float64)
         values = digits.cast(pl.Float64, strict=False) * scale
-        batch.reject_all(
+        parsed.reject_all(
             self.rows["line"].filter(values.is_null() & self.rows[title].is_not_null()), f"{title!r} is not a number"
         )
         return values
@@ -93,23 +93,23 @@ class Sheet:
             self.rows["line"][unsure[0]],
         )
 
-    def times(self, title: str, batch: Batch) -> pl.DataFrame:
+    def times(self, title: str, parsed: Parsed) -> pl.DataFrame:
         """The column as `written_at` and `clock`."""
         cells = self.rows[title]
         clock_title = next((other for other in self.titles if other.lower() == "time"), None)
         if title.lower() == "date" and clock_title and self.rows[clock_title].str.contains(r"^\d\d?:").any():
             cells = cells + " " + self.rows[clock_title]
         if cells.drop_nulls().str.contains(r"^[-+]?[\d.,'\s]+(?:[eE]\+?\d+)?$").all():
-            return self._numeric_times(title, self.numbers(title, batch))
+            return self._numeric_times(title, self.numbers(title, parsed))
         frame = cells.to_frame("text").with_columns(instant=iso_instant(pl.col("text")))
         day_first = self._is_day_first(cells)
         rest = frame.filter(pl.col("instant").is_null())["text"].drop_nulls().unique()
-        parsed = pl.DataFrame(
+        other_times = pl.DataFrame(
             [(text, *written) for text in rest if (written := parse_time(text, day_first=day_first))],
             schema={"text": pl.String, "written_at": WALL_TIME, "clock": pl.String},
             orient="row",
         )
-        return frame.join(parsed, on="text", how="left", maintain_order="left").select(
+        return frame.join(other_times, on="text", how="left", maintain_order="left").select(
             written_at=pl.coalesce("instant", "written_at"), clock=pl.col("clock").fill_null("utc")
         )
 
@@ -142,7 +142,7 @@ class Sheet:
         )
 
 
-def read_sheet(text: str, date_order: str | None, batch: Batch) -> Sheet:
+def read_sheet(text: str, date_order: str | None, parsed: Parsed) -> Sheet:
     separator, width = find_layout(text[:MIB]) or (",", 1)
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
     titles: list[str] = []
@@ -157,7 +157,7 @@ def read_sheet(text: str, date_order: str | None, batch: Batch) -> Sheet:
                 if len(cells) >= width - 1 and sum(map(bool, cells)) >= max(2, width / 2):
                     titles = cells
             elif any(cells[len(titles) :]) or len(cells) < len([*filter(None, titles)]):
-                batch.rejects.append((start, f"has {len(cells)} cells, and the header has {len(titles)}"))
+                parsed.rejects.append((start, f"has {len(cells)} cells, and the header has {len(titles)}"))
             else:
                 rows.append([str(start), *written, *[""] * len(titles)][: len(titles) + 1])
     except csv.Error as error:

@@ -6,7 +6,7 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from llmortem.errors import RefusedError, SkippedError
-from llmortem.readers.base import Batch, Chunk
+from llmortem.readers.base import Chunk, Parsed
 from llmortem.readers.logs.exports import POD_LABELS, read_log_table
 from llmortem.readers.logs.headers import ANY_HEADER
 from llmortem.readers.logs.wrappers import TEXT_KEYS
@@ -22,20 +22,20 @@ _NUMBER_FIELDS = (
 )  # fmt: skip
 
 
-def read_csv(chunk: Chunk) -> Batch:
-    batch = Batch()
-    sheet = read_sheet(chunk.data.decode(), chunk.settings.date_order, batch)
+def read_csv(chunk: Chunk) -> Parsed:
+    parsed = Parsed()
+    sheet = read_sheet(chunk.data.decode(), chunk.settings.date_order, parsed)
     mapping = mapping_for(chunk)
     if mapping or is_flat_record({title.lower().replace(" ", "_"): None for title in sheet.titles}):
-        batch.absorb(_read_trace_rows(_typed(sheet, mapping, batch), chunk, "request csv"))
-    elif (lines := _log_lines(sheet, batch)) is not None:
-        batch.absorb(read_log_table(lines, chunk))
+        parsed.absorb(_read_trace_rows(_typed(sheet, mapping, parsed), chunk, "request csv"))
+    elif (lines := _log_lines(sheet, parsed)) is not None:
+        parsed.absorb(read_log_table(lines, chunk))
     else:
-        batch.absorb(read_metric_columns(sheet, chunk))
-    return batch
+        parsed.absorb(read_metric_columns(sheet, chunk))
+    return parsed
 
 
-def read_parquet(chunk: Chunk) -> Batch:
+def read_parquet(chunk: Chunk) -> Parsed:
     try:
         about = pq.read_metadata(io.BytesIO(chunk.data))
         limit = chunk.settings.limits.document_mib
@@ -53,7 +53,7 @@ def read_parquet(chunk: Chunk) -> Batch:
     return _read_trace_rows(rows, chunk, "request parquet")
 
 
-def _log_lines(sheet: Sheet, batch: Batch) -> pl.DataFrame | None:
+def _log_lines(sheet: Sheet, parsed: Parsed) -> pl.DataFrame | None:
     """The lines of a log, if one of the sheet's columns holds them."""
     titles = {title.lower().strip(" @"): title for title in sheet.titles}
     text, pod = (next((titles[key] for key in keys if key in titles), None) for keys in (TEXT_KEYS, POD_LABELS))
@@ -61,11 +61,11 @@ def _log_lines(sheet: Sheet, batch: Batch) -> pl.DataFrame | None:
     if not text or not time_title or not sheet.rows[text].str.contains(ANY_HEADER).any():
         return None
     return sheet.rows.select("line", origin=pod or pl.lit(None, pl.String)).with_columns(
-        sheet.times(time_title, batch).select(stamp="written_at", stamp_clock="clock"), text=sheet.as_written[text]
+        sheet.times(time_title, parsed).select(stamp="written_at", stamp_clock="clock"), text=sheet.as_written[text]
     )
 
 
-def _typed(sheet: Sheet, mapping: dict[str, str], batch: Batch) -> pl.DataFrame:
+def _typed(sheet: Sheet, mapping: dict[str, str], parsed: Parsed) -> pl.DataFrame:
     """Times and numbers are settled a column at a time, since one cell alone can be ambiguous."""
     rows, time_titles = sheet.rows, []
     for title in sheet.titles:
@@ -75,10 +75,10 @@ def _typed(sheet: Sheet, mapping: dict[str, str], batch: Batch) -> pl.DataFrame:
             time_titles.append(title)
             zone = pl.when(pl.col("clock") == "utc").then(pl.lit("Z")).otherwise(pl.lit(""))
             rows = rows.with_columns(
-                sheet.times(title, batch).select((pl.col("written_at").cast(pl.String) + zone).alias(title))
+                sheet.times(title, parsed).select((pl.col("written_at").cast(pl.String) + zone).alias(title))
             )
         elif fields & set(_NUMBER_FIELDS):
-            rows = rows.with_columns(sheet.numbers(title, batch).alias(title))
+            rows = rows.with_columns(sheet.numbers(title, parsed).alias(title))
         elif "content" in fields:
             rows = rows.with_columns(sheet.as_written[title])
     is_timed = rows.select(
@@ -86,17 +86,17 @@ def _typed(sheet: Sheet, mapping: dict[str, str], batch: Batch) -> pl.DataFrame:
     ).to_series()
     if not is_timed.any():
         return rows
-    batch.reject_all(rows["line"].filter(~is_timed), f"{time_titles[0]!r} is not a time")
+    parsed.reject_all(rows["line"].filter(~is_timed), f"{time_titles[0]!r} is not a time")
     return rows.filter(is_timed)
 
 
-def _read_trace_rows(rows: pl.DataFrame, chunk: Chunk, format_: str) -> Batch:
-    batch, mapping = Batch(format=format_), mapping_for(chunk)
+def _read_trace_rows(rows: pl.DataFrame, chunk: Chunk, format_: str) -> Parsed:
+    parsed, mapping = Parsed(format=format_), mapping_for(chunk)
     if absent := [name for name in mapping.values() if not {name, name.split(".")[0]} & set(rows.columns)]:
         raise RefusedError(f"[[trace_mappings]] names the column {absent[0]!r}, which it lacks. Correct the mapping.")
     for part in rows.iter_slices(20_000):
         exchanges = [
             found for row in part.iter_rows(named=True) if (found := from_record(row, row.pop("line"), mapping))
         ]
-        stage_exchanges(batch, exchanges, chunk)
-    return batch
+        stage_exchanges(parsed, exchanges, chunk)
+    return parsed

@@ -3,7 +3,7 @@
 import json
 import re
 
-from llmortem.readers.base import Batch, Chunk
+from llmortem.readers.base import Chunk, Parsed
 from llmortem.readers.documents import Collector, is_log_array, too_deep
 from llmortem.readers.times import parse_time
 from llmortem.readers.traces.exchanges import stage_exchanges
@@ -21,8 +21,8 @@ _CHAINED = ("During handling of the above", "The above exception was")
 _DECODER = json.JSONDecoder(strict=False)
 
 
-def read_transcript(chunk: Chunk) -> Batch:
-    batch, collector = Batch(state=chunk.state), Collector(chunk)
+def read_transcript(chunk: Chunk) -> Parsed:
+    parsed, collector = Parsed(state=chunk.state), Collector(chunk)
     text = chunk.data.decode()
     position, line = 0, chunk.lines_before + 1
     while position < len(text):
@@ -45,11 +45,11 @@ def read_transcript(chunk: Chunk) -> Batch:
     if chunk.is_last:
         _close_bare_failure(collector)
     is_unterminated = position == len(text) and not text.endswith("\n")
-    exchanges = collector.finish(batch, line + is_unterminated)
-    if exchanges and batch.format in (None, "request body"):
-        batch.format = "response transcript"
-    stage_exchanges(batch, exchanges, chunk)
-    return batch
+    exchanges = collector.finish(parsed, line + is_unterminated)
+    if exchanges and parsed.format in (None, "request body"):
+        parsed.format = "response transcript"
+    stage_exchanges(parsed, exchanges, chunk)
+    return parsed
 
 
 def _skip_blank(text: str, position: int) -> int:

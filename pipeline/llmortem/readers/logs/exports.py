@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from llmortem.readers.base import Batch, Chunk, valid_text
+from llmortem.readers.base import Chunk, Parsed, valid_text
 from llmortem.readers.logs.reader import read_lines
 from llmortem.readers.logs.wrappers import COLOUR, TEXT_KEYS, TIME_KEYS
 from llmortem.readers.times import epoch_instant, micros, parse_time
@@ -32,24 +32,24 @@ def is_log_entry(value: Any) -> bool:
     return is_sglang_event or (any(key in value for key in TEXT_KEYS) and _NOT_LOG_KEYS.isdisjoint(value))
 
 
-def read_log_entries(entries: list[Any], line: int, chunk: Chunk) -> Batch:
+def read_log_entries(entries: list[Any], line: int, chunk: Chunk) -> Parsed:
     first, last = (str(next((e[key] for key in TIME_KEYS if key in e), "")) for e in (entries[0], entries[-1]))
     texts = [valid_text(json.dumps(entry, ensure_ascii=False)) for entry in entries[:: -1 if first > last else 1]]
     return _read_document(pl.DataFrame({"line": range(1, len(texts) + 1), "text": texts}), line, chunk, "log")
 
 
-def read_log_table(rows: pl.DataFrame, chunk: Chunk) -> Batch:
+def read_log_table(rows: pl.DataFrame, chunk: Chunk) -> Parsed:
     """A log viewer's CSV, given as `line`, `text`, `stamp`, `stamp_clock` and `origin`, in either order of time."""
     stamps = rows["stamp"].drop_nulls()
     rows = rows.reverse() if stamps.len() and stamps[0] > stamps[-1] else rows
     ordered = rows.with_columns(pl.col("text").str.replace_all(COLOUR, ""), line=pl.int_range(1, pl.len() + 1))
-    batch = read_lines(ordered, chunk)
-    for frames in batch.frames.values():
+    parsed = read_lines(ordered, chunk)
+    for frames in parsed.frames.values():
         frames[:] = [frame.with_columns(line=rows["line"].gather(frame["line"] - 1)) for frame in frames]
-    return batch
+    return parsed
 
 
-def read_loki(data: dict[str, Any], line: int, chunk: Chunk) -> Batch:
+def read_loki(data: dict[str, Any], line: int, chunk: Chunk) -> Parsed:
     entries: list[Entry] = []
     for stream in data["result"]:
         values = stream["values"]
@@ -59,7 +59,7 @@ def read_loki(data: dict[str, Any], line: int, chunk: Chunk) -> Batch:
     return _read_entries(entries, line, chunk, "loki")
 
 
-def read_otlp_logs(export: dict[str, Any], line: int, chunk: Chunk) -> Batch:
+def read_otlp_logs(export: dict[str, Any], line: int, chunk: Chunk) -> Parsed:
     entries: list[Entry] = [
         (
             int(record.get("timeUnixNano") or record["observedTimeUnixNano"]),
@@ -73,7 +73,7 @@ def read_otlp_logs(export: dict[str, Any], line: int, chunk: Chunk) -> Batch:
     return _read_entries(entries, line, chunk, "otlp logs")
 
 
-def read_pod_objects(document: dict[str, Any], line: int, chunk: Chunk) -> Batch:
+def read_pod_objects(document: dict[str, Any], line: int, chunk: Chunk) -> Parsed:
     """`kubectl get pods -o json` and `kubectl get events -o json`, as the lines that `kubectl get events` prints."""
     found = []
     for item in document.get("items") or [document]:
@@ -89,9 +89,9 @@ def read_pod_objects(document: dict[str, Any], line: int, chunk: Chunk) -> Batch
     return _read_entries(entries, line, chunk, "kubernetes objects")
 
 
-def _read_entries(entries: list[Entry], line: int, chunk: Chunk, format_: str) -> Batch:
+def _read_entries(entries: list[Entry], line: int, chunk: Chunk, format_: str) -> Parsed:
     if not entries:
-        return Batch(format=format_)
+        return Parsed(format=format_)
     rows = [
         (float(at), origin and valid_text(str(origin)), valid_text(str(text)))
         for at, origin, text in sorted(entries, key=lambda e: e[0])
@@ -106,10 +106,10 @@ def _read_entries(entries: list[Entry], line: int, chunk: Chunk, format_: str) -
     return _read_document(lines, line, chunk, format_)
 
 
-def _read_document(lines: pl.DataFrame, line: int, chunk: Chunk, format_: str) -> Batch:
-    batch = read_lines(lines, replace(chunk, is_last=True, state={}))
+def _read_document(lines: pl.DataFrame, line: int, chunk: Chunk, format_: str) -> Parsed:
+    parsed = read_lines(lines, replace(chunk, is_last=True, state={}))
     # Every record stands on the document's line.
-    for frames in batch.frames.values():
+    for frames in parsed.frames.values():
         frames[:] = [frame.with_columns(line=pl.lit(line, pl.Int64)) for frame in frames]
-    batch.format = format_
-    return batch
+    parsed.format = format_
+    return parsed

@@ -5,7 +5,7 @@ polars keeps only 32 compiled patterns. A chunk of ordinary lines uses fewer, so
 
 import polars as pl
 
-from llmortem.readers.base import PYTHON_STRING, Batch, Chunk, safe_cut
+from llmortem.readers.base import PYTHON_STRING, Chunk, Parsed, safe_cut
 from llmortem.readers.logs.clock import assign_times
 from llmortem.readers.logs.fields import MESSAGE, extract_fields
 from llmortem.readers.logs.headers import HEADERS, split_headers
@@ -45,18 +45,18 @@ _COLUMNS = [
 ]
 
 
-def read_log(chunk: Chunk) -> Batch:
+def read_log(chunk: Chunk) -> Parsed:
     return read_lines(_plain_lines(chunk), chunk)
 
 
-def read_backward_log(chunk: Chunk) -> Batch:
+def read_backward_log(chunk: Chunk) -> Parsed:
     """A whole log with its newest line first, as logcli and Grafana export it."""
     lines = _plain_lines(chunk)
     mirrored = lines.height + 1 - pl.col("line")
-    batch = read_lines(lines.reverse().with_columns(line=mirrored), chunk)
-    for frames in batch.frames.values():
+    parsed = read_lines(lines.reverse().with_columns(line=mirrored), chunk)
+    for frames in parsed.frames.values():
         frames[:] = [frame.with_columns(line=mirrored) for frame in frames]
-    return batch
+    return parsed
 
 
 def _plain_lines(chunk: Chunk) -> pl.DataFrame:
@@ -69,13 +69,13 @@ def _plain_lines(chunk: Chunk) -> pl.DataFrame:
     return lines
 
 
-def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Batch:
+def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
     """Read a frame of `line` and `text`, which may already have `stamp`, `stamp_clock` and `origin`."""
-    batch = Batch(format="log", state=chunk.state)
+    parsed = Parsed(format="log", state=chunk.state)
     end = lines["line"][-1] + 1
     lines = unwrap(lines)
     if lines["unknown"].count():
-        batch.notes.append(_UNKNOWN_PREFIX)
+        parsed.notes.append(_UNKNOWN_PREFIX)
     is_plain = lines["text"].str.contains(_NEEDS_SPLITTING).not_().all()
     if not is_plain:
         lines = _split_redraws(_split_merged(lines))
@@ -86,9 +86,9 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Batch:
         # A log's first lines wait for the first time in it.
         if not chunk.state.get("clocks") and not records.select(pl.coalesce("stamp", "header_at").count()).item():
             records, cut = records.clear(), 0
-        batch.unread_from = max(cut, chunk.lines_before + 1)
+        parsed.unread_from = max(cut, chunk.lines_before + 1)
     if records.is_empty():
-        return batch
+        return parsed
     records = _describe_pods(name_kinds(records))
     # Two services on one host are two origins. The host's own lines are shared by both.
     unit = pl.when(~pl.col("unit").is_in(HOST_UNITS)).then("unit")
@@ -102,22 +102,22 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Batch:
         origin=pl.when(pl.col("origin") != "").then("origin"),
         has_id_tails=_has_id_tails(records, chunk.state.get("has_id_tails", True)),
     )
-    batch.state = {"clocks": clocks, "has_id_tails": records["has_id_tails"][-1]}
+    parsed.state = {"clocks": clocks, "has_id_tails": records["has_id_tails"][-1]}
     records = records.select(*_COLUMNS, "kind", "has_id_tails")
     records = records if is_plain else _count_repeats(records)
     parts = []
     for (kind,), of_kind in records.partition_by("kind", as_dict=True).items():
         of_kind = extract_fields(of_kind, str(kind))
         if kind == "response":
-            batch.add("requests", logged_answers(of_kind, chunk.settings))
+            parsed.add("requests", logged_answers(of_kind, chunk.settings))
         parts.append(_redact(of_kind, str(kind), chunk.settings))
         if kind in LIFECYCLE_KINDS:
-            batch.add("lifecycle", parts[-1])
+            parsed.add("lifecycle", parts[-1])
         elif kind == "error":
             # Only its place matters: a run that never became ready and then logged an error failed to start.
-            batch.add("lifecycle", parts[-1].with_columns(message=None).unique(["origin", "written_at"], keep="first"))
-    batch.add("logs", pl.concat(parts, how="diagonal_relaxed").sort("line", maintain_order=True))
-    return batch
+            parsed.add("lifecycle", parts[-1].with_columns(message=None).unique(["origin", "written_at"], keep="first"))
+    parsed.add("logs", pl.concat(parts, how="diagonal_relaxed").sort("line", maintain_order=True))
+    return parsed
 
 
 def _split_merged(lines: pl.DataFrame) -> pl.DataFrame:

@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from llmortem.readers.base import Batch, valid_text
+from llmortem.readers.base import Parsed, valid_text
 from llmortem.readers.metrics.series import Series, add_samples, make_series
 from llmortem.readers.times import epoch_instant
 from llmortem.readers.traces.otlp import attributes
@@ -14,31 +14,33 @@ from llmortem.redact import without_secrets
 Points = list[tuple[Any, Any]]
 
 
-def read_query_result(answer: dict[str, Any], line: int, path: str) -> Batch:
-    batch = Batch(format="prometheus query")
+def read_query_result(answer: dict[str, Any], line: int, path: str) -> Parsed:
+    parsed = Parsed(format="prometheus query")
     if answer.get("warnings"):
         warnings = pl.Series([valid_text(f"Prometheus warned: {text}") for text in answer["warnings"]])
-        batch.notes += without_secrets(warnings).to_list()
+        parsed.notes += without_secrets(warnings).to_list()
     if answer.get("status") == "error":
-        batch.rejects.append((line, valid_text(f"Prometheus answered with an error: {str(answer.get('error'))[:200]}")))
-        return batch
+        parsed.rejects.append(
+            (line, valid_text(f"Prometheus answered with an error: {str(answer.get('error'))[:200]}"))
+        )
+        return parsed
     data = answer.get("data", answer)
     found: list[tuple[Series, Points]] = []
     for result in data["result"] if data["resultType"] in ("matrix", "vector") else []:
         labels = {str(key): str(value) for key, value in result["metric"].items()}
         if "__name__" not in labels:
-            batch.notes.append("A query dropped the metric's name, so its series are named after the file.")
+            parsed.notes.append("A query dropped the metric's name, so its series are named after the file.")
         if "histograms" in result or "histogram" in result:
-            batch.notes.append("Native histograms are not read. Export the classic `_bucket` series.")
+            parsed.notes.append("Native histograms are not read. Export the classic `_bucket` series.")
         name = labels.pop("__name__", PurePosixPath(path).name.split(".")[0])
         series = make_series(name, labels, is_title="__name__" not in result["metric"])
         found.append((series, result.get("values") or ([result["value"]] if "value" in result else [])))
-    _add_points(batch, found, line)
-    return batch
+    _add_points(parsed, found, line)
+    return parsed
 
 
-def read_otlp_metrics(export: dict[str, Any], line: int) -> Batch:
-    batch = Batch(format="otlp metrics")
+def read_otlp_metrics(export: dict[str, Any], line: int) -> Parsed:
+    parsed = Parsed(format="otlp metrics")
     found: list[tuple[Series, Points]] = []
     for resource in export["resourceMetrics"]:
         about = attributes(resource.get("resource") or {})
@@ -46,15 +48,15 @@ def read_otlp_metrics(export: dict[str, Any], line: int) -> Batch:
         for metric in (metric for scope in resource.get("scopeMetrics", []) for metric in scope.get("metrics", [])):
             body: dict[str, Any] = next((metric[key] for key in ("gauge", "sum", "histogram") if key in metric), {})
             if not body:
-                batch.notes.append("Exponential histograms and summaries are not read.")
+                parsed.notes.append("Exponential histograms and summaries are not read.")
             for point in body.get("dataPoints", []):
                 labels = {key: str(value) for key, value in (shared | attributes(point)).items() if value is not None}
                 for suffix, extra, value in _otlp_values(point):
                     found.append(
                         (make_series(metric["name"] + suffix, labels | extra), [(point["timeUnixNano"], value)])
                     )
-    _add_points(batch, found, line)
-    return batch
+    _add_points(parsed, found, line)
+    return parsed
 
 
 def _otlp_values(point: dict[str, Any]) -> list[tuple[str, dict[str, str], Any]]:
@@ -68,7 +70,7 @@ def _otlp_values(point: dict[str, Any]) -> list[tuple[str, dict[str, str], Any]]
     return values
 
 
-def _add_points(batch: Batch, found: list[tuple[Series, Points]], line: int) -> None:
+def _add_points(parsed: Parsed, found: list[tuple[Series, Points]], line: int) -> None:
     samples = pl.DataFrame(
         {
             "series": [index for index, (_, points) in enumerate(found) for _ in points],
@@ -78,5 +80,5 @@ def _add_points(batch: Batch, found: list[tuple[Series, Points]], line: int) -> 
         schema={"series": pl.UInt32, "time": pl.Float64, "value": pl.Float64},
     ).with_columns(line=pl.lit(line, pl.Int64), written_at=epoch_instant(pl.col("time")), clock=pl.lit("utc"))
     if untimed := samples["written_at"].null_count():
-        batch.rejects.append((line, f"{untimed} samples have no plausible Unix time"))
-    add_samples(batch, samples.drop_nulls("written_at"), [series for series, _ in found])
+        parsed.rejects.append((line, f"{untimed} samples have no plausible Unix time"))
+    add_samples(parsed, samples.drop_nulls("written_at"), [series for series, _ in found])

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 import polars as pl
 
 from llmortem.errors import SkippedError
-from llmortem.readers.base import Batch, Chunk
+from llmortem.readers.base import Chunk, Parsed
 from llmortem.readers.metrics.names import KV_USAGE, meaning_of
 from llmortem.readers.metrics.series import REPLICA_LABELS, Series, add_samples, make_series, split_series
 from llmortem.readers.sheets import Sheet
@@ -26,15 +26,15 @@ def series_of(title: str, path: str, labels: dict[str, str]) -> Series:
     return make_series(name or title, labels | own, is_title=True)
 
 
-def read_metric_columns(sheet: Sheet, chunk: Chunk) -> Batch:
-    batch = Batch(format="metrics csv")
+def read_metric_columns(sheet: Sheet, chunk: Chunk) -> Parsed:
+    parsed = Parsed(format="metrics csv")
     time_title = sheet.time_title()
     if time_title is None:
         raise SkippedError(
             "a table without a time column; name one `time`, or map its columns under [[trace_mappings]]"
         )
-    rows = sheet.rows.with_columns(sheet.times(time_title, batch))
-    batch.reject_all(rows.filter(pl.col("written_at").is_null())["line"], f"{time_title!r} is not a time")
+    rows = sheet.rows.with_columns(sheet.times(time_title, parsed))
+    parsed.reject_all(rows.filter(pl.col("written_at").is_null())["line"], f"{time_title!r} is not a time")
     sheet = sheet.with_rows(rows.drop_nulls("written_at"))
     titles = [title for title in sheet.titles if title != time_title]
     text_titles = [title for title in titles if not sheet.is_numeric(title) or title.lower() in ("engine", "le")]
@@ -46,7 +46,7 @@ def read_metric_columns(sheet: Sheet, chunk: Chunk) -> Batch:
     ]  # fmt: skip
     series: list[Series] = []
     samples = []
-    values = {title: sheet.numbers(title, batch) for title in titles if title not in text_titles}
+    values = {title: sheet.numbers(title, parsed) for title in titles if title not in text_titles}
     rows = sheet.rows.with_columns(**values)
     for key, own in rows.partition_by(label_titles, as_dict=True).items() if label_titles else [((), rows)]:
         labels = {title.lower(): str(value) for title, value in zip(label_titles, key, strict=True) if value}
@@ -56,7 +56,7 @@ def read_metric_columns(sheet: Sheet, chunk: Chunk) -> Batch:
             series.append(series_of(named if named and title.lower() == "value" else title, chunk.path, labels))
             value = pl.col(title)
             if series[-1].meaning == KV_USAGE and own[title].is_between(1.001, 101).any():
-                batch.notes.append(f"{title!r} goes above 1, so it was read as a percentage.")
+                parsed.notes.append(f"{title!r} goes above 1, so it was read as a percentage.")
                 value = value / 100
             columns = ("line", "written_at", "clock")
             samples.append(own.select(*columns, value=value, series=pl.lit(len(series) - 1, pl.UInt32)).drop_nulls())
@@ -64,5 +64,5 @@ def read_metric_columns(sheet: Sheet, chunk: Chunk) -> Batch:
         titles_seen = ", ".join(repr(title) for title in [*(values or titles)][:3])
         raise SkippedError(f"no column is named after an engine's metric (found {titles_seen}); rename the columns")
     if samples:
-        add_samples(batch, pl.concat(samples), series)
-    return batch
+        add_samples(parsed, pl.concat(samples), series)
+    return parsed

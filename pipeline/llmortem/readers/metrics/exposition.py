@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 import polars as pl
 
-from llmortem.readers.base import WALL_TIME, Batch, Chunk, distinct
+from llmortem.readers.base import WALL_TIME, Chunk, Parsed, distinct
 from llmortem.readers.metrics.series import SERIES_TEXT, Series, add_samples, parse_series
 from llmortem.readers.times import EPOCH, Written, epoch_instant, micros, parse_time, time_in_name
 from llmortem.settings import MIB, Settings
@@ -25,12 +25,12 @@ def time_line(text: str) -> Written | None:
     return parse_time(_DECORATION.sub("", text, count=1).rstrip("#=*]- \t\r\n")) if len(text) < 100 else None
 
 
-def read_exposition(chunk: Chunk) -> Batch:
+def read_exposition(chunk: Chunk) -> Parsed:
     is_lone = chunk.lines_before == 0 and len(chunk.data) < _LONE_SCRAPE_BYTES and chunk.data.startswith(b"# HELP")
     return (_read_lone_scrape(chunk) if is_lone else None) or _read_any(chunk)
 
 
-def _read_lone_scrape(chunk: Chunk) -> Batch | None:
+def _read_lone_scrape(chunk: Chunk) -> Parsed | None:
     """A loop that writes a file per scrape writes the same lines each time, so only their values are parsed again."""
     form, values = chunk.data.split(b"\n"), []
     for index, line in enumerate(form):
@@ -52,45 +52,45 @@ def _read_lone_scrape(chunk: Chunk) -> Batch | None:
     (samples,) = blank.frames["samples"]
     if samples.height != len(values):
         return None
-    batch = Batch(format=blank.format, state=dict(blank.state))
-    batch.add("series", blank.frames["series"][0])
-    batch.add("samples", samples.with_columns(value=pl.Series(values), **timing))
+    parsed = Parsed(format=blank.format, state=dict(blank.state))
+    parsed.add("series", blank.frames["series"][0])
+    parsed.add("samples", samples.with_columns(value=pl.Series(values), **timing))
     for facts in blank.frames.get("lifecycle", []):
-        batch.add("lifecycle", facts.with_columns(**timing))
-    return batch
+        parsed.add("lifecycle", facts.with_columns(**timing))
+    return parsed
 
 
 @lru_cache(maxsize=32)
-def _read_form(data: bytes) -> Batch:
+def _read_form(data: bytes) -> Parsed:
     return _read_any(Chunk(data, 0, True, {}, "", Settings()))
 
 
-def _read_any(chunk: Chunk) -> Batch:
-    batch = Batch(format="prometheus text")
+def _read_any(chunk: Chunk) -> Parsed:
+    parsed = Parsed(format="prometheus text")
     lines = chunk.lines()
     # Comments, and the many samples whose value has not changed, repeat from scrape to scrape.
     texts, text_at = distinct(lines["text"])
     parts = _cut_values(texts)
     keys, key_at = distinct(parts["key"].fill_null(""))
-    parsed = [parse_series(key) for key in keys]
-    series = [one for one in parsed if one]
-    is_series = pl.Series([one is not None for one in parsed])
+    candidates = [parse_series(key) for key in keys]
+    series = [one for one in candidates if one]
+    is_series = pl.Series([one is not None for one in candidates])
     parts = parts.with_columns(
         series=(is_series.cum_sum().cast(pl.Int32) - 1).gather(key_at),
         is_sample=is_series.gather(key_at) & parts["value"].is_not_null(),
     ).with_columns(is_other=~(pl.col("is_sample") | _TEXT.str.starts_with("# HELP") | _TEXT.str.starts_with("# TYPE")))
-    marks = _read_time_lines(lines.filter(parts["is_other"].gather(text_at)), chunk, batch)
+    marks = _read_time_lines(lines.filter(parts["is_other"].gather(text_at)), chunk, parsed)
     is_sample = parts["is_sample"].gather(text_at)
     line = lines["line"].filter(is_sample)
     counts = np.diff(np.searchsorted(line.to_numpy(), marks["line"].to_numpy()), append=line.len())
     timing = marks.select("written_at", "clock")[np.repeat(np.arange(marks.height, dtype=np.uint32), counts)]
     samples = parts.select("series", "value", "stamp")[text_at.filter(is_sample)].with_columns(line, *timing)
     if samples["stamp"].count():
-        samples = _apply_stamps(samples, batch)
-    elif not batch.state.get("has_own_times") and series:
-        samples = _reject_untimed_repeats(samples, series, batch)
-    add_samples(batch, samples.drop("stamp"), series)
-    return batch
+        samples = _apply_stamps(samples, parsed)
+    elif not parsed.state.get("has_own_times") and series:
+        samples = _reject_untimed_repeats(samples, series, parsed)
+    add_samples(parsed, samples.drop("stamp"), series)
+    return parsed
 
 
 def _cut_values(texts: pl.Series) -> pl.DataFrame:
@@ -111,9 +111,9 @@ def _cut_values(texts: pl.Series) -> pl.DataFrame:
     return texts.to_frame().with_columns(key=key, value=value, stamp=stamp)
 
 
-def _read_time_lines(others: pl.DataFrame, chunk: Chunk, batch: Batch) -> pl.DataFrame:
+def _read_time_lines(others: pl.DataFrame, chunk: Chunk, parsed: Parsed) -> pl.DataFrame:
     """The time that holds from each line on. Lines that are no sample, time or comment are rejected."""
-    batch.state = dict(chunk.state)
+    parsed.state = dict(chunk.state)
     if "at" in chunk.state:
         first = (EPOCH + timedelta(microseconds=chunk.state["at"]), chunk.state["clock"])
     else:
@@ -122,37 +122,37 @@ def _read_time_lines(others: pl.DataFrame, chunk: Chunk, batch: Batch) -> pl.Dat
     for line, text in others.filter(~_TEXT.str.contains(r"^\s*$")).select("line", "text").iter_rows():
         if written := time_line(text.strip()):
             marks.append((line, *written))
-            batch.state |= {"at": micros(written[0]), "clock": written[1], "has_own_times": True}
+            parsed.state |= {"at": micros(written[0]), "clock": written[1], "has_own_times": True}
         elif not text.startswith("#") and not re.match(_CURL_NOISE, text):
-            batch.rejects.append((line, "not a Prometheus sample, a comment or a time"))
+            parsed.rejects.append((line, "not a Prometheus sample, a comment or a time"))
     return pl.DataFrame(marks, schema={"line": pl.Int64, "written_at": WALL_TIME, "clock": pl.String}, orient="row")
 
 
-def _apply_stamps(samples: pl.DataFrame, batch: Batch) -> pl.DataFrame:
+def _apply_stamps(samples: pl.DataFrame, parsed: Parsed) -> pl.DataFrame:
     # Like Prometheus, keep the first of a series' values for one instant.
     series, nanos = samples["series"], (samples["stamp"] * 1e9).floor()
     is_repeat = ((series == series.shift(1)) & (nanos == nanos.shift(1))).fill_null(False)
-    batch.reject_all(samples["line"].filter(is_repeat), "a second value of one series at one time")
+    parsed.reject_all(samples["line"].filter(is_repeat), "a second value of one series at one time")
     samples = samples.filter(~is_repeat).with_columns(instant=epoch_instant(pl.col("stamp")))
     if samples["instant"].count() < samples["stamp"].count():
-        batch.notes.append("Some samples have a timestamp that is no Unix time. They take the time of their scrape.")
+        parsed.notes.append("Some samples have a timestamp that is no Unix time. They take the time of their scrape.")
     if samples["instant"].count():
-        batch.state["has_own_times"] = True
+        parsed.state["has_own_times"] = True
     return samples.with_columns(
         written_at=pl.coalesce("instant", "written_at"),
         clock=pl.when(pl.col("instant").is_null()).then("clock").otherwise(pl.lit("utc")),
     ).drop("instant")
 
 
-def _reject_untimed_repeats(samples: pl.DataFrame, series: list[Series], batch: Batch) -> pl.DataFrame:
+def _reject_untimed_repeats(samples: pl.DataFrame, series: list[Series], parsed: Parsed) -> pl.DataFrame:
     """When the first series comes round again, a new scrape has begun, and nothing says when."""
     if samples.is_empty():
         return samples
     ids = pl.Series([one.series_id for one in series]).gather(samples["series"])
-    first_id, first_line = batch.state.setdefault("first_sample", [ids[0], samples["line"][0]])
-    is_later = ((ids == first_id) & (samples["line"] > first_line)).cum_max() | batch.state.get("has_repeated", False)
-    batch.state["has_repeated"] = is_later[-1]
+    first_id, first_line = parsed.state.setdefault("first_sample", [ids[0], samples["line"][0]])
+    is_later = ((ids == first_id) & (samples["line"] > first_line)).cum_max() | parsed.state.get("has_repeated", False)
+    parsed.state["has_repeated"] = is_later[-1]
     is_repeat = is_later | ~ids.is_first_distinct()
     reason = "repeats a series with no time in between; print `date` before each scrape"
-    batch.reject_all(samples["line"].filter(is_repeat), reason)
+    parsed.reject_all(samples["line"].filter(is_repeat), reason)
     return samples.filter(~is_repeat)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import polars as pl
 
 from llmortem.lake.staged import SERIES
-from llmortem.readers.base import Batch
+from llmortem.readers.base import Parsed
 from llmortem.readers.metrics.names import RUNNING, WAITING, meaning_of
 from llmortem.redact import MASK, SECRET_NAME, without_secrets
 
@@ -100,12 +100,12 @@ def _described(series: tuple[Series, ...]) -> pl.DataFrame:
     return known.with_columns(without_secrets(known[name]) for name in ("labels", "origin", "address"))
 
 
-def add_samples(batch: Batch, samples: pl.DataFrame, series: list[Series]) -> None:
+def add_samples(parsed: Parsed, samples: pl.DataFrame, series: list[Series]) -> None:
     """Stage samples, given as `line`, `written_at`, `clock`, `value` and `series`, an index into the list."""
     if samples.is_empty():
         return
     known = _described(tuple(series))
-    batch.add("series", known)
+    parsed.add("series", known)
     index = samples["series"]
 
     def spread(name: str) -> pl.Expr:
@@ -113,11 +113,11 @@ def add_samples(batch: Batch, samples: pl.DataFrame, series: list[Series]) -> No
         return pl.lit(column[0], column.dtype).alias(name) if column.n_unique() == 1 else pl.lit(column.gather(index))
 
     samples = samples.with_columns(map(spread, ("series_id", "origin", "is_engine", "is_load")))
-    batch.add("samples", samples)
+    parsed.add("samples", samples)
     facts = samples.filter(known["kind"].is_not_null().gather(index)).unique(
         ["series", "value"], keep="first", maintain_order=True
     )
     if not facts.is_empty():
         facts = facts.with_columns(known.select("kind", "labels")[facts["series"]])
         message = pl.when(pl.col("kind") == "cache_config").then("labels").otherwise(pl.col("value").cast(pl.String))
-        batch.add("lifecycle", facts.with_columns(message=message))
+        parsed.add("lifecycle", facts.with_columns(message=message))

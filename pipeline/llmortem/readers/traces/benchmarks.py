@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from typing import Any
 
-from llmortem.readers.base import Batch
+from llmortem.readers.base import Parsed
 from llmortem.readers.traces.apis import Json
 from llmortem.readers.traces.exchanges import Exchange
 from llmortem.readers.traces.records import from_record
@@ -18,11 +18,11 @@ def is_bench_serve(result: Json) -> bool:
     return "num_prompts" in result and ("completed" in result or "request_throughput" in result)
 
 
-def from_bench_serve(result: Json, line: int, batch: Batch) -> list[Exchange]:
-    batch.format = "vllm bench serve"
+def from_bench_serve(result: Json, line: int, parsed: Parsed) -> list[Exchange]:
+    parsed.format = "vllm bench serve"
     count = len(result.get("input_lens") or [])
     if not count:
-        batch.notes.append("A benchmark summary, which holds no requests. Run it again with --save-detailed.")
+        parsed.notes.append("A benchmark summary, which holds no requests. Run it again with --save-detailed.")
         return []
 
     def column(name: str) -> list[Any]:
@@ -55,8 +55,8 @@ def is_guidellm(result: Json) -> bool:
     return isinstance(benchmarks, list) and all(isinstance(b, dict) and "requests" in b for b in benchmarks)
 
 
-def from_guidellm(result: Json, line: int, batch: Batch) -> list[Exchange]:
-    batch.format = "guidellm"
+def from_guidellm(result: Json, line: int, parsed: Parsed) -> list[Exchange]:
+    parsed.format = "guidellm"
     exchanges = []
     for benchmark in result["benchmarks"]:
         for outcome in ("successful", "errored", "incomplete"):
@@ -73,5 +73,5 @@ def from_guidellm(result: Json, line: int, batch: Batch) -> list[Exchange]:
                     exchange.record["request"] = {"ignore_eos": True}
                     exchanges.append(exchange)
     if not exchanges:
-        batch.notes.append("A benchmark summary, which holds no requests. Run it again with request sampling on.")
+        parsed.notes.append("A benchmark summary, which holds no requests. Run it again with request sampling on.")
     return exchanges

@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from llmortem.readers.base import WALL_TIME, Batch, Chunk, valid_text
+from llmortem.readers.base import WALL_TIME, Chunk, Parsed, valid_text
 from llmortem.readers.shapes import columns
 from llmortem.readers.times import Written, epoch_instant, iso_instant
 from llmortem.readers.traces.chat import Row, flat_row, prompt_of
@@ -92,13 +92,13 @@ def _one_per_choice(record: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def stage_exchanges(batch: Batch, exchanges: list[Exchange], chunk: Chunk) -> None:
+def stage_exchanges(parsed: Parsed, exchanges: list[Exchange], chunk: Chunk) -> None:
     if exchanges:
-        stage_rows(batch, [flatten_exchanges(exchanges, chunk)], chunk)
+        stage_rows(parsed, [flatten_exchanges(exchanges, chunk)], chunk)
 
 
-def stage_rows(batch: Batch, parts: list[pl.DataFrame], chunk: Chunk) -> None:
-    """Finish flattened rows, and add them to the batch with one row per request."""
+def stage_rows(parsed: Parsed, parts: list[pl.DataFrame], chunk: Chunk) -> None:
+    """Finish flattened rows, and add them to `parsed` with one row per request."""
     if not parts:
         return
     optional = {"exchange": pl.Int64, "choices": pl.Int64, "api": pl.String, "queue_s": pl.Float64}
@@ -131,7 +131,7 @@ def stage_rows(batch: Batch, parts: list[pl.DataFrame], chunk: Chunk) -> None:
         without_secrets(rows["caller"]),
         without_secrets(rows["prompt"]),
     )
-    batch.add("requests", _settle_times(rows, batch, chunk))
+    parsed.add("requests", _settle_times(rows, parsed, chunk))
 
 
 def _error_message(error: pl.Expr) -> pl.Expr:
@@ -148,7 +148,7 @@ def _error_message(error: pl.Expr) -> pl.Expr:
     return without_echoes(pl.when(~text.is_in(["", "{}", "false", "None", "null"])).then(text))
 
 
-def _settle_times(rows: pl.DataFrame, batch: Batch, chunk: Chunk) -> pl.DataFrame:
+def _settle_times(rows: pl.DataFrame, parsed: Parsed, chunk: Chunk) -> pl.DataFrame:
     """`created` dates a record that has no time, and gives the zone of one that has no zone."""
     written, created = pl.col("written_at"), epoch_instant(pl.col("created"))
     quarter_hours = ((created - written).dt.total_seconds() / 900).round().cast(pl.Int64)
@@ -158,10 +158,10 @@ def _settle_times(rows: pl.DataFrame, batch: Batch, chunk: Chunk) -> pl.DataFram
         .otherwise(pl.coalesce(written, created)),
         clock=pl.when(created.is_not_null()).then(pl.lit("utc")).otherwise("clock"),
     )
-    before = batch.state or chunk.state
+    before = parsed.state or chunk.state
     rows = rows.with_columns(
         written.forward_fill().fill_null(pl.lit(before.get("at"), pl.Int64).cast(WALL_TIME)).backward_fill(),
         pl.col("clock").forward_fill().fill_null(pl.lit(before.get("clock"), pl.String)).backward_fill(),
     )
-    batch.state = rows.select(written.cast(pl.Int64).alias("at"), "clock").row(-1, named=True)
+    parsed.state = rows.select(written.cast(pl.Int64).alias("at"), "clock").row(-1, named=True)
     return rows.with_columns(written.fill_null(pl.lit(0).cast(WALL_TIME)), pl.col("clock").fill_null("undated"))

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from llmortem.readers.base import Batch
+from llmortem.readers.base import Parsed
 from llmortem.readers.request_ids import client_ids
 from llmortem.readers.shapes import Decoder, Int, Shape, columns
 from llmortem.readers.times import epoch_instant
@@ -121,8 +121,8 @@ def _row(span: _Span, line: int, origin: str | None, pid: str | None) -> SpanRow
     return row
 
 
-def stage_spans(rows: list[SpanRow]) -> Batch:
-    batch = Batch(format="otlp spans")
+def stage_spans(rows: list[SpanRow]) -> Parsed:
+    parsed = Parsed(format="otlp spans")
     latency = pl.col("latency_s")
     spans = columns(rows, SpanRow)
     spans = spans.with_columns(
@@ -135,6 +135,6 @@ def stage_spans(rows: list[SpanRow]) -> Batch:
         latency_s=pl.when(latency.is_between(0, _LONGEST_SPAN_S)).then(latency),
         clock=pl.lit("utc"),
     )
-    batch.reject_all(spans.filter(pl.col("written_at").is_null())["line"], "an llm_request span without a start time")
-    batch.add("spans", spans.drop_nulls("written_at"))
-    return batch
+    parsed.reject_all(spans.filter(pl.col("written_at").is_null())["line"], "an llm_request span without a start time")
+    parsed.add("spans", spans.drop_nulls("written_at"))
+    return parsed
