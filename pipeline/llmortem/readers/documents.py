@@ -1,24 +1,19 @@
 """Decides what each JSON value in a file is, and puts stream events back together into requests."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import polars as pl
 
-from llmortem.readers.base import WALL_TIME, Chunk, Parsed, safe_cut, valid_text
-from llmortem.readers.logs.exports import is_log_entry, read_log_entries, read_loki, read_otlp_logs, read_pod_objects
-from llmortem.readers.metrics.api import read_otlp_metrics, read_query_result
-from llmortem.readers.traces import benchmarks
+from llmortem.readers.base import Chunk, Parsed, safe_cut
+from llmortem.readers.json_formats import JSON_FORMATS
+from llmortem.readers.logs.exports import is_log_entry, read_log_entries
 from llmortem.readers.traces.apis import Json, api_of_event, error_of
 from llmortem.readers.traces.exchanges import Exchange
-from llmortem.readers.traces.otlp import span_rows, stage_spans
 from llmortem.readers.traces.records import from_events, from_record, is_request_body, mapping_for
 
 # A stream that has been silent for this many lines is taken as cut off.
 STREAM_REACH_LINES = 5000
-_MODEL_FILE_KEYS = ("added_tokens_decoder", "eos_token", "eos_token_id", "chat_template")
 _LIST_KEYS = ("results", "responses", "records", "requests", "data", "items", "logs", "events")
 UNKNOWN_RECORD = "JSON, but no request, response, span or metric; map its fields under [[trace_mappings]]"
 
@@ -84,8 +79,10 @@ class Collector:
             self._add(exchange, stream.last_line, stream.context)
         cut = end_line
         if not self.chunk.is_last:
-            live = (s for s in self._open.values() if s is self._latest or not _is_finished(s))
-            open_lines = [s.context.get("line", s.line) for s in live if s.last_line > end_line - STREAM_REACH_LINES]
+            unfinished = (s for s in self._open.values() if s is self._latest or not _is_finished(s))
+            open_lines = [
+                s.context.get("line", s.line) for s in unfinished if s.last_line > end_line - STREAM_REACH_LINES
+            ]
             spans = np.array([(e.line, e.last_line) for e in self.exchanges], dtype=np.int64).reshape(-1, 2)
             cut = safe_cut(spans[:, 0], spans[:, 1], min([end_line, self.context_line or end_line, *open_lines]))
             parsed.unread_from = cut
@@ -104,27 +101,29 @@ class Collector:
             self.reject(line, UNKNOWN_RECORD)
         elif not self.mapping and (api_of_event(value) or (is_event and error_of(value))):
             self._add_event(value, line, last_line)
-        elif other := self._other_document(value, line):
+        elif known := next((format_ for format_ in JSON_FORMATS if format_.matches(value)), None):
+            other, exchanges = known.read(value, line, self.chunk)
             self.others.append((line, other))
-        elif inner := self._listed(value):
+            self.exchanges += exchanges
+        elif inner := self._wrapped_records(value):
             self._take(inner, line, last_line, is_event)
         elif exchange := from_record(value, line, self.mapping):
-            self._add(exchange, last_line, self._claim_context())
+            self._add(exchange, last_line, self._take_context())
         elif is_request_body(value) or is_request_body(value.get("body")):
             self.others.append((line, Parsed(format="request body")))
-            self._claim_context()
+            self._take_context()
             self.remember(line, request=value.get("body", value))
         else:
             self.reject(line, UNKNOWN_RECORD)
 
-    def _listed(self, value: Json) -> list[Any] | None:
+    def _wrapped_records(self, value: Json) -> list[Any] | None:
         lists = (value.get(key) for key in _LIST_KEYS)
         records = next(
             (items for items in lists if isinstance(items, list) and items and isinstance(items[0], dict)), None
         )
         return records if records and not api_of_event(records[0]) else None
 
-    def _claim_context(self) -> Json:
+    def _take_context(self) -> Json:
         context = self.context | ({"line": self.context_line} if self.context_line else {})
         self.context, self.context_line = {}, None
         return context
@@ -141,41 +140,12 @@ class Collector:
         opens = event.get("type") in ("message_start", "response.created")
         stream = None if opens else self._open.get(key) if key else self._latest
         if stream is None:
-            stream = self._open[key] = _Stream(line, last_line, self._claim_context())
+            stream = self._open[key] = _Stream(line, last_line, self._take_context())
             self._streams.append(stream)
         stream.events.append(event)
         stream.last_line, self._latest = last_line, stream
         if error_of(event) or event.get("type") in ("message_stop", "response.completed", "response.incomplete"):
             self.end_stream(last_line)
-
-    def _other_document(self, value: Json, line: int) -> Parsed | None:
-        data = value["data"] if isinstance(value.get("data"), dict) else value
-        if data.get("resultType") == "streams":
-            return read_loki(data, line, self.chunk)
-        if "resultType" in data or "errorType" in value:
-            return read_query_result(value, line, self.chunk.path)
-        if "resourceSpans" in value:
-            text = valid_text(json.dumps(value, ensure_ascii=False))
-            return stage_spans(span_rows(text.encode(), line) or [])
-        if "resourceMetrics" in value:
-            return read_otlp_metrics(value, line)
-        if "resourceLogs" in value:
-            return read_otlp_logs(value, line, self.chunk)
-        if "apiVersion" in value and "kind" in value:
-            return read_pod_objects(value, line, self.chunk)
-        parsed = Parsed()
-        if benchmarks.is_bench_serve(value):
-            self.exchanges += benchmarks.from_bench_serve(value, line, parsed)
-        elif benchmarks.is_guidellm(value):
-            self.exchanges += benchmarks.from_guidellm(value, line, parsed)
-        elif any(key in value for key in _MODEL_FILE_KEYS) and not is_request_body(value):
-            parsed.format = "model configuration"
-            kept = {key: value[key] for key in (*_MODEL_FILE_KEYS, "architectures") if key in value}
-            row = {"line": [line], "kind": ["model_file"], "message": [json.dumps(kept)], "clock": ["undated"]}
-            parsed.add("lifecycle", pl.DataFrame(row).with_columns(written_at=pl.lit(0).cast(WALL_TIME)))
-        else:
-            return None
-        return parsed
 
 
 def is_log_array(value: Any) -> bool:

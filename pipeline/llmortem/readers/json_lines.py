@@ -12,8 +12,8 @@ from llmortem.readers.traces.otlp import SpanRow, span_rows, stage_spans
 
 _SPANS = re.compile(rb'\{\s*"resourceSpans"')
 _WHOLE_RESPONSE = re.compile(rb'\{"id": ?"[^"]*", ?"object": ?"chat\.completion",')
-# Where a flat row holds the whole of a line: the documented trace record, or a bare chat response.
-_IS_UNDERSTOOD = (
+# The lines that the bulk decoder reads completely: the documented trace record, and a bare chat response.
+_IS_READ_IN_BULK = (
     (pl.col("is_bare") | (pl.col("written_at").is_not_null() & pl.col("latency_s").is_not_null()))
     & (pl.col("has_answer") | pl.col("has_error_body") | (~pl.col("has_body") & pl.col("error").is_not_null()))
     & ~pl.col("has_several_choices")
@@ -36,7 +36,7 @@ def read_json_lines(chunk: Chunk) -> Parsed:
             lines[line] = text
     parts = []
     if lines and not collector.mapping:
-        parts.append(_understood_rows(lines, chunk))
+        parts.append(_bulk_rows(lines, chunk))
         for line in parts[0]["line"].to_list():
             del lines[line]
     for line, text in lines.items():
@@ -52,13 +52,13 @@ def read_json_lines(chunk: Chunk) -> Parsed:
     return parsed
 
 
-def _understood_rows(lines: dict[int, bytes], chunk: Chunk) -> pl.DataFrame:
+def _bulk_rows(lines: dict[int, bytes], chunk: Chunk) -> pl.DataFrame:
     is_bare = pl.Series([_WHOLE_RESPONSE.match(text) is not None for text in lines.values()])
     texts = [b'{"response":%b}' % text if bare else text for text, bare in zip(lines.values(), is_bare, strict=True)]
     rows = flatten(texts, chunk).with_columns(line=pl.Series(list(lines)), is_bare=is_bare)
-    is_understood = rows.select(_IS_UNDERSTOOD).to_series()
+    is_read = rows.select(_IS_READ_IN_BULK).to_series()
     # A bare response may answer a request body on the line before.
-    return rows.filter(is_understood & (~is_bare | is_understood.shift(1).fill_null(True)))
+    return rows.filter(is_read & (~is_bare | is_read.shift(1).fill_null(True)))
 
 
 def _collect(collector: Collector, text: str, line: int) -> None:

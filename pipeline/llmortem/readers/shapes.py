@@ -31,9 +31,9 @@ class Decoder(Generic[S]):
 
     def __call__(self, text: bytes) -> S | None:
         """None if the text is no JSON. A field of another type is converted, or else left at its default."""
-        return self.noting_standard(text)[0]
+        return self.decode_checked(text)[0]
 
-    def noting_standard(self, text: bytes) -> tuple[S | None, bool]:
+    def decode_checked(self, text: bytes) -> tuple[S | None, bool]:
         """The object, and whether the text was standard JSON with the declared types."""
         try:
             return self._decode(text), True
@@ -78,7 +78,7 @@ def _coerced(value: Any, type_: Any) -> Any:
     if isinstance(type_, type) and issubclass(type_, Shape):
         given = value if isinstance(value, dict) else {}
         named = zip(_types(type_).items(), type_.__struct_encode_fields__, strict=True)
-        fields = {name: _coerced(given[key], own) for (name, own), key in named if given.get(key) is not None}
+        fields = {name: _coerced(given[key], hint) for (name, hint), key in named if given.get(key) is not None}
         return type_(**{name: field for name, field in fields.items() if field is not None})
     if type_ is str:
         return compact(value)

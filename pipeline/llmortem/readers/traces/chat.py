@@ -174,7 +174,7 @@ _NO_MESSAGE = _Message()
 
 def flat_row(text: bytes) -> Row:
     """A record's row, which is blank if the text is no JSON."""
-    record, is_standard = _decode.noting_standard(text)
+    record, is_standard = _decode.decode_checked(text)
     if record is None:
         return Row()
     row = Row(

@@ -46,12 +46,12 @@ def flatten(texts: list[bytes], chunk: Chunk) -> pl.DataFrame:
 
 def flatten_exchanges(exchanges: list[Exchange], chunk: Chunk) -> pl.DataFrame:
     """`flatten` for exchanges that were put together in Python. Each of several choices becomes a row."""
-    owners, texts = [], []
+    details, texts = [], []
     for number, exchange in enumerate(exchanges):
         records = _one_per_choice(exchange.record)
         for record in records:
             texts.append(valid_text(json.dumps(record, ensure_ascii=False, default=str)).encode())
-            owners.append(
+            details.append(
                 (
                     exchange.line,
                     number,
@@ -65,7 +65,7 @@ def flatten_exchanges(exchanges: list[Exchange], chunk: Chunk) -> pl.DataFrame:
         "line": pl.Int64, "exchange": pl.Int64, "choices": pl.Int64, "written_at": WALL_TIME, "clock": pl.String,
         "api": pl.String, "queue_s": pl.Float64,
     }  # fmt: skip
-    known = pl.DataFrame(owners, schema=pl.Schema(schema), orient="row")  # type: ignore[arg-type]
+    known = pl.DataFrame(details, schema=pl.Schema(schema), orient="row")  # type: ignore[arg-type]
     return flatten(texts, chunk).with_columns(known)
 
 
@@ -75,8 +75,8 @@ def _one_per_choice(record: dict[str, Any]) -> list[dict[str, Any]]:
         return [choice for choice in listed if isinstance(choice, dict)] if isinstance(listed, list) else []
 
     def only(event: Any, index: str) -> Any:
-        own = [choice for choice in choices(event) if str(choice.get("index") or 0) == index]
-        return {**event, "choices": own} if choices(event) else event
+        selected = [choice for choice in choices(event) if str(choice.get("index") or 0) == index]
+        return {**event, "choices": selected} if choices(event) else event
 
     events = record.get("chunks") or [record.get("response")]
     indexes = sorted({str(choice.get("index") or 0) for event in events for choice in choices(event)})
@@ -131,7 +131,7 @@ def stage_rows(parsed: Parsed, parts: list[pl.DataFrame], chunk: Chunk) -> None:
         without_secrets(rows["caller"]),
         without_secrets(rows["prompt"]),
     )
-    parsed.add("requests", _settle_times(rows, parsed, chunk))
+    parsed.add("requests", _fill_times(rows, parsed, chunk))
 
 
 def _error_message(error: pl.Expr) -> pl.Expr:
@@ -148,7 +148,7 @@ def _error_message(error: pl.Expr) -> pl.Expr:
     return without_echoes(pl.when(~text.is_in(["", "{}", "false", "None", "null"])).then(text))
 
 
-def _settle_times(rows: pl.DataFrame, parsed: Parsed, chunk: Chunk) -> pl.DataFrame:
+def _fill_times(rows: pl.DataFrame, parsed: Parsed, chunk: Chunk) -> pl.DataFrame:
     """`created` dates a record that has no time, and gives the zone of one that has no zone."""
     written, created = pl.col("written_at"), epoch_instant(pl.col("created"))
     quarter_hours = ((created - written).dt.total_seconds() / 900).round().cast(pl.Int64)

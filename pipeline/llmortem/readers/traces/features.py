@@ -62,7 +62,7 @@ _SENTENCE_ENDS = '.!?。！？।؟}])"”`'
 def add_features(rows: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     """Replace `content`, `reasoning` and `arguments` by their features, where `has_answer`."""
     rows = rows.with_columns(pl.col("content", "reasoning", "arguments").cast(pl.String).fill_null(""))
-    rows = _with_ends(_with_tail(_with_thinking_apart(rows))).with_columns(features_version=FEATURES_VERSION)
+    rows = _with_ends(_with_tail(_split_off_thinking(rows))).with_columns(features_version=FEATURES_VERSION)
     rows = rows.with_columns(*_markup(rows), _script_switches(rows), *_repetition(rows), _is_json_broken(rows))
     if settings.store_text == "excerpt":
         rows = rows.with_columns(excerpt=excerpts(rows["tail"], EXCERPT_HEAD, EXCERPT_TAIL))
@@ -74,7 +74,7 @@ def add_features(rows: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     )
 
 
-def _with_thinking_apart(rows: pl.DataFrame) -> pl.DataFrame:
+def _split_off_thinking(rows: pl.DataFrame) -> pl.DataFrame:
     """Without a reasoning parser, thinking stays in the content. Adds `first_char` and the two lengths."""
     trimmed = rows["content"].str.strip_chars()
     rows = rows.with_columns(first_char=trimmed.str.head(1), content_chars=trimmed.str.len_chars())
@@ -127,7 +127,7 @@ def severity() -> pl.Expr:
 
 
 class _Candidates:
-    """The few rows that are worth a closer look."""
+    """The rows that pass a cheap test, so that a costly one runs only on them."""
 
     def __init__(self, rows: pl.DataFrame, is_candidate: pl.Expr) -> None:
         self._height, self._at = rows.height, rows.select(is_candidate.arg_true()).to_series()

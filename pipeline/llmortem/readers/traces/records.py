@@ -119,11 +119,11 @@ def from_record(record: Json, line: int, mapping: dict[str, str]) -> Exchange | 
         or status_of(isinstance(error, dict) and error.get("error"))
     )
     # A harness's own row number is no request id.
-    own_id = fields.get("request_id")
-    is_id = "request_id" in mapping or record.get("request_id") or re.match(r"(?:chat)?cmpl-|resp_", str(own_id))
+    recorded_id = fields.get("request_id")
+    is_id = "request_id" in mapping or record.get("request_id") or re.match(r"(?:chat)?cmpl-|resp_", str(recorded_id))
     exchange.record |= {
         "request": request or exchange.record.get("request"), "error": error, "status": status,
-        "request_id": own_id if is_id else None, "caller": fields.get("caller"), "url": fields.get("url"),
+        "request_id": recorded_id if is_id else None, "caller": fields.get("caller"), "url": fields.get("url"),
     }  # fmt: skip
     _add_timings(exchange, fields)
     return exchange
