@@ -68,12 +68,7 @@ class Batch:
         manifest = self.lake.manifest()
         found = find_inputs(self.lake, self.settings, self.paths, self.ingested.problems)
         self.ingested.paths = [file.path for file in found]
-        is_behind = (
-            manifest.marked
-            or manifest.unchecked
-            or not manifest.is_resolved
-            or not is_aligned(self.lake, self.settings)
-        )
+        is_behind = manifest.has_unfinished_work() or not is_aligned(self.lake, self.settings)
         changed = changed_files(manifest, found, self.settings)
         self.changed_bytes = sum(file.size for file in changed)
         return bool(is_behind or changed)
@@ -93,11 +88,7 @@ class Batch:
         manifest = self.lake.manifest()
         if manifest.rules not in (None, rules_key(self.settings)):
             self.progress("Thresholds or signatures changed, so every day will be diagnosed again")
-            manifest.marked = {
-                day: "correlate" if manifest.marked.get(day) == "correlate" else "diagnose"
-                for day in {*self.lake.days(REQUESTS), *manifest.marked}
-            }
-            manifest.rules, manifest.is_resolved = rules_key(self.settings), False
+            manifest.change_rules(rules_key(self.settings), self.lake.days(REQUESTS))
             self.lake.commit(manifest)
         return rows
 

@@ -19,8 +19,7 @@ _TIMES = {LOG_EVENTS: "logged_at", ENGINE_STATS: "sampled_at"}
 
 def mark_everything(lake: Lake) -> None:
     manifest = lake.manifest()
-    manifest.mark({*lake.days(REQUESTS), *manifest.verdicts})
-    manifest.aligned = None
+    manifest.start_over(lake.days(REQUESTS))
     lake.commit(manifest)
 
 
@@ -65,10 +64,9 @@ def prune(lake: Lake, keep_from: date, *, is_dry_run: bool) -> Pruned:
             manifest.staged[rest] = table.name
             segments = segments.with_columns(pl.col("file").replace(name, rest))
     manifest.segments = lake.stage(SEGMENTS, segments)
-    manifest.pruned_before = max(cutoff, manifest.pruned_before or "")
-    manifest.unchecked = [day for day in manifest.unchecked if day not in days]
+    manifest.prune_before(cutoff)
     lake.commit(manifest)
-    _delete_days(lake, manifest.pruned_before)
+    finish_pruning(lake)
     lake.collect_garbage(manifest)
     return Pruned(days, int(size))
 

@@ -1,10 +1,5 @@
 """A lake as the first release wrote it. The archive is never written again: later releases must open it as it is."""
 
-import tarfile
-from pathlib import Path
-
-import pytest
-
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import TABLES
 from llmortem.upkeep import mark_everything
@@ -36,13 +31,6 @@ FOUND = [
     ("5dd0869567", "numerical_corruption", 9),
     ("f298ca128c", "gpu_oom", 12),
 ]
-
-
-@pytest.fixture
-def lake(tmp_path):
-    with tarfile.open(Path(__file__).with_name("format-1.tar.gz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path / "lake"
 
 
 def row_counts(lake):

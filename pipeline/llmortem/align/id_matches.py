@@ -7,12 +7,18 @@ logs and spans. Matches are kept with the placements, so only the days that got 
 import polars as pl
 
 from llmortem.align.streams import DAY_US, HOUR_US
+from llmortem.lake.schema import INT, TEXT, WALL_TIME, Column, Table
 from llmortem.lake.store import Lake
 
 MATCH_COLUMNS = ["match_segment", "match_written_at", "match_other_at"]
 # The furthest that a zone is from UTC, and a long request.
 _REACH_US = 15 * HOUR_US
 _KIND, _CLOCK = pl.col("kind"), pl.col("clock")
+_IDS = Table(
+    "ids",
+    "The columns that staged logs, requests and spans share.",
+    (Column("segment", INT), Column("request_id", TEXT), Column("written_at", WALL_TIME)),
+)
 
 
 def match_ids(lake: Lake, segments: pl.DataFrame, before: pl.DataFrame) -> pl.DataFrame:
@@ -52,9 +58,7 @@ def match_ids(lake: Lake, segments: pl.DataFrame, before: pl.DataFrame) -> pl.Da
 
 
 def _ids(lake: Lake, segments: pl.DataFrame) -> pl.LazyFrame:
-    columns = {"segment": pl.Int64, "request_id": pl.String, "written_at": pl.Datetime("us")}
-    files = [pl.scan_parquet(lake.staged(name), glob=False).select(*columns) for name in segments["file"].unique()]
-    rows = pl.concat([pl.LazyFrame(schema=pl.Schema(columns)), *files])  # type: ignore[arg-type]
+    rows = lake.scan_staged(_IDS, *segments["file"].unique())
     return rows.filter(pl.col("segment").is_in(segments["segment"].implode()))
 
 

@@ -58,10 +58,12 @@ def align(lake: Lake, settings: Settings) -> dict[str, int]:
     placements = PLACEMENTS.conform(
         placed.with_columns(pl.col("first_at", "last_at") + pl.col("shift_us"), is_dated=pl.col("clock") != "undated")
     )
-    manifest.mark(_changed_days(before, placements, lake.read_staged(SERVER_RUNS, manifest.runs), runs))
-    manifest.placements, manifest.runs = lake.stage(PLACEMENTS, placements), lake.stage(SERVER_RUNS, runs)
-    manifest.unchecked = sorted({*manifest.unchecked, "files"})
-    manifest.aligned = alignment_key(manifest, settings)
+    manifest.finish_align(
+        alignment_key(manifest, settings),
+        placements=lake.stage(PLACEMENTS, placements),
+        runs=lake.stage(SERVER_RUNS, runs),
+        changed_days=_changed_days(before, placements, lake.read_staged(SERVER_RUNS, manifest.runs), runs),
+    )
     for table, rows in tables.items():
         lake.publish_whole(table, rows)
     lake.commit(manifest)

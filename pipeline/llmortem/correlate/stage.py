@@ -69,7 +69,7 @@ def _join_requests(database: DayDatabase) -> tuple[Path, int]:
 def correlate(lake: Lake, days: list[str], executor: Executor) -> dict[str, int]:
     """Work out these days, and return the rows of each table. Requests stay pending until they have their causes."""
     manifest = lake.manifest()
-    days = [day for day in days if day >= (manifest.pruned_before or "")]
+    days = [day for day in days if not manifest.is_pruned(day)]
     if not days:
         return {}
     files = lake.read_staged(SEGMENTS, manifest.segments).select("segment", "file", "rows").drop_nulls()
@@ -84,10 +84,8 @@ def correlate(lake: Lake, days: list[str], executor: Executor) -> dict[str, int]
     rows: Counter[str] = Counter()
     for day, written in results.items():
         lake.install(written[REQUESTS.name][0], lake.pending(REQUESTS, day))
-        manifest.marked[day] = "diagnose"
         rows.update({name: count for name, (_, count) in written.items()})
-    manifest.is_resolved = False
-    manifest.unchecked = sorted({*manifest.unchecked, *days})
+    manifest.finish_correlate(days)
     lake.commit(manifest)
     return dict(rows)
 

@@ -55,8 +55,6 @@ def diagnose(lake: Lake, settings: Settings, days: list[str], executor: Executor
     results = [future.result() for future in [executor.submit(DayTask(lake, day, settings)) for day in days]]
     for day, (path, _) in zip(days, results, strict=True):
         lake.install(path, lake.findings(day))
-        manifest.marked[day] = "publish"
-    manifest.is_resolved = False
-    manifest.rules = manifest.rules or rules_key(settings)
+    manifest.finish_diagnose(days, rules_key(settings))
     lake.commit(manifest)
     return sum(count for _, count in results)

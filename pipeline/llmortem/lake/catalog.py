@@ -1,15 +1,15 @@
 """The lake as DuckDB views: in memory for llmortem's own commands, and as a file for other tools."""
 
 import hashlib
-import re
 import weakref
+from contextlib import ExitStack
 from typing import IO
 
 import duckdb
 
 from llmortem.errors import LlmortemError
-from llmortem.lake.engine import glob_escaped, literal, open_database, sql_text
-from llmortem.lake.store import Lake
+from llmortem.lake.engine import glob_escaped, literal, no_rows, open_database, parquet_rows, sql_text
+from llmortem.lake.store import Lake, is_whole_parquet
 from llmortem.lake.tables import TABLES
 
 CATALOG_NAME = "catalog.duckdb"
@@ -17,14 +17,15 @@ CATALOG_NAME = "catalog.duckdb"
 _OWN_FOLDER = f"nullif(regexp_extract(current_setting('temp_directory'), '^(.*)/{CATALOG_NAME}[.]tmp$', 1), '')"
 
 
-def _views(root: str, pinned: dict[str, list[IO[bytes]]] | None = None) -> list[str]:
-    """`root` is an SQL expression for the lake's folder."""
+def _views(lake: Lake, root: str, pinned: dict[str, list[IO[bytes]]] | None = None) -> list[str]:
+    """`root` is an SQL expression for the lake's folder. A table that an older lake lacks is empty."""
     statements = []
     for table in TABLES.values():
         descriptors = [f"/dev/fd/{file.fileno()}" for file in (pinned or {}).get(table.name, [])]
         files = str(descriptors) if descriptors else f"{root} || '/tables/{table.name}/*.parquet'"
+        has_files = descriptors or any(lake.published(table).parent.glob("*.parquet"))
         statements += [
-            f"create view {table.name} as from read_parquet({files}, hive_partitioning = false)",
+            f"create view {table.name} as from {parquet_rows(table, files) if has_files else no_rows(table)}",
             f"comment on view {table.name} is {literal(table.description)}",
         ]
     return statements
@@ -33,18 +34,22 @@ def _views(root: str, pinned: dict[str, list[IO[bytes]]] | None = None) -> list[
 def open_views(lake: Lake, *, snapshot: bool = False) -> duckdb.DuckDBPyConnection:
     """With `snapshot`, the views read the files that are there now, whatever a run does meanwhile."""
     lake.require()
-    connection = open_database()
-    pinned = {table.name: lake.pin(table) for table in TABLES.values()} if snapshot else {}
-    weakref.finalize(connection, lambda: [file.close() for files in pinned.values() for file in files])
+    pinned = {table.name: lake.pin(table) for table in TABLES.values()}
+    files = [file for table_files in pinned.values() for file in table_files]
+    with ExitStack() as stack:
+        for file in files:
+            stack.enter_context(file)
+        for file in files:
+            if not is_whole_parquet(file):
+                raise LlmortemError(
+                    f"Cannot open a table ({file.name} is damaged). Delete that file, then run `llmortem rebuild`."
+                )
+        connection = open_database()
+        if snapshot:
+            weakref.finalize(connection, stack.pop_all().close)
+    views = _views(lake, literal(glob_escaped(lake.root)), pinned if snapshot else None)
     # Day files are replaced under the same name, so nothing read from them may be remembered.
-    statements = ["set enable_external_file_cache = false", *_views(literal(glob_escaped(lake.root)), pinned)]
-    try:
-        connection.execute(";".join([*statements, sql_text("macros")])).fetchall()
-    except (duckdb.IOException, duckdb.InvalidInputException) as error:
-        connection.close()
-        names = {f"/dev/fd/{file.fileno()}": file.name for files in pinned.values() for file in files}
-        reason = re.sub(r"/dev/fd/\d+", lambda found: names.get(found[0], found[0]), str(error).partition("\n")[0])
-        raise LlmortemError(f"Cannot open a table ({reason}). Delete that file, then run `llmortem rebuild`.") from None
+    connection.execute(";".join(["set enable_external_file_cache = false", *views, sql_text("macros")])).fetchall()
     return connection
 
 
@@ -59,7 +64,7 @@ def export_catalog(lake: Lake) -> None:
         for table in TABLES.values()
         for column in table.columns
     )
-    views = _views(rf"regexp_replace({folder}, '[*?\[]', '[\0]', 'g')")
+    views = _views(lake, rf"regexp_replace({folder}, '[*?\[]', '[\0]', 'g')")
     script = ";".join(["begin", *views, *comments, sql_text("macros"), "commit"])
     digest = hashlib.sha256(script.encode()).hexdigest()
     target, stamp = lake.root / CATALOG_NAME, lake.root / ".catalog"

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
+import pyarrow as pa
 
-from llmortem.lake.engine import literal, open_database, parquet_files, sql_text
+from llmortem.lake.engine import file_list, literal, open_database, parquet_rows, sql_text, sql_type
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
 
@@ -20,13 +21,6 @@ MARGIN = timedelta(hours=1)
 _MEMORY = "600MB"
 ROW_GROUP_ROWS = 61_440
 _PARQUET = f"format parquet, parquet_version v2, write_bloom_filter false, row_group_size {ROW_GROUP_ROWS}"
-_SQL_TYPES = {
-    "string": "varchar",
-    "int64": "bigint",
-    "double": "double",
-    "bool": "boolean",
-    "timestamp[us, tz=UTC]": "timestamptz",
-}
 
 
 def day_bounds(day: str) -> tuple[datetime, datetime]:
@@ -48,7 +42,7 @@ class DayDatabase:
         """Make a view of some files of a table, which is empty if there are none."""
         if not paths:
             paths = [self.lake.write(table, table.frame())]
-        self.connection.execute(f"create view {name} as select {columns} from {parquet_files(paths)}")
+        self.connection.execute(f"create view {name} as select {columns} from {parquet_rows(table, file_list(paths))}")
 
     def run(self, *models: str) -> None:
         for model in models:
@@ -69,9 +63,9 @@ class DayDatabase:
         model = self.connection.sql(query)
         present = dict(zip(model.columns, map(str, model.types), strict=True))
 
-        def shaped(name: str, type_: object) -> str:
+        def shaped(name: str, type_: pa.DataType) -> str:
             # An enum is written as text, and faster than text would be.
-            cast = "" if present.get(name, "").startswith("ENUM") else f"::{_SQL_TYPES[str(type_)]}"
+            cast = "" if present.get(name, "").startswith("ENUM") else f"::{sql_type(type_)}"
             return (f'model."{name}"' if name in present else "null") + f'{cast} as "{name}"'
 
         columns = ", ".join(shaped(name, type_) for name, type_, _ in table.columns)

@@ -4,10 +4,21 @@ from functools import cache
 from pathlib import Path
 
 import duckdb
+import pyarrow as pa
+
+from llmortem.lake.schema import Table
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries sql/ inside the package; a checkout has it at the top.
 SQL_FOLDER = _PACKAGE / "sql" if (_PACKAGE / "sql").is_dir() else _PACKAGE.parent.parent / "sql"
+_SQL_TYPES = {
+    "string": "varchar",
+    "int64": "bigint",
+    "double": "double",
+    "bool": "boolean",
+    "timestamp[us]": "timestamp",
+    "timestamp[us, tz=UTC]": "timestamptz",
+}
 
 
 @cache
@@ -31,5 +42,28 @@ def glob_escaped(path: str | Path) -> str:
     return "".join(f"[{char}]" if char in "*?[" else char for char in str(path))
 
 
-def parquet_files(paths: list[Path]) -> str:
-    return f"read_parquet([{', '.join(literal(glob_escaped(path)) for path in paths)}], hive_partitioning = false)"
+def sql_type(type_: pa.DataType) -> str:
+    if pa.types.is_list(type_):
+        return f"{sql_type(type_.value_type)}[]"
+    if pa.types.is_struct(type_):
+        return "struct(" + ", ".join(f'"{field.name}" {sql_type(field.type)}' for field in type_) + ")"
+    return _SQL_TYPES[str(type_)]
+
+
+def file_list(paths: list[Path]) -> str:
+    return f"[{', '.join(literal(glob_escaped(path)) for path in paths)}]"
+
+
+def parquet_rows(table: Table, files: str) -> str:
+    """SQL that reads files with the table's declared columns. A column that an older file lacks is null."""
+    columns = ", ".join(
+        f"'{name}': {{name: '{name}', type: '{sql_type(type_)}', default_value: null}}"
+        for name, type_, _ in table.columns
+    )
+    return f"read_parquet({files}, hive_partitioning = false, schema = map {{{columns}}})"
+
+
+def no_rows(table: Table) -> str:
+    """SQL for the table's columns, without any rows."""
+    columns = ", ".join(f'null::{sql_type(type_)} as "{name}"' for name, type_, _ in table.columns)
+    return f"(select {columns} where false)"

@@ -1,9 +1,12 @@
 """The manifest: what has been read, where it is staged, and which days still need work."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FORMAT_VERSION = 1
+WHOLE_FILES = "files"
+"""Stands among the unchecked days for the checks of whole files."""
 Stage = Literal["correlate", "diagnose", "publish"]
 
 
@@ -60,6 +63,8 @@ class InputFile:
 
 @dataclass
 class Manifest:
+    """A new field needs a default, which is what older lakes get. Only the methods below change the work state."""
+
     format_version: int = FORMAT_VERSION
     files: dict[str, InputFile] = field(default_factory=dict)
     sources: dict[str, Source] = field(default_factory=dict)
@@ -95,6 +100,61 @@ class Manifest:
     def days_at(self, stage: Stage) -> list[str]:
         return sorted(day for day, next_stage in self.marked.items() if next_stage == stage)
 
-    def mark(self, days: set[str]) -> None:
-        self.marked.update({day: "correlate" for day in days if day >= (self.pruned_before or "")})
+    def is_pruned(self, day: str) -> bool:
+        return day < (self.pruned_before or "")
+
+    def has_unfinished_work(self) -> bool:
+        return bool(self.marked or self.unchecked or not self.is_resolved)
+
+    def due_checks(self) -> list[str]:
+        """What can be checked now. A marked day is about to change, so it waits."""
+        return [day for day in self.unchecked if day not in self.marked]
+
+    def needs_publishing(self, day: str, digest: str) -> bool:
+        """Whether a day was just diagnosed, or is finished and another day's data has changed its verdicts."""
+        return self.marked[day] == "publish" if day in self.marked else self.verdicts.get(day) != digest
+
+    def mark(self, days: Iterable[str]) -> None:
+        """Send days back to their first stage."""
+        self._advance((day for day in days if not self.is_pruned(day)), "correlate")
+
+    def start_over(self, days: Iterable[str]) -> None:
+        """Have everything worked out again from the staged data. `days` are those that have files."""
+        self.mark({*days, *self.verdicts})
+        self.aligned = None
+
+    def change_rules(self, rules: str, days: Iterable[str]) -> None:
+        """Have `days`, and every marked day, diagnosed again."""
+        self._advance({*days, *self.marked} - set(self.days_at("correlate")), "diagnose")
+        self.rules = rules
+
+    def finish_align(self, key: str, *, placements: str, runs: str, changed_days: Iterable[str]) -> None:
+        self.aligned, self.placements, self.runs = key, placements, runs
+        self.mark(changed_days)
+        self.unchecked = sorted({*self.unchecked, WHOLE_FILES})
+
+    def finish_correlate(self, days: list[str]) -> None:
+        self._advance(days, "diagnose")
+        self.unchecked = sorted({*self.unchecked, *days})
+
+    def finish_diagnose(self, days: list[str], rules: str) -> None:
+        self._advance(days, "publish")
+        self.rules = self.rules or rules
+
+    def record_verdicts(self, day: str, digest: str) -> None:
+        self.verdicts[day] = digest
+
+    def finish_resolve(self) -> None:
+        self.marked = {day: stage for day, stage in self.marked.items() if stage != "publish"}
+        self.is_resolved = not self.marked
+
+    def finish_checks(self, days: list[str]) -> None:
+        self.unchecked = [day for day in self.unchecked if day not in days]
+
+    def prune_before(self, day: str) -> None:
+        self.pruned_before = max(day, self.pruned_before or "")
+        self.unchecked = [day for day in self.unchecked if not self.is_pruned(day)]
+
+    def _advance(self, days: Iterable[str], next_stage: Stage) -> None:
+        self.marked.update(dict.fromkeys(days, next_stage))
         self.is_resolved = False

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
@@ -49,6 +50,21 @@ class Table:
         import polars as pl
 
         return pl.DataFrame(rows or [], schema=self.dtypes)
+
+    def scan(self, files: list[Path] | list[IO[bytes]]) -> "pl.LazyFrame":
+        """The rows of Parquet files, with this table's columns. A column that an older file lacks is null."""
+        import polars as pl
+
+        if not files:
+            return self.frame().lazy()
+        return pl.scan_parquet(
+            files,
+            schema=self.dtypes,
+            missing_columns="insert",
+            extra_columns="ignore",
+            glob=False,
+            hive_partitioning=False,
+        )
 
     def conform(self, frame: "pl.DataFrame") -> "pl.DataFrame":
         """The frame with exactly this table's columns and types. Absent columns are null."""

@@ -52,6 +52,12 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def is_whole_parquet(file: IO[bytes]) -> bool:
+    """Whether a file ends as Parquet does. One that was emptied, cut short or overwritten does not."""
+    size = os.fstat(file.fileno()).st_size
+    return size >= 12 and os.pread(file.fileno(), 4, size - 4) == b"PAR1"
+
+
 @contextmanager
 def _turn_at(folder: Path, mode: int) -> Iterator[None]:
     """Keeps the renaming of a table's files apart from their opening. Either takes a moment, so neither waits long."""
@@ -105,8 +111,6 @@ class Lake:
 
     def scan(self, table: Table, days: list[str] | None = None, *, published: bool = False) -> pl.LazyFrame:
         """The newest rows of a table, or its published ones: a whole-lake table, or some or all days of a daily one."""
-        import polars as pl
-
         parts = (self.days(table) if days is None else days) if table.is_daily else [WHOLE]
         paths = [self.published(table, part) if published else self.newest(table, part) for part in parts]
         found = [path for path in paths if path and path.exists()]
@@ -114,15 +118,16 @@ class Lake:
         with ExitStack() as stack:
             # polars takes copies of the descriptors.
             sources = found if is_writer else [stack.enter_context(file) for file in self.pin(table, found)]
-            return pl.scan_parquet(sources, glob=False, hive_partitioning=False) if sources else table.frame().lazy()
+            return table.scan(sources)
 
     def read(self, table: Table, days: list[str] | None = None, columns: list[str] | None = None) -> pl.DataFrame:
         return self.scan(table, days).select(columns or table.names).collect()
 
-    def read_staged(self, table: Table, *names: str | None) -> pl.DataFrame:
-        import polars as pl
+    def scan_staged(self, table: Table, *names: str | None) -> pl.LazyFrame:
+        return table.scan([self.staged(name) for name in names if name])
 
-        return pl.concat([table.frame(), *(pl.read_parquet(self.staged(n), glob=False) for n in names if n)])
+    def read_staged(self, table: Table, *names: str | None) -> pl.DataFrame:
+        return self.scan_staged(table, *names).collect()
 
     def require(self) -> None:
         """Fail clearly unless this is a lake that this release can open. Reads only the manifest's first bytes."""

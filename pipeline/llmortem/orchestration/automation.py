@@ -39,7 +39,7 @@ def next_run(lake: Lake, settings: Settings, *, may_read: bool) -> dg.RunRequest
         return dg.RunRequest(job_name=jobs.INTAKE.name)
     if ranges := jobs.day_ranges(manifest.days_at("correlate")):
         return dg.RunRequest(job_name=jobs.DAYS.name, tags=ranges[0])
-    if manifest.marked or manifest.unchecked or not manifest.is_resolved:
+    if manifest.has_unfinished_work():
         return dg.RunRequest(job_name=jobs.VERDICTS.name)
     if not may_read:
         return dg.SkipReason("The sources were read a moment ago (schedule.intake_minutes).")

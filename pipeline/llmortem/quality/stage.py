@@ -2,13 +2,12 @@
 
 import polars as pl
 
+from llmortem.lake.manifest import WHOLE_FILES
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import CHECKS
 from llmortem.quality.suites import SUITES, figures
 from llmortem.quality.validator import Validator
-
-WHOLE_FILES = "files"
 
 
 def _measure(lake: Lake, table: Table, day: str) -> pl.DataFrame:
@@ -20,7 +19,7 @@ def _measure(lake: Lake, table: Table, day: str) -> pl.DataFrame:
 def run_checks(lake: Lake, validator: Validator) -> pl.DataFrame:
     """Check what changed since the last time, and return those results."""
     manifest = lake.manifest()
-    due = [day for day in manifest.unchecked if day not in manifest.marked]
+    due = manifest.due_checks()
     if not due:
         return CHECKS.frame()
     # All suites go to Great Expectations together, since each call costs a tenth of a second.
@@ -47,6 +46,6 @@ def run_checks(lake: Lake, validator: Validator) -> pl.DataFrame:
     new = pl.concat(results)
     kept = lake.read(CHECKS).filter(~pl.col("day").fill_null(WHOLE_FILES).is_in(due))
     lake.publish_whole(CHECKS, pl.concat([kept, new]).sort("day", "table_name", "check_name", "path"))
-    manifest.unchecked = [day for day in manifest.unchecked if day not in due]
+    manifest.finish_checks(due)
     lake.commit(manifest)
     return new

@@ -66,8 +66,7 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> dict[str, int
     for table, rows in tables.items():
         lake.publish_whole(table, rows)
     export_catalog(lake)
-    manifest.marked = {day: stage for day, stage in manifest.marked.items() if stage != "publish"}
-    manifest.is_resolved = not manifest.marked
+    manifest.finish_resolve()
     lake.commit(manifest)
     for day in set(lake.days(REQUESTS)) - set(manifest.marked):
         lake.pending(REQUESTS, day).unlink(missing_ok=True)
@@ -78,7 +77,7 @@ def _load(lake: Lake, runs: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """All findings in the resolver's shape, and apart from them the counts of traffic."""
     files = sorted((lake.root / "findings").glob("*.parquet"))
     days = [
-        pl.read_parquet(path, glob=False).with_columns(day=date.fromisoformat(path.stem).toordinal() - _EPOCH_DAY)
+        FINDINGS.scan([path]).collect().with_columns(day=date.fromisoformat(path.stem).toordinal() - _EPOCH_DAY)
         for path in files
     ]
     rows = pl.concat([FINDINGS.frame().with_columns(day=0), *days]).with_row_index("id")

@@ -52,16 +52,15 @@ def publish_verdicts(lake: Lake, manifest: Manifest, verdicts: pl.DataFrame, exe
     }
     changed = {}
     for day in lake.days(REQUESTS):
-        own = by_day.get(day, verdicts.drop("date").clear())
-        digest = hashlib.blake2b(own.write_csv().encode(), digest_size=8).hexdigest()
-        if manifest.marked.get(day) == "publish" or (
-            day not in manifest.marked and manifest.verdicts.get(day) != digest
-        ):
-            changed[day], manifest.verdicts[day] = own, digest
+        rows = by_day.get(day, verdicts.drop("date").clear())
+        digest = hashlib.blake2b(rows.write_csv().encode(), digest_size=8).hexdigest()
+        if manifest.needs_publishing(day, digest):
+            changed[day] = rows
+            manifest.record_verdicts(day, digest)
             # Publishing blanks a file before it replaces it, so its rows must be safe elsewhere until the commit.
             if not lake.pending(REQUESTS, day).exists():
                 os.link(lake.published(REQUESTS, day), lake.pending(REQUESTS, day))
-    futures = {day: executor.submit(DayTask(lake, day, own, len(changed))) for day, own in changed.items()}
+    futures = {day: executor.submit(DayTask(lake, day, rows, len(changed))) for day, rows in changed.items()}
     written = {day: future.result() for day, future in futures.items()}
     for n, table in enumerate((REQUESTS, TIMELINE)):
         lake.publish(table, {day: paths[n] for day, paths in written.items()})
