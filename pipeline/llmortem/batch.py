@@ -22,8 +22,8 @@ from llmortem.lake.store import Lake
 from llmortem.lake.tables import CHECKS, REQUESTS, SOURCES
 from llmortem.quality.stage import run_checks
 from llmortem.quality.validator import Validator
-from llmortem.report import write_run_report
-from llmortem.report.charts import warm_up
+from llmortem.render.charts import warm_up
+from llmortem.render.report_files import write_run_report
 from llmortem.resolve.stage import resolve
 from llmortem.settings import Settings
 from llmortem.upkeep import finish_pruning

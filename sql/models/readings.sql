@@ -19,10 +19,9 @@ stepped as (
     select
         *,
         epoch(sampled_at) - epoch(lag(sampled_at) over own) as step_s,
-        -- A counter that went down was reset, and has since counted up from zero.
         case
             when step_s > 0 and step_s <= margin_s() and meaning like '%_total'
-                then case when value >= lag(value) over own then value - lag(value) over own else value end
+                then counter_delta(value, lag(value) over own)
         end as increase
     from wanted
     window own as (partition by server, series_id order by sampled_at)

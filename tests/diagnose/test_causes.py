@@ -7,9 +7,9 @@ from llmortem.diagnose import causes
 from llmortem.diagnose.known_issues import known_issues
 from llmortem.diagnose.registry import CAUSES
 from llmortem.diagnose.run import Run
+from llmortem.render.causes_page import as_page
 from llmortem.settings import Thresholds
 from llmortem.settings_template import settings_template
-from llmortem.tell.causes import as_page
 
 DOCS = Path(__file__).parents[2] / "docs"
 

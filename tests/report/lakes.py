@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 from llmortem.lake.schema import INSTANT
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import TABLES
-from llmortem.report.files import measure
+from llmortem.report.build import measure
 from llmortem.report.model import Report
 from llmortem.report.period import between
 from llmortem.settings import Settings

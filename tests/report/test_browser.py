@@ -5,9 +5,9 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from llmortem.report.files import measure
+from llmortem.render.report import as_html
+from llmortem.report.build import measure
 from llmortem.report.period import iso_week
-from llmortem.report.render import as_html
 from llmortem.settings import Settings
 from tests.report.fleet import MARKUP
 

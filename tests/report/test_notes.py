@@ -3,7 +3,7 @@ import pytest
 from llmortem.diagnose.registry import CAUSES
 from llmortem.errors import LlmortemError
 from llmortem.notes import load_notes
-from llmortem.report.render import as_html, as_markdown
+from llmortem.render.report import as_html, as_markdown
 from tests.report.lakes import at, incident, make_lake, report_on, request
 
 

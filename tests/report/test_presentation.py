@@ -6,8 +6,10 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from llmortem.diagnose.registry import CAUSES
-from llmortem.report import charts, words, write_run_report
-from llmortem.report.render import as_markdown
+from llmortem.render import charts
+from llmortem.render.report import as_markdown
+from llmortem.render.report_files import write_run_report
+from llmortem.report import words
 from llmortem.settings import Settings
 from tests.report.lakes import at, incident, make_lake, report_on, request
 

@@ -8,11 +8,11 @@ import sys
 import pyarrow as pa
 import pytest
 
-from llmortem.cli.output import Format, print_rows
 from llmortem.cli.sql import sql
 from llmortem.cli.sql_prompt import prompt
 from llmortem.cli.sql_session import open_session
 from llmortem.errors import LlmortemError
+from llmortem.render.table import Format, print_rows
 from tests.report.commands import invoke
 from tests.report.lakes import at, make_lake, request
 

@@ -9,8 +9,8 @@ from zoneinfo import ZoneInfo
 import typer
 
 from llmortem.cli.options import ConfigOption, LakeOption, open_project
-from llmortem.cli.output import Format, print_tuples
 from llmortem.errors import LlmortemError
+from llmortem.render.table import Format, print_tuples
 
 _MOST_ATTEMPTS = 3
 
@@ -55,7 +55,8 @@ def incidents(
     from llmortem.lake.tables import INCIDENTS, SOURCES
     from llmortem.notes import load_notes
     from llmortem.report.period import parse_moment
-    from llmortem.words import duration
+    from llmortem.views.groups import merge_replicas
+    from llmortem.views.listing import HEADINGS, list_row
 
     store, settings = open_project(lake, config)
     store.require()
@@ -88,32 +89,7 @@ def incidents(
             file=sys.stderr,
         )
         return
-    failed = pl.col("affected_requests")
-    groups = rows.group_by("group_id", maintain_order=True).agg(
-        pl.col("incident_id", "started_at", "is_dated", "confidence").first(),
-        seconds=(pl.col("ended_at").max() - pl.col("started_at").min()).dt.total_seconds(fractional=True),
-        cause=(
-            shown_cause
-            + pl.when(pl.col("corrected_cause").is_not_null()).then(pl.lit(" (corrected)")).otherwise(pl.lit(""))
-        ).first(),
-        server=pl.when(pl.len() > 1)
-        .then(pl.format("{} ({} of {})", pl.col("deployment").first(), pl.len(), pl.col("replicas").max()))
-        .otherwise(pl.col("server").first()),
-        failed=pl.when(failed.count() > 0).then(failed.sum()),
-    )
-    lines = (
-        (
-            row["incident_id"],
-            f"{row['started_at'].astimezone(zone):%F %T %Z}" if row["is_dated"] else "undated",
-            duration(row["seconds"]),
-            row["server"],
-            row["cause"],
-            row["confidence"],
-            "?" if row["failed"] is None else row["failed"],
-        )
-        for row in groups.iter_rows(named=True)
-    )
-    print_tuples(["incident", "started", "lasted", "server", "cause", "confidence", "failed"], lines, format)
+    print_tuples(HEADINGS, (list_row(group, zone) for group in merge_replicas(rows.to_dicts(), notes)), format)
 
 
 def explain(
@@ -132,10 +108,11 @@ def explain(
     from llmortem.lake.tables import INCIDENTS, REQUESTS
     from llmortem.notes import load_notes
     from llmortem.readers.request_ids import client_id
-    from llmortem.tell.document import as_markdown, print_sections
-    from llmortem.tell.incident import explain_incident
-    from llmortem.tell.request import explain_request
-    from llmortem.tell.rows import rows_of
+    from llmortem.render.markdown import as_markdown
+    from llmortem.render.terminal import print_blocks
+    from llmortem.views.incident import explain_incident
+    from llmortem.views.request import explain_request
+    from llmortem.views.rows import rows_of
 
     store, settings = open_project(lake, config)
     store.require()
@@ -150,7 +127,7 @@ def explain(
             f"{id_!r} could be {' or '.join(row['incident_id'] for row in found[:4])}. Give more of the id."
         )
     if found:
-        sections = explain_incident(store, found[0], load_notes(store), zone, is_public=is_public)
+        blocks = explain_incident(store, found[0], load_notes(store), zone, is_public=is_public)
     else:
         # The id may have been copied from the engine's log, which adds to it.
         spellings = [id_, *(pl.select(client_id(pl.lit(id_), pl.lit(has_tail))).item() for has_tail in (False, True))]
@@ -164,10 +141,8 @@ def explain(
             raise LlmortemError(
                 f"The lake has no incident or request {id_!r}. `llmortem incidents` lists the incidents."
             )
-        sections = [
-            section for request in requests for section in explain_request(store, request, zone, is_public=is_public)
-        ]
-    print(as_markdown(sections), end="") if is_public else print_sections(sections)
+        blocks = [block for request in requests for block in explain_request(store, request, zone, is_public=is_public)]
+    print(as_markdown(blocks), end="") if is_public else print_blocks(blocks)
 
 
 def causes(
@@ -179,13 +154,16 @@ def causes(
 ) -> None:
     """List the causes that llmortem knows, with how each is recognised, confirmed and fixed."""
     from llmortem.diagnose.registry import CAUSES
-    from llmortem.tell.causes import as_page, describe
-    from llmortem.tell.document import print_sections
+    from llmortem.render.causes_page import as_page
+    from llmortem.render.terminal import print_blocks
+    from llmortem.views.causes import describe
 
     chosen = [CAUSES[_known_cause(cause)]] if cause else list(CAUSES.values())
     if format == TextFormat.markdown:
         print(as_page(chosen), end="")
     elif cause:
-        print_sections([describe(chosen[0])])
+        print_blocks([describe(chosen[0])])
     else:
-        print_tuples(["family", "cause", "means"], ((own.family, own.id, own.title) for own in chosen), Format.table)
+        print_tuples(
+            ["family", "cause", "means"], ((entry.family, entry.id, entry.title) for entry in chosen), Format.table
+        )

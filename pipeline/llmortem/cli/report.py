@@ -51,14 +51,15 @@ def report(
     config: ConfigOption = None,
 ) -> None:
     """Write the reliability report for a week, or for any other period."""
-    from llmortem.report import files
+    from llmortem.render import report_files as files
+    from llmortem.report.build import lake_extent, measure
     from llmortem.report.period import between, iso_week, parse_moment, week_of
 
     if week and (since or until):
         raise LlmortemError("Give either --week, or --since and --until.")
     store, settings = open_project(lake, config)
     zone = _zone(timezone or settings.report_timezone)
-    extent = files.lake_extent(store)
+    extent = lake_extent(store)
     if extent is None:
         raise LlmortemError(f"The lake at {store.root} has no data to report on. Add some with `llmortem run PATH`.")
     span = extent.span
@@ -73,7 +74,7 @@ def report(
 
     named = output.suffix.lower() if output else None
     suffix = _SUFFIXES[format] if format else named if named in files.RENDERERS else ".html"
-    text = files.RENDERERS[suffix](files.measure(store, settings, period))
+    text = files.RENDERERS[suffix](measure(store, settings, period))
     if output == Path("-") or (output is None and suffix != ".html"):
         sys.stdout.write(text)
     else:

@@ -98,9 +98,10 @@ def _tell(batch: "Batch") -> set[str]:
     from llmortem.lake.tables import CHECKS, FILES
     from llmortem.notes import load_notes
     from llmortem.quality.freshness import quiet_sources
-    from llmortem.tell.coverage import closing, coverage
-    from llmortem.tell.document import Item, Section, print_sections
-    from llmortem.tell.verdict import covered_incidents, verdict
+    from llmortem.render.terminal import print_blocks
+    from llmortem.views.coverage import closing, coverage
+    from llmortem.views.document import Block, Item
+    from llmortem.views.verdict import covered_incidents, verdict
 
     lake, settings, entries, sources = batch.lake, batch.settings, batch.entries(), batch.sources()
     if batch.paths and not any(entry.status == "read" for entry in entries):
@@ -109,23 +110,25 @@ def _tell(batch: "Batch") -> set[str]:
     covered, paths = _covered(batch, sources), [entry.path for entry in entries]
     incidents = covered_incidents(lake, covered)
     quiet = [] if batch.paths else quiet_sources(lake, settings, datetime.now(UTC))
-    sections = (
+    blocks = (
         verdict(lake, incidents, covered, load_notes(lake), settings.report_timezone)
         if batch.paths or covered.height
         else []
     )
-    sections += coverage(lake, paths, sources) if sections or batch.ingested.changed else []
-    sections += [Section("Quiet sources", [Item(line) for line in quiet], "bold yellow")] if quiet else []
-    print_sections([*sections, closing(lake, batch.report_path)] if sections else [])
-    is_own = pl.col("path").is_in(paths)
+    blocks += coverage(lake, paths, sources) if blocks or batch.ingested.changed else []
+    blocks += [Block("Quiet sources", [Item(line) for line in quiet], "warning")] if quiet else []
+    print_blocks([*blocks, closing(lake, batch.report_path)] if blocks else [])
+    is_of_batch = pl.col("path").is_in(paths)
     confidences = set(incidents["confidence"])
     holds = {
         "incident": bool(confidences),
         "likely": bool(confidences & {"likely", "confirmed"}),
         "confirmed": "confirmed" in confidences,
-        "unread": lake.read(FILES).filter(is_own, (pl.col("status") == "refused") | (pl.col("rejected") > 0)).height
+        "unread": lake.read(FILES)
+        .filter(is_of_batch, (pl.col("status") == "refused") | (pl.col("rejected") > 0))
+        .height
         > 0,
-        "check": lake.read(CHECKS).filter(is_own, ~pl.col("passed")).height > 0,
+        "check": lake.read(CHECKS).filter(is_of_batch, ~pl.col("passed")).height > 0,
         "quiet": bool(quiet),
     }
     return {name for name, is_so in holds.items() if is_so} | set(incidents["cause"])

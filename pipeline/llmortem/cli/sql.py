@@ -9,10 +9,10 @@ import typer
 
 from llmortem.cli import sql_library as library
 from llmortem.cli.options import ConfigOption, LakeOption, open_project
-from llmortem.cli.output import Format, print_rows
 from llmortem.cli.sql_prompt import prompt
 from llmortem.cli.sql_session import open_session, parse_parameters
 from llmortem.errors import LlmortemError
+from llmortem.render.table import Format, print_rows
 
 
 def sql(

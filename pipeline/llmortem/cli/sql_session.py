@@ -10,13 +10,13 @@ from itertools import chain, islice
 
 import duckdb
 
-from llmortem.cli.output import Format, print_tuples
 from llmortem.cli.sql_library import ready_query, suggestion
 from llmortem.errors import LlmortemError
 from llmortem.lake.catalog import open_views
 from llmortem.lake.engine import literal
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import TABLES
+from llmortem.render.table import Format, print_tuples
 from llmortem.text import plain
 
 TABLE_ROWS = 1000

@@ -14,7 +14,7 @@ from llmortem.lake import tables as t
 from llmortem.lake.schema import Table
 from llmortem.quality.freshness import quiet_sources
 from llmortem.quality.suites import SUITES
-from llmortem.report import write_weekly_report
+from llmortem.render.report_files import write_weekly_report
 
 warnings.filterwarnings("ignore", category=dg.BetaWarning)
 

@@ -1,17 +1,46 @@
 """From a lake to a report's figures."""
 
+import tempfile
+from datetime import datetime
+from typing import NamedTuple
+
 import duckdb
 
-from llmortem.notes import NOTES_NAME, Notes
-from llmortem.report.causes import Failures, background_rates, known_sum, rank_causes
+from llmortem.lake.catalog import open_views
+from llmortem.lake.engine import literal
+from llmortem.lake.store import Lake
+from llmortem.notes import NOTES_NAME, Notes, load_notes
+from llmortem.report.causes import Failures, background_rates, rank_causes
 from llmortem.report.model import SCHEMA_VERSION, Coverage, DataFault, Report, ServerCoverage
-from llmortem.report.period import Period
+from llmortem.report.period import Period, Span
 from llmortem.report.problems import group_problems
-from llmortem.report.scope import Scope
+from llmortem.report.scope import Scope, fetch
 from llmortem.report.services import describe_services
 from llmortem.report.traffic import Tally
 from llmortem.report.uptime import Uptime
 from llmortem.settings import Settings
+from llmortem.views.groups import known_sum
+
+
+class Extent(NamedTuple):
+    span: Span
+    """From the lake's first record to its last."""
+    latest_at: datetime
+    """The last record that has a time of its own, if any has."""
+
+
+def lake_extent(lake: Lake) -> Extent | None:
+    with open_views(lake, snapshot=True) as connection:
+        (row,) = fetch(connection, "data_span")
+    if row["first_at"] is None:
+        return None
+    return Extent(Span(row["first_at"], row["last_at"]).in_whole_buckets(), row["last_dated_at"] or row["last_at"])
+
+
+def measure(lake: Lake, settings: Settings, period: Period) -> Report:
+    with tempfile.TemporaryDirectory(prefix="llmortem-") as spill, open_views(lake, snapshot=True) as connection:
+        connection.execute(f"set temp_directory = {literal(spill)}")
+        return build_report(connection, period, settings, load_notes(lake))
 
 
 def build_report(connection: duckdb.DuckDBPyConnection, period: Period, settings: Settings, notes: Notes) -> Report:

@@ -1,7 +1,6 @@
 """What went wrong: incidents merged into episodes, and causes ranked by their harm."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from datetime import timedelta
 
 from llmortem.diagnose.registry import CAUSES
@@ -9,14 +8,10 @@ from llmortem.report.model import Background, CauseTotal, Episode, Excluded, Sto
 from llmortem.report.period import Span
 from llmortem.report.scope import Row, Scope, noted_exclusion, spends_budget, title_of
 from llmortem.report.traffic import Tally
+from llmortem.views.groups import IncidentGroup, known_sum, merge_replicas
 
 # A dying server goes on logging for a while after the last sign of the cause.
 _STOP_SLACK = timedelta(minutes=2)
-
-
-def known_sum(counts: Iterable[int | None]) -> int | None:
-    known = [count for count in counts if count is not None]
-    return sum(known) if known else None
 
 
 def harm(item: CauseTotal | Episode) -> tuple[bool, float, float, int]:
@@ -45,7 +40,10 @@ class Failures:
         self._excluded_incidents: dict[str, set[str]] = defaultdict(set)
         self._untraced: Counter[str] = Counter()
         """For each cause, the failures that incidents count and no row of `requests` shows."""
-        self.episodes = sorted(self._merge(self._incidents(stops)), key=lambda e: (harm(e), e.started_at))
+        incidents = sorted(self._incidents(stops), key=lambda incident: -(incident["affected_requests"] or 0))
+        self.episodes = sorted(
+            map(_episode, merge_replicas(incidents, scope.notes)), key=lambda e: (harm(e), e.started_at)
+        )
 
     @property
     def causes(self) -> set[str]:
@@ -74,7 +72,7 @@ class Failures:
             spends_budget=spends_budget(cause),
             incidents=len(episodes),
             failed_requests=self.failed(cause),
-            background_requests=sum(count for (_, its), count in self.background().items() if its == cause),
+            background_requests=sum(count for (_, other), count in self.background().items() if other == cause),
             slowed_requests=known_sum(episode.slowed_requests for episode in episodes),
             tokens_lost=known_sum(row["tokens"] for row in self._kept if row["cause"] == cause),
             downtime_s=sum(episode.downtime_s for episode in episodes),
@@ -95,23 +93,25 @@ class Failures:
         kept, unclaimed = [], list(stops)
         for incident in self._scope.incidents:
             rows = by_incident[incident["incident_id"]]
-            own = [row for row in rows if row["is_current"] == self._is_current]
-            if not own and (incident["started_at"] >= self._span.until or incident["ended_at"] < self._span.since):
+            in_period = [row for row in rows if row["is_current"] == self._is_current]
+            if not in_period and (
+                incident["started_at"] >= self._span.until or incident["ended_at"] < self._span.since
+            ):
                 continue
-            if reason := self._exclusion(incident, own):
+            if reason := self._exclusion(incident, in_period):
                 self._excluded_incidents[reason].add(incident["group_id"])
                 continue
             cause = (incident["note"] and incident["note"].cause) or incident["cause"]
             # Counts that cannot be split by time go to the period in which the incident began.
             began_here = incident["started_at"] >= self._span.since
-            failed = sum(row["requests"] for row in own if not row["exclusion"]) if rows else None
+            failed = sum(row["requests"] for row in in_period if not row["exclusion"]) if rows else None
             if not rows and began_here and (failed := incident["affected_requests"]) is not None:
                 self._untraced[cause] += failed
             caused = [stop for stop in unclaimed if _led_to(incident, stop)]
             unclaimed = [stop for stop in unclaimed if stop not in caused] if caused else unclaimed
             slowed = incident["slowed_requests"] if began_here else None
             downtime_s = sum(stop.downtime_s for stop in caused)
-            kept.append(incident | {"noted_cause": cause, "failed": failed, "slowed": slowed, "downtime_s": downtime_s})
+            kept.append(incident | {"affected_requests": failed, "slowed_requests": slowed, "downtime_s": downtime_s})
         return kept
 
     def _exclusion(self, incident: Row, rows: list[Row]) -> str | None:
@@ -122,34 +122,30 @@ class Failures:
         reasons = (reason for span, reason in spans if span.since <= incident["started_at"] < span.until)
         return noted_exclusion(incident) or next(reasons, None)
 
-    @staticmethod
-    def _merge(incidents: list[Row]) -> Iterable[Episode]:
-        groups = defaultdict(list)
-        for incident in sorted(incidents, key=lambda incident: -(incident["failed"] or 0)):
-            groups[incident["group_id"], incident["noted_cause"]].append(incident)
-        for (_, cause), members in groups.items():
-            lead, notes = members[0], [member["note"] for member in members if member["note"]]
-            yield Episode(
-                incident_id=lead["incident_id"],
-                incident_ids=[member["incident_id"] for member in members],
-                cause=cause,
-                diagnosed_cause=lead["cause"],
-                confidence=lead["confidence"],
-                deployment=lead["deployment"],
-                servers=list(dict.fromkeys(member["server"] for member in members)),
-                replicas=lead["replicas"],
-                occurrences=lead["occurrences"],
-                started_at=min(member["started_at"] for member in members),
-                ended_at=max(member["ended_at"] for member in members),
-                is_dated=lead["is_dated"],
-                failed_requests=known_sum(member["failed"] for member in members),
-                slowed_requests=known_sum(member["slowed"] for member in members),
-                downtime_s=sum(member["downtime_s"] for member in members),
-                summary=lead["summary"] or "",
-                fix=(cause == lead["cause"] and lead["next_step"]) or _fix(cause),
-                ticket=next((note.ticket for note in notes if note.ticket), None),
-                note=next((note.note for note in notes if note.note), None),
-            )
+
+def _episode(group: IncidentGroup) -> Episode:
+    lead = group.lead
+    return Episode(
+        incident_id=lead["incident_id"],
+        incident_ids=[member["incident_id"] for member in group.members],
+        cause=group.cause,
+        diagnosed_cause=lead["cause"],
+        confidence=lead["confidence"],
+        deployment=lead["deployment"],
+        servers=group.servers,
+        replicas=lead["replicas"],
+        occurrences=lead["occurrences"],
+        started_at=group.started_at,
+        ended_at=group.ended_at,
+        is_dated=lead["is_dated"],
+        failed_requests=group.failed_requests,
+        slowed_requests=group.slowed_requests,
+        downtime_s=group.downtime_s,
+        summary=lead["summary"] or "",
+        fix=(group.cause == lead["cause"] and lead["next_step"]) or _fix(group.cause),
+        ticket=group.ticket,
+        note=group.note,
+    )
 
 
 def _led_to(incident: Row, stop: Stop) -> bool:

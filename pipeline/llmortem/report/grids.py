@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from llmortem.report.model import Episode, Percentiles, Problem, Report, Service
-from llmortem.report.words import MISSING, Clock, counted, duration, number, percent, points, seconds, share, some
+from llmortem.report.words import MISSING, Clock, duration, number, percent, points, seconds, share, some
+from llmortem.words import count
 
 _MOST_ROWS = 12
 _MOST_SERVERS = 40
@@ -207,7 +208,7 @@ def coverage(report: Report, clock: Clock) -> Grid:
         gaps = "None"
         if server.longest_gap_s and server.longest_gap_at:
             gaps = f"{duration(server.longest_gap_s)} from {clock.moment(server.longest_gap_at)}"
-            gaps += f", and {counted(server.gaps - 1, 'shorter one')}" * (server.gaps > 1)
+            gaps += f", and {count(server.gaps - 1, 'shorter one')}" * (server.gaps > 1)
         groups.setdefault((", ".join(server.kinds), share(server.covered_ratio), gaps), []).append(server.server)
     rows = [[some(servers), *cells] for cells, servers in groups.items()]
     note = "A gap is over five minutes without any data. An idle server and a hung one can both leave one."

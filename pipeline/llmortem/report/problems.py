@@ -5,10 +5,10 @@ from collections import defaultdict
 from datetime import timedelta
 
 from llmortem.diagnose.registry import CAUSES
-from llmortem.report.causes import known_sum
 from llmortem.report.model import CauseTotal, Detail, Episode, Evidence, Problem, Reading
 from llmortem.report.period import Span
 from llmortem.report.scope import Scope, title_of
+from llmortem.views.groups import known_sum
 
 _MOST_DETAILED = 8
 _MOST_READINGS = 150

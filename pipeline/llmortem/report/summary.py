@@ -6,7 +6,8 @@ from typing import Literal
 
 from llmortem.report.grids import when
 from llmortem.report.model import CauseTotal, Detail, Episode, Evidence, Objective, Problem, Report
-from llmortem.report.words import Clock, counted, duration, number, percent, points, share, some, target
+from llmortem.report.words import Clock, duration, number, percent, points, share, some, target
+from llmortem.words import count
 
 Tone = Literal["good", "bad", "plain"]
 DEFINITIONS = (
@@ -45,11 +46,11 @@ def subtitle(report: Report, clock: Clock) -> list[str]:
     # In a fleet, a deployment's own name stands for the requests whose replica is unknown.
     fleets = {service.deployment for service in report.services if service.server not in (None, service.deployment)}
     if replicas := [server.server for server in report.coverage.servers if server.server not in fleets]:
-        parts.append(replicas[0] if len(replicas) == 1 else counted(len(replicas), "server"))
+        parts.append(replicas[0] if len(replicas) == 1 else count(len(replicas), "server"))
     if traffic := report.current.traffic.requests:
-        parts.append(counted(traffic, "request"))
+        parts.append(count(traffic, "request"))
     if errors := report.current.traffic.client_errors:
-        parts[-1] += f", including {counted(errors, 'client error')}"
+        parts[-1] += f", including {count(errors, 'client error')}"
     if report.week and report.previous is None:
         parts.append("no data for the week before")
     return parts
@@ -64,7 +65,7 @@ def verdict(report: Report) -> tuple[Tone, str]:
         if _is_missed(success):
             return "bad", f"Missed {goal} on errors and downtime alone. Malformed answers would not show in this data."
         incidents = sum(len(problem.episodes) for problem in report.problems)
-        found = f"Found {counted(incidents, 'incident')}." if incidents else "Found no incident."
+        found = f"Found {count(incidents, 'incident')}." if incidents else "Found no incident."
         return "plain", f"{found} The success rate is not measurable without response traces."
     rate = f"{percent(success.achieved)} of requests got a well-formed answer"
     if success.achieved < success.target:
@@ -92,11 +93,11 @@ def caveats(report: Report, clock: Clock) -> list[str]:
             f"The success rate rests on {traffic.judged_requests:,} of {requests:,} requests; the rest are untraced."
         )
     if report.excluded:
-        left_out = counted(sum(item.requests for item in report.excluded), "request")
-        incidents = counted(sum(item.incidents for item in report.excluded), "incident")
+        left_out = count(sum(item.requests for item in report.excluded), "request")
+        incidents = count(sum(item.incidents for item in report.excluded), "incident")
         found.append(f"The operator's notes leave out {left_out} and {incidents}.")
     if coverage.faults:
-        found.append(f"The data has {counted(len(coverage.faults), 'quality warning')}, listed at the end.")
+        found.append(f"The data has {count(len(coverage.faults), 'quality warning')}, listed at the end.")
     return found
 
 
@@ -122,7 +123,7 @@ def tiles(report: Report) -> list[Tile]:
     else:
         notes = [f"{traffic.http_failures:,} of {traffic.http_requests:,} got an error or no reply"]
         if traffic.hidden_failures:
-            notes = [f"Hides {counted(traffic.hidden_failures, 'failure')} that had HTTP\u00a0200"]
+            notes = [f"Hides {count(traffic.hidden_failures, 'failure')} that had HTTP\u00a0200"]
         notes += change(traffic.http_success_rate, before.traffic.http_success_rate if before else None)
         http = Tile("HTTP success", percent(traffic.http_success_rate), notes)
 
@@ -130,14 +131,14 @@ def tiles(report: Report) -> list[Tile]:
     if (success.budget_spent or 0) >= 10:
         notes = [f"A multiple of what the {target(success.target)} objective allows"]
     if now.missed_requests:
-        notes.append(f"Includes about {counted(now.missed_requests, 'request')} missed in downtime")
+        notes.append(f"Includes about {count(now.missed_requests, 'request')} missed in downtime")
     if before and (earlier := before.objectives[0]).budget_spent is not None:
         notes.append(f"{_spent(earlier)} {_earlier_name(report)}")
     budget = Tile("Error budget spent", _spent(success), notes, _tone(success))
 
     stops = [stop for stop in report.stops if stop.stopped_at >= report.since]
     kinds = Counter(_STOP_KINDS.get(stop.reason, "unexplained stop") for stop in stops)
-    notes = [", ".join(counted(count, kind) for kind, count in kinds.most_common()) or "No server stopped"]
+    notes = [", ".join(count(stopped, kind) for kind, stopped in kinds.most_common()) or "No server stopped"]
     if stops and not now.outage_s and any(stop.downtime_s for stop in stops):
         notes.append("Another replica was always up")
     if before:
@@ -182,14 +183,14 @@ def certainty(episode: Episode) -> str:
 
 
 def episode_facts(problem: Problem, clock: Clock) -> list[str]:
-    worst, count = problem.episodes[0], len(problem.episodes)
+    worst, episodes = problem.episodes[0], len(problem.episodes)
     facts = [when(worst, clock), some(worst.servers), problem.cause]
     if (worst.replicas or 0) > 1 and worst.servers != [worst.deployment]:
         facts[1] += f" ({len(worst.servers)} of {worst.replicas} replicas)"
     if (worst.occurrences or 0) > 1:
         facts[0] += f", {worst.occurrences:,} times"
-    if count > 1:
-        facts[0] = f"The worst of {count:,} incidents: {facts[0]}"
+    if episodes > 1:
+        facts[0] = f"The worst of {episodes:,} incidents: {facts[0]}"
     harm = ", ".join(_harm_words(worst.failed_requests, worst.slowed_requests, worst.downtime_s))
     return [*facts, harm] if harm else facts
 
@@ -200,9 +201,9 @@ def key_evidence(detail: Detail) -> list[Evidence]:
 
 
 def _harm_words(failed: int | None, slowed: int | None, downtime_s: float) -> list[str]:
-    parts = [f"{counted(failed, 'request')} failed"] if failed else []
+    parts = [f"{count(failed, 'request')} failed"] if failed else []
     if slowed:
-        parts.append(f"{number(slowed)} slowed" if failed else f"{counted(slowed, 'request')} slowed")
+        parts.append(f"{number(slowed)} slowed" if failed else f"{count(slowed, 'request')} slowed")
     if downtime_s:
         parts.append(f"server down {duration(downtime_s)}")
     return parts
@@ -210,7 +211,7 @@ def _harm_words(failed: int | None, slowed: int | None, downtime_s: float) -> li
 
 def _harm(total: CauseTotal) -> str:
     parts = _harm_words(total.failed_requests, total.slowed_requests, total.downtime_s)
-    parts.append(counted(total.incidents, "incident") if total.incidents else "a steady trickle")
+    parts.append(count(total.incidents, "incident") if total.incidents else "a steady trickle")
     if not total.spends_budget:
         parts.append("a client error")
     return ", ".join(parts)

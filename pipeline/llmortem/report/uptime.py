@@ -67,9 +67,9 @@ class Uptime:
             if run["end_reason"] is None:
                 continue
             server, stopped_at = run["server"], run["down_at"]
-            own = [later for later in runs[index + 1 :] if later["server"] == server]
+            restarts = [later for later in runs[index + 1 :] if later["server"] == server]
             # A replaced pod comes back under a new name.
-            successors = own or [r for r in runs[index + 1 :] if r["is_first"] and r["started_at"] >= stopped_at]
+            successors = restarts or [r for r in runs[index + 1 :] if r["is_first"] and r["started_at"] >= stopped_at]
             back_at = next((later["up_at"] for later in successors if later["up_at"]), None)
             down = _downtime(run, successors[0] if successors else None)
             excluded = [span for span, _ in self._scope.excluded_spans(server, run["deployment"])]

@@ -11,10 +11,6 @@ def number(value: int | None) -> str:
     return MISSING if value is None else f"{value:,}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def percent(ratio: float | None, digits: int = 2) -> str:
     """With more digits where rounding would show a few failures as none, or a few successes as none."""
     if ratio is None:

@@ -9,9 +9,10 @@ from llmortem.diagnose.registry import CAUSES
 from llmortem.lake import tables as t
 from llmortem.lake.store import Lake
 from llmortem.notes import Notes
-from llmortem.tell.document import Item, Section, cited, stretch
-from llmortem.tell.incident import note_items
-from llmortem.tell.rows import SLACK, Row, rows_of, span_of
+from llmortem.views.document import Block, Item, cited, stretch
+from llmortem.views.groups import IncidentGroup, merge_replicas
+from llmortem.views.incident import note_items
+from llmortem.views.rows import SLACK, rows_of, span_of
 from llmortem.words import count
 
 _MOST_TOLD, _MOST_FACTS = 8, 3
@@ -29,8 +30,8 @@ def covered_incidents(lake: Lake, covered: pl.DataFrame) -> pl.DataFrame:
     ).sort("started_at", "cause")
 
 
-def verdict(lake: Lake, incidents: pl.DataFrame, covered: pl.DataFrame, notes: Notes, zone: str) -> list[Section]:
-    groups = [group.to_dicts() for group in incidents.partition_by("group_id")]
+def verdict(lake: Lake, incidents: pl.DataFrame, covered: pl.DataFrame, notes: Notes, zone: str) -> list[Block]:
+    groups = merge_replicas(incidents.to_dicts(), notes)
     servers = covered["server"].drop_nulls().unique().sort()
     where = f" on {servers[0]}" if len(servers) == 1 else f" on {len(servers)} servers" if len(servers) else ""
     dated = covered.filter(pl.col("clock_basis") != "file_date")
@@ -38,54 +39,51 @@ def verdict(lake: Lake, incidents: pl.DataFrame, covered: pl.DataFrame, notes: N
     headline = (
         f"{count(len(groups), 'incident')}{where}{when}" if groups else f"No incidents in what was read{where}{when}"
     )
-    told = sorted(sorted(groups, key=_harm, reverse=True)[:_MOST_TOLD], key=lambda group: group[0]["started_at"])
-    evidence = lake.read(t.EVIDENCE).filter(pl.col("role").is_in(["for", "consequence"]))
-    sections = [Section(headline, list(_background(lake, covered)), "bold" if groups else "bold green")]
-    sections += [_told(number, group, evidence, notes, zone) for number, group in enumerate(told, 1)]
+    told = sorted(sorted(groups, key=_harm, reverse=True)[:_MOST_TOLD], key=lambda group: group.started_at)
+    blocks = [Block(headline, list(_background(lake, covered)), "plain" if groups else "good")]
+    blocks += [describe_group(lake, group, zone, f"{number}. ") for number, group in enumerate(told, 1)]
     if len(groups) > len(told):
-        sections.append(
-            Section(f"{len(groups) - len(told)} smaller ones are not shown. `llmortem incidents` lists all.", style="")
+        blocks.append(
+            Block(
+                f"{len(groups) - len(told)} smaller ones are not shown. `llmortem incidents` lists all.", tone="aside"
+            )
         )
-    return sections
+    return blocks
 
 
-def _harm(group: list[Row]) -> float:
+def _harm(group: IncidentGroup) -> float:
     """A crash whose requests no source counts is not harmless."""
-    is_uncounted = group[0]["affected_requests"] is None and CAUSES[group[0]["cause"]].family in ("Process", "Start-up")
-    return (
-        inf
-        if is_uncounted
-        else sum((row["affected_requests"] or 0) + (row["slowed_requests"] or 0) / 10 for row in group)
-    )
+    if group.failed_requests is None and CAUSES[group.cause].family in ("Process", "Start-up"):
+        return inf
+    return (group.failed_requests or 0) + (group.slowed_requests or 0) / 10
 
 
-def _told(number: int, group: list[Row], evidence: pl.DataFrame, notes: Notes, zone: str) -> Section:
-    first = group[0]
-    own = evidence.filter(pl.col("incident_id") == first["incident_id"])
+def describe_group(lake: Lake, group: IncidentGroup, zone: str, prefix: str = "") -> Block:
+    """An incident in a few lines: its cause, when and where, the main facts, and the next step."""
+    lead, replicas_hit = group.lead, len(group.members)
+    evidence = rows_of(lake, t.EVIDENCE, pl.col("incident_id") == lead["incident_id"]).collect()
     # A consequence is what the user noticed, so one is always among the facts.
-    facts = own.filter(pl.col("role") == "consequence").head(1)
-    facts = pl.concat([own.filter(pl.col("role") == "for").head(_MOST_FACTS - facts.height), facts])
-    when = stretch(first["started_at"], max(row["ended_at"] for row in group), zone, is_dated=first["is_dated"])
-    summary, where = first["summary"], f"On {first['server']}: " * (len(group) > 1)
-    if len(group) > 1:
-        failed = sum(row["affected_requests"] or 0 for row in group)
-        summary = (
-            f"{summary.partition(':')[0]}: {count(failed, 'request') + ' failed, ' if failed else ''}on "
-            f"{len(group)} of {first['replicas']} replicas."
-        )
-    return Section(
-        f"{number}. {first['cause']} ({first['confidence']}). {summary}",
+    facts = evidence.filter(pl.col("role") == "consequence").head(1)
+    facts = pl.concat([evidence.filter(pl.col("role") == "for").head(_MOST_FACTS - facts.height), facts])
+    when = stretch(group.started_at, group.ended_at, zone, is_dated=lead["is_dated"])
+    summary, where = lead["summary"], ""
+    if replicas_hit > 1:
+        failed = f"{count(group.failed_requests, 'request')} failed, " if group.failed_requests else ""
+        summary = f"{CAUSES[lead['cause']].title}: {failed}on {replicas_hit} of {lead['replicas']} replicas."
+        where = f"On {lead['server']}: "
+    return Block(
+        f"{prefix}{lead['cause']} ({lead['confidence']}). {summary}",
         [
-            Item(f"{when} on {', '.join(row['server'] for row in group[:4])}{' and more' * (len(group) > 4)}", "When"),
+            Item(f"{when} on {', '.join(group.servers[:4])}{' and more' * (len(group.servers) > 4)}", "When"),
             *(
                 Item(where * (n == 0) + row["statement"], "" if n else "Why", cited(row))
                 for n, row in enumerate(facts.iter_rows(named=True))
             ),
-            *note_items(notes, first),
-            Item(first["next_step"], "Next"),
-            Item(f"llmortem explain {first['incident_id']}", "More"),
+            *(item for note in group.notes[:1] for item in note_items(note)),
+            Item(lead["next_step"], "Next"),
+            Item(f"llmortem explain {lead['incident_id']}", "More"),
         ],
-        "bold red",
+        "bad",
     )
 
 

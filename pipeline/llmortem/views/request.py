@@ -11,8 +11,8 @@ from llmortem.diagnose.symptoms import SYMPTOMS
 from llmortem.lake import tables as t
 from llmortem.lake.days import MARGIN
 from llmortem.lake.store import Lake
-from llmortem.tell.document import Item, Section, cited, stretch
-from llmortem.tell.rows import Row, rows_of
+from llmortem.views.document import Block, Item, cited, stretch
+from llmortem.views.rows import Row, rows_of
 
 _ASKED = (
     "model",
@@ -38,7 +38,7 @@ _GOT = (
 )
 
 
-def explain_request(lake: Lake, request: Row, zone: str, *, is_public: bool) -> list[Section]:
+def explain_request(lake: Lake, request: Row, zone: str, *, is_public: bool) -> list[Block]:
     def listed(names: tuple[str, ...]) -> str:
         return ", ".join(
             f"{name}={request[name]}"
@@ -69,15 +69,15 @@ def explain_request(lake: Lake, request: Row, zone: str, *, is_public: bool) -> 
         else []
     )
     outcome = SYMPTOMS[request["symptom"]] if request["symptom"] else "shows no fault"
-    sections = [
-        Section(
+    blocks = [
+        Block(
             f"Request {request['request_id'] or request['request_key']} {outcome}.",
             [item for item in head if item.text],
         ),
-        Section("Its life", steps),
-        Section("Why", list(_verdict(lake, request))),
+        Block("Its life", steps),
+        Block("Why", list(_verdict(lake, request))),
     ]
-    return [section for section in sections if section.items]
+    return [block for block in blocks if block.items]
 
 
 def _life(lake: Lake, request: Row) -> Iterator[tuple[datetime, Item]]:
@@ -93,12 +93,12 @@ def _life(lake: Lake, request: Row) -> Iterator[tuple[datetime, Item]]:
     if request["ttft_s"] is not None:
         prefill = f" Prefill took {request['prefill_s']:.3f} s." if request["prefill_s"] is not None else ""
         yield start + timedelta(seconds=request["ttft_s"]), Item(f"Its first token came.{prefill}", source=record)
-    is_own = (pl.col("request_id") == pl.lit(request["request_id"], pl.String)) & pl.col("logged_at").is_between(
+    is_about_it = (pl.col("request_id") == pl.lit(request["request_id"], pl.String)) & pl.col("logged_at").is_between(
         start - timedelta(seconds=5), end + MARGIN
     )
-    lines = rows_of(lake, t.LOG_EVENTS, is_own, during=(start, end)).sort("logged_at", "line").collect()
-    for own in lines.partition_by("kind"):
-        first, times = own.row(0, named=True), f" ({own.height} such lines)" if own.height > 1 else ""
+    lines = rows_of(lake, t.LOG_EVENTS, is_about_it, during=(start, end)).sort("logged_at", "line").collect()
+    for of_kind in lines.partition_by("kind"):
+        first, times = of_kind.row(0, named=True), f" ({of_kind.height} such lines)" if of_kind.height > 1 else ""
         # The log's times are whole seconds, which may be just before the client's.
         yield (
             max(first["logged_at"], start),

@@ -12,9 +12,9 @@ from llmortem.diagnose.symptoms import SYMPTOMS
 from llmortem.lake import tables as t
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
-from llmortem.notes import Notes
-from llmortem.tell.document import Item, Section, cited, stretch
-from llmortem.tell.rows import Row, rows_of, run_at
+from llmortem.notes import IncidentNote, Notes
+from llmortem.views.document import Block, Item, cited, stretch
+from llmortem.views.rows import Row, rows_of, run_at
 
 _ROLES = {
     "for": "Evidence for",
@@ -26,18 +26,18 @@ _ROLES = {
 _VICTIMS = 3
 
 
-def note_items(notes: Notes, incident: Row) -> Iterator[Item]:
-    if note := notes.for_incident(incident["incident_id"], incident["group_id"]):
+def note_items(note: IncidentNote | None) -> Iterator[Item]:
+    if note:
         said = {"Corrected to": note.cause, "Ticket": note.ticket, "Note": note.note}
         yield from (Item(text, label, "notes.toml") for label, text in said.items() if text)
 
 
-def explain_incident(lake: Lake, incident: Row, notes: Notes, zone: str, *, is_public: bool) -> list[Section]:
+def explain_incident(lake: Lake, incident: Row, notes: Notes, zone: str, *, is_public: bool) -> list[Block]:
     """With `is_public`, it is a bug report: it gains the launch settings, and holds no user's text or name."""
     id_, cause = incident["incident_id"], CAUSES[incident["cause"]]
     during = (incident["started_at"], incident["ended_at"])
 
-    def own(table: Table) -> list[Row]:
+    def rows_in(table: Table) -> list[Row]:
         return rows_of(lake, table, pl.col("incident_id") == id_).collect().to_dicts()
 
     victims = (
@@ -65,36 +65,37 @@ def explain_incident(lake: Lake, incident: Row, notes: Notes, zone: str, *, is_p
             for server, other in others.select("server", "incident_id").iter_rows()
         ),
         *(
-            Item(f"{other} (incident {its}), a separate cause", "Meanwhile")
-            for other, its in beside.select("cause", "incident_id").iter_rows()
+            Item(f"{other_cause} (incident {other_id}), a separate cause", "Meanwhile")
+            for other_cause, other_id in beside.select("cause", "incident_id").iter_rows()
         ),
-        *note_items(notes, incident),
+        *note_items(notes.for_incident(id_, incident["group_id"])),
     ]
-    evidence = own(t.EVIDENCE)
-    factors = [row for row in own(t.FAILURE_FACTORS) if not is_public or row["factor"] != "caller"]
-    sections = [
-        Section(f"Incident {id_}: {incident['summary']}", head),
-        Section("What happened", [Item(text) for text in (" → ".join(cause.chain), cause.mechanism) if text]),
+    evidence = rows_in(t.EVIDENCE)
+    factors = [row for row in rows_in(t.FAILURE_FACTORS) if not is_public or row["factor"] != "caller"]
+    blocks = [
+        Block(f"Incident {id_}: {incident['summary']}", head),
+        Block("What happened", [Item(text) for text in (" → ".join(cause.chain), cause.mechanism) if text]),
         *(
-            Section(heading, [Item(r["statement"], source=cited(r)) for r in evidence if r["role"] == role])
+            Block(heading, [Item(r["statement"], source=cited(r)) for r in evidence if r["role"] == role])
             for role, heading in _ROLES.items()
         ),
-        Section(
-            "Is it the load?", list(_load_items(own(t.LOAD_EFFECTS), has_victims=bool(victims), family=cause.family))
+        Block(
+            "Is it the load?",
+            list(_load_items(rows_in(t.LOAD_EFFECTS), has_victims=bool(victims), family=cause.family)),
         ),
-        Section(
+        Block(
             "Which requests?",
             [*(Item(row["statement"]) for row in factors), *_victim_items(victims, zone, is_public=is_public)],
         ),
-        Section("What changed?", list(_change_items(own(t.RUN_CHANGES), zone))),
-        Section(
+        Block("What changed?", list(_change_items(rows_in(t.RUN_CHANGES), zone))),
+        Block(
             "How much fits?",
             [
                 Item(row["statement"] + " Use this one." * (row["is_advice"] and row["kind"] != "max_tokens"))
-                for row in own(t.CAPACITY_LIMITS)
+                for row in rows_in(t.CAPACITY_LIMITS)
             ],
         ),
-        Section(
+        Block(
             "What to do",
             [
                 Item(cause.experiment, "Confirm"),
@@ -102,7 +103,7 @@ def explain_incident(lake: Lake, incident: Row, notes: Notes, zone: str, *, is_p
                 *([Item(cause.will_not_help, "No use")] if cause.will_not_help else []),
             ],
         ),
-        Section(
+        Block(
             "Known issues that may apply",
             [
                 Item(f"{issue.advice} ({issue.certainty.capitalize()}.)", source=issue.url, kind="link")
@@ -111,10 +112,10 @@ def explain_incident(lake: Lake, incident: Row, notes: Notes, zone: str, *, is_p
         ),
     ]
     if is_public and run.args:
-        sections.append(
-            Section("Launch settings", [Item(json.dumps(run.args, indent=1, ensure_ascii=False), kind="verbatim")])
+        blocks.append(
+            Block("Launch settings", [Item(json.dumps(run.args, indent=1, ensure_ascii=False), kind="verbatim")])
         )
-    return [section for section in sections if section.items]
+    return [block for block in blocks if block.items]
 
 
 def _load_items(effects: list[Row], *, has_victims: bool, family: str) -> Iterator[Item]:
@@ -125,12 +126,14 @@ def _load_items(effects: list[Row], *, has_victims: bool, family: str) -> Iterat
             "No gauges cover these requests, so it cannot be said. The server log or Prometheus scrapes would show."
         )
     for symptom in dict.fromkeys(row["symptom"] for row in effects):
-        own = [row for row in effects if row["symptom"] == symptom]
-        telling = [row for row in own if row["loaded_requests"] and row["verdict"] != "too_few_requests"]
+        of_symptom = [row for row in effects if row["symptom"] == symptom]
+        telling = [row for row in of_symptom if row["loaded_requests"] and row["verdict"] != "too_few_requests"]
         # A full cache and a queue usually come together, and then say the same.
-        distinct = {(row["loaded_requests"], row["loaded_failures"]): row for row in reversed(telling or own[:1])}
+        distinct = {
+            (row["loaded_requests"], row["loaded_failures"]): row for row in reversed(telling or of_symptom[:1])
+        }
         yield from (Item(row["statement"]) for row in reversed(distinct.values()))
-        if (held := own[0]["cache_time_ratio"]) and any(row["loaded_requests"] for row in own):
+        if (held := of_symptom[0]["cache_time_ratio"]) and any(row["loaded_requests"] for row in of_symptom):
             yield Item(f"Those requests held about {held:.0%} of the cache's time while they lasted.")
 
 

@@ -1,22 +1,15 @@
 """Reports on a lake, and the files that they are kept in."""
 
-import tempfile
 import uuid
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 from llmortem.errors import LlmortemError
-from llmortem.lake.catalog import open_views
-from llmortem.lake.engine import literal
 from llmortem.lake.store import Lake
-from llmortem.notes import load_notes
-from llmortem.report.build import build_report
-from llmortem.report.model import Report
+from llmortem.render.report import as_html, as_json, as_markdown
+from llmortem.report.build import lake_extent, measure
 from llmortem.report.period import Period, Span, between, iso_week, week_of
-from llmortem.report.render import as_html, as_json, as_markdown
-from llmortem.report.scope import fetch
 from llmortem.settings import Settings
 
 RENDERERS = {".html": as_html, ".md": as_markdown, ".json": as_json}
@@ -37,27 +30,6 @@ def write_weekly_report(lake: Lake, settings: Settings, week: str | None) -> lis
     period = iso_week(week, zone)
     report = measure(lake, settings, period)
     return [save(report_path(lake, period, suffix), render(report)) for suffix, render in RENDERERS.items()]
-
-
-class Extent(NamedTuple):
-    span: Span
-    """From the lake's first record to its last."""
-    latest_at: datetime
-    """The last record that has a time of its own, if any has."""
-
-
-def lake_extent(lake: Lake) -> Extent | None:
-    with open_views(lake, snapshot=True) as connection:
-        (row,) = fetch(connection, "data_span")
-    if row["first_at"] is None:
-        return None
-    return Extent(Span(row["first_at"], row["last_at"]).in_whole_buckets(), row["last_dated_at"] or row["last_at"])
-
-
-def measure(lake: Lake, settings: Settings, period: Period) -> Report:
-    with tempfile.TemporaryDirectory(prefix="llmortem-") as spill, open_views(lake, snapshot=True) as connection:
-        connection.execute(f"set temp_directory = {literal(spill)}")
-        return build_report(connection, period, settings, load_notes(lake))
 
 
 def report_path(lake: Lake, period: Period, suffix: str) -> Path:

@@ -10,9 +10,11 @@ from zoneinfo import ZoneInfo
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from llmortem.report import charts, grids, summary, words
+from llmortem.render import charts
+from llmortem.report import grids, summary, words
 from llmortem.report.model import Report
 from llmortem.text import markdown_block, markdown_text, plain
+from llmortem.words import count
 
 _ROLES = {"consequence": "Consequence", "against": "Against", "missing": "Not in the data"}
 _CODE = re.compile(r"`([^`\n]+)`")
@@ -56,7 +58,7 @@ def as_markdown(report: Report) -> str:
     def shown(value: Any) -> str:
         return value if isinstance(value, _Markdown) else markdown_text(str(value))
 
-    filters = {"advice": advice, "link": link, "block": lambda text: _Markdown(markdown_block(text)), "own": _Markdown}
+    filters = {"advice": advice, "link": link, "block": lambda text: _Markdown(markdown_block(text)), "safe": _Markdown}
     return re.sub(r"\n*\Z", "\n", _render("report.md", report, filters, autoescape=False, finalize=shown), count=1)
 
 
@@ -72,7 +74,7 @@ def _spaced(text: str) -> str:
 
 def _render(template: str, report: Report, filters: dict[str, Any], **escaping: Any) -> str:
     """Every value that a template prints passes through `finalize`, so none can be left unescaped by oversight."""
-    loader = PackageLoader("llmortem.report")
+    loader = PackageLoader("llmortem.render")
     environment = Environment(
         loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, **escaping
     )
@@ -85,5 +87,6 @@ def _render(template: str, report: Report, filters: dict[str, Any], **escaping: 
         grids=grids,
         summary=summary,
         words=words,
+        count=count,
         roles=_ROLES,
     )

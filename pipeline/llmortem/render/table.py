@@ -16,9 +16,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from llmortem.text import markdown_text, one_line, plain
-
-__all__ = ["Format", "markdown_text", "plain", "print_rows", "print_tuples"]
+from llmortem.text import one_line, plain
 
 Row = tuple[Any, ...]
 _GAP = "  "

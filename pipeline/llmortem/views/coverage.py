@@ -7,8 +7,8 @@ import polars as pl
 
 from llmortem.lake import tables as t
 from llmortem.lake.store import Lake
-from llmortem.tell.document import Item, Section, cited
-from llmortem.tell.rows import SLACK, rows_of, span_of
+from llmortem.views.document import Block, Item, cited
+from llmortem.views.rows import SLACK, rows_of, span_of
 from llmortem.words import count
 
 _MOST_LISTED = 10
@@ -27,7 +27,7 @@ _BLIND_SPOTS = {
 }
 
 
-def coverage(lake: Lake, paths: list[str], sources: pl.DataFrame) -> list[Section]:
+def coverage(lake: Lake, paths: list[str], sources: pl.DataFrame) -> list[Block]:
     """What became of these files."""
     files = lake.read(t.FILES).filter(pl.col("path").is_in(paths))
     is_read = pl.col("status") == "read"
@@ -44,8 +44,8 @@ def coverage(lake: Lake, paths: list[str], sources: pl.DataFrame) -> list[Sectio
     rejects = lake.read(t.REJECTS).filter(pl.col("path").is_in([*paths, *sources["path"]]))
     for row in rejects.group_by("path", maintain_order=True).agg(pl.all().first(), pl.len()).iter_rows(named=True):
         unread.append(Item(f"{count(row['len'], 'record')}; the first: {row['reason']}", "rejected", cited(row)))
-    sections = [
-        Section(
+    blocks = [
+        Block(
             "Read",
             [
                 Item(
@@ -56,17 +56,17 @@ def coverage(lake: Lake, paths: list[str], sources: pl.DataFrame) -> list[Sectio
                 for row in read.iter_rows(named=True)
             ],
         ),
-        Section("Not read", _shortened(unread, "the `files` and `rejects` tables"), "bold yellow"),
-        Section(
+        Block("Not read", _shortened(unread, "the `files` and `rejects` tables"), "warning"),
+        Block(
             "Warnings",
             _shortened(
                 list(_warnings(lake, files.filter(is_read), sources)), "the `files`, `sources` and `checks` tables"
             ),
-            "bold yellow",
+            "warning",
         ),
-        Section("Not covered", list(_blind_spots(lake, sources))),
+        Block("Not covered", list(_blind_spots(lake, sources))),
     ]
-    return [section for section in sections if section.items]
+    return [block for block in blocks if block.items]
 
 
 def _shortened(items: list[Item], where: str) -> list[Item]:
@@ -128,6 +128,6 @@ def _blind_spots(lake: Lake, sources: pl.DataFrame) -> Iterator[Item]:
     yield from (Item(text) for kind, text in _BLIND_SPOTS.items() if kind not in kinds)
 
 
-def closing(lake: Lake, report: Path | None) -> Section:
+def closing(lake: Lake, report: Path | None) -> Block:
     items = [Item(cited({"path": lake.root}), "Lake"), *([Item(cited({"path": report}), "Report")] if report else [])]
-    return Section("Written", items)
+    return Block("Written", items)

@@ -1,0 +1,17 @@
+"""A cause in full: how it happens, how it is recognised, and how it is confirmed and fixed."""
+
+from llmortem.diagnose.cause import Cause
+from llmortem.views.document import Block, Item
+
+
+def describe(cause: Cause) -> Block:
+    parts = [
+        ("Mechanism", cause.mechanism),
+        ("Chain", " → ".join(cause.chain)),
+        ("Rule", cause.rule),
+        *(("Look-alike", f"`{other.cause}`: {other.difference}.") for other in cause.look_alikes),
+        ("Confirm", cause.experiment),
+        ("Fix", cause.fix),
+        ("No use", cause.will_not_help),
+    ]
+    return Block(f"{cause.id}: {cause.title}", [Item(text, label) for label, text in parts if text])

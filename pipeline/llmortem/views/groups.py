@@ -1,0 +1,76 @@
+"""Incidents of one cause at one time on several replicas, told as one."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+
+from llmortem.notes import IncidentNote, Notes
+from llmortem.views.rows import Row
+
+
+def known_sum(counts: Iterable[int | None]) -> int | None:
+    """None when no count is known, which is not the same as zero."""
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None
+
+
+@dataclass(frozen=True)
+class IncidentGroup:
+    cause: str
+    """As the operator's notes correct it, else as diagnosed."""
+    members: list[Row]
+    """Rows of `incidents`. The report adds `downtime_s` to them."""
+    notes: list[IncidentNote]
+
+    @property
+    def lead(self) -> Row:
+        """The incident whose id, evidence and advice stand for the group."""
+        return self.members[0]
+
+    @property
+    def servers(self) -> list[str]:
+        return list(dict.fromkeys(member["server"] for member in self.members))
+
+    @property
+    def started_at(self) -> datetime:
+        return min(self._times("started_at"))
+
+    @property
+    def ended_at(self) -> datetime:
+        return max(self._times("ended_at"))
+
+    @property
+    def failed_requests(self) -> int | None:
+        return known_sum(member["affected_requests"] for member in self.members)
+
+    @property
+    def slowed_requests(self) -> int | None:
+        return known_sum(member["slowed_requests"] for member in self.members)
+
+    @property
+    def downtime_s(self) -> float:
+        return sum(member.get("downtime_s", 0) for member in self.members)
+
+    @property
+    def ticket(self) -> str | None:
+        return next((note.ticket for note in self.notes if note.ticket), None)
+
+    @property
+    def note(self) -> str | None:
+        return next((note.note for note in self.notes if note.note), None)
+
+    def _times(self, column: str) -> list[datetime]:
+        return [member[column] for member in self.members]
+
+
+def merge_replicas(incidents: Iterable[Row], notes: Notes) -> list[IncidentGroup]:
+    """One group per `group_id`, in the order given. A replica whose cause the notes correct leaves its group."""
+    members: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    noted: dict[tuple[str, str], list[IncidentNote]] = defaultdict(list)
+    for incident in incidents:
+        note = notes.for_incident(incident["incident_id"], incident["group_id"])
+        key = incident["group_id"], (note and note.cause) or incident["cause"]
+        members[key].append(incident)
+        noted[key] += [note] if note else []
+    return [IncidentGroup(key[1], rows, noted[key]) for key, rows in members.items()]
