@@ -144,10 +144,10 @@ class Batch:
     def new_span(self) -> tuple[datetime, datetime] | None:
         """The time that the records read by this batch cover."""
         placed = self.lake.read_staged(PLACEMENTS, self.lake.manifest().placements)
-        own = placed.filter(pl.col("segment").is_in(self.ingested.new_segments), pl.col("kind") != "lifecycle")
+        new = placed.filter(pl.col("segment").is_in(self.ingested.new_segments), pl.col("kind") != "lifecycle")
         # An undated scrape or host log beside dated data would stretch the period to the day it was copied.
-        own = own.filter(pl.col("is_dated") | (pl.col("kind") == "requests") | ~pl.col("is_dated").any())
-        return None if own.is_empty() else own.select(pl.col("first_at").min(), pl.col("last_at").max()).row(0)
+        new = new.filter(pl.col("is_dated") | (pl.col("kind") == "requests") | ~pl.col("is_dated").any())
+        return None if new.is_empty() else new.select(pl.col("first_at").min(), pl.col("last_at").max()).row(0)
 
     def report(self) -> Path | None:
         """The report on what this batch read. It lists failed checks, so those come first."""

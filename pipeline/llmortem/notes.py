@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, model_validator
 
 from llmortem.lake.store import Lake
-from llmortem.settings import CauseId, Section, load_toml
+from llmortem.settings import CauseId, SettingsTable, load_toml
 
 NOTES_NAME = "notes.toml"
 
@@ -18,7 +18,7 @@ def _midnight(value: Any) -> Any:
 Moment = Annotated[datetime, BeforeValidator(_midnight)]
 
 
-class Exclusion(Section):
+class Exclusion(SettingsTable):
     """Traffic that reports leave out. Everything that is given must match."""
 
     reason: str
@@ -46,7 +46,7 @@ class Exclusion(Section):
         return since, until
 
 
-class IncidentNote(Section):
+class IncidentNote(SettingsTable):
     id: str
     """An incident's id, or its group's."""
     cause: CauseId | None = None
@@ -57,7 +57,7 @@ class IncidentNote(Section):
     """Whether reports leave out the incident and its failed requests."""
 
 
-class Notes(Section):
+class Notes(SettingsTable):
     exclude: list[Exclusion] = []  # noqa: RUF012
     incident: list[IncidentNote] = []  # noqa: RUF012
 

@@ -54,18 +54,18 @@ TraceField = Literal[
 ]  # fmt: skip
 
 
-class Section(BaseModel):
+class SettingsTable(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
-class Source(Section):
+class InputPath(SettingsTable):
     path: str
     """A file, folder, glob or fsspec URL. A relative path starts at this file's folder."""
     quiet_after_hours: Positive = 3
     """The freshness check fails when the source's newest record is older than this."""
 
 
-class Prometheus(Section):
+class Prometheus(SettingsTable):
     url: str
     """The server's base URL, without credentials."""
     selector: str = '{__name__=~"(ray_)?vllm[:_].*|sglang[:_].*|trtllm[:_].*"}'
@@ -82,7 +82,7 @@ class Prometheus(Section):
     """The freshness check fails when the newest sample is older than this."""
 
 
-class Server(Section):
+class Server(SettingsTable):
     name: str
     """The name to show."""
     match: list[str]
@@ -95,14 +95,14 @@ class Server(Section):
     """The year in which its logs begin."""
 
 
-class TraceMapping(Section):
+class TraceMapping(SettingsTable):
     match: str
     """A glob for the JSON Lines, CSV or Parquet files that this mapping reads."""
     fields: dict[TraceField, str]
     """llmortem's field names, each with your column or dotted JSON path."""
 
 
-class Signature(Section):
+class Signature(SettingsTable):
     pattern: Annotated[str, AfterValidator(_valid_pattern)]
     """A regular expression, searched for in log messages before the built-in signatures."""
     cause: CauseId
@@ -111,7 +111,7 @@ class Signature(Section):
     """Words to put before the matched line in the evidence."""
 
 
-class Objectives(Section):
+class Objectives(SettingsTable):
     success_rate: Annotated[float, Field(gt=0, lt=1)] = 0.99
     """The share of requests that should get a well-formed answer."""
     ttft_s: Positive | None = None
@@ -122,12 +122,12 @@ class Objectives(Section):
     """The share of requests that should meet each of the two time objectives."""
 
 
-class Retention(Section):
+class Retention(SettingsTable):
     days: Count | None = None
     """How many days of detail `llmortem prune` keeps. Nothing else deletes data."""
 
 
-class Schedule(Section):
+class Schedule(SettingsTable):
     poll_seconds: Count = 30
     """How often Dagster's sensor looks at the sources and at the lake."""
     intake_minutes: Annotated[float, Field(ge=0)] = 5
@@ -138,7 +138,7 @@ class Schedule(Section):
     """When the report on the week before is written, in `report_timezone`."""
 
 
-class Limits(Section):
+class Limits(SettingsTable):
     line_mib: Count = 64
     """The longest line. A prompt of a million tokens takes about 6 MiB."""
     document_mib: Count = 256
@@ -151,7 +151,7 @@ class Limits(Section):
     """How many times a file may grow when unpacked, once past 64 MiB. Telemetry grows 10 to 300 times."""
 
 
-class Thresholds(Section):
+class Thresholds(SettingsTable):
     kv_full_ratio: Share = 0.9
     """KV usage that counts as full when requests also wait. A full cache hovers below 100% as requests finish."""
     queue_min_s: Positive = 20
@@ -188,7 +188,7 @@ class Thresholds(Section):
     """How long one of your own signatures may run on one message."""
 
 
-class Settings(Section):
+class Settings(SettingsTable):
     lake: str = DEFAULT_LAKE
     """The lake's folder. A relative path starts at this file's folder."""
     timezone: Zone | None = None
@@ -201,7 +201,7 @@ class Settings(Section):
     """What is kept of users' text: nothing, a short excerpt of each output, or whole prompts and outputs."""
     scheduler: str | None = None
     """The address of a Dask scheduler. Unset, work runs on this machine's cores."""
-    sources: list[Source] = []
+    sources: list[InputPath] = []
     prometheus: list[Prometheus] = []
     servers: list[Server] = []
     trace_mappings: list[TraceMapping] = []
@@ -213,11 +213,11 @@ class Settings(Section):
     thresholds: Thresholds = Thresholds()
 
 
-def section_type(model: type[BaseModel], key: str) -> type[Section] | None:
+def section_type(model: type[BaseModel], key: str) -> type[SettingsTable] | None:
     """The section that a key holds, alone or as a list; None for a plain value."""
     annotation = model.model_fields[key].annotation
     kinds = (annotation, *get_args(annotation))
-    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, SettingsTable)), None)
 
 
 def load_settings(path: Path | None = None) -> Settings:

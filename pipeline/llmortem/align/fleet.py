@@ -3,8 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from llmortem.align.names import deployment_of, is_same_model, is_telling, names_a_server, short_model
+from llmortem.align.names import deployment_of, is_distinctive, names_a_server
 from llmortem.align.streams import Stream
+from llmortem.names import is_same_model, short_model
 from llmortem.settings import Server as ServerSetting
 
 
@@ -49,10 +50,12 @@ class Fleet:
 
     def around(self, stream: Stream) -> list[Server]:
         """The servers in its folder; else those below it; else those in the nearest folder above."""
-        homes = {server: {own.home for own in server.streams} for server in self.servers}
-        here = [server for server, own in homes.items() if stream.home in own]
-        below = [server for server, own in homes.items() if any(home.startswith(stream.home + "/") for home in own)]
-        above = {s: len(home) for s, own in homes.items() for home in own if stream.home.startswith(home + "/")}
+        homes = {server: {member.home for member in server.streams} for server in self.servers}
+        here = [server for server, folders in homes.items() if stream.home in folders]
+        below = [
+            server for server, folders in homes.items() if any(home.startswith(stream.home + "/") for home in folders)
+        ]
+        above = {s: len(home) for s, folders in homes.items() for home in folders if stream.home.startswith(home + "/")}
         return here or below or [server for server, depth in above.items() if depth == max(above.values())]
 
     def name_servers(self) -> None:
@@ -60,7 +63,7 @@ class Fleet:
         per_home = Counter(server.streams[0].home for server in self.servers)
         taken: Counter[str] = Counter()
         for server in sorted(self.servers, key=lambda server: server.setting is None):
-            name, deployment = _own_names(server, has_neighbours=per_home[server.streams[0].home] > 1)
+            name, deployment = _natural_names(server, has_neighbours=per_home[server.streams[0].home] > 1)
             if server.setting:
                 name, deployment = server.setting.name, server.setting.deployment or deployment
             taken[name] += 1
@@ -68,7 +71,7 @@ class Fleet:
             server.deployment = deployment or server.name
 
 
-def _own_names(server: Server, *, has_neighbours: bool) -> tuple[str, str]:
+def _natural_names(server: Server, *, has_neighbours: bool) -> tuple[str, str]:
     first = (server.of_role("log") or server.of_role("metrics") or server.streams)[0]
     origin = "" if first.role == "spans" else first.origin or ""
     folder, stem = first.home.rpartition("/")[2], first.stem if first.role == "log" else ""
@@ -76,5 +79,5 @@ def _own_names(server: Server, *, has_neighbours: bool) -> tuple[str, str]:
     folder = folder if len(first.home) > len(first.root) or is_given else ""
     model = short_model(server.models[0]) if server.models else ""
     pod = origin or (stem if has_neighbours or deployment_of(stem) else "") or folder
-    name = pod or model or (stem if is_telling(stem) else "server")
+    name = pod or model or (stem if is_distinctive(stem) else "server")
     return name, deployment_of(pod) or model

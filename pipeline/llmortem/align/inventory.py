@@ -43,9 +43,11 @@ def files(manifest: Manifest, warnings: dict[str, str]) -> pl.DataFrame:
 
 
 def rejects(lake: Lake, manifest: Manifest, segments: pl.DataFrame) -> pl.DataFrame:
-    own = segments.filter(pl.col("kind") == "rejects")
-    paths = {id_: manifest.sources[id_].path for id_ in own["source"].unique()}
-    rows = lake.read_staged(REJECTED, *own["file"].unique()).join(own.select("segment", "source"), on="segment")
+    rejected = segments.filter(pl.col("kind") == "rejects")
+    paths = {id_: manifest.sources[id_].path for id_ in rejected["source"].unique()}
+    rows = lake.read_staged(REJECTED, *rejected["file"].unique()).join(
+        rejected.select("segment", "source"), on="segment"
+    )
     return rows.with_columns(path=pl.col("source").replace(paths)).sort("path", "line")
 
 

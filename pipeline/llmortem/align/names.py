@@ -46,28 +46,17 @@ def stem_of(file_name: str) -> str:
     return _ROTATION.sub("", name).strip("-_. ")
 
 
-def is_telling(stem: str) -> bool:
+def is_distinctive(stem: str) -> bool:
     """Whether a name could identify a server, which `server` or `0` could not."""
     return not _GENERIC_STEM.fullmatch(stem)
 
 
 def names_a_server(folder: str) -> bool:
-    return is_telling(folder) and not _SCRATCH_FOLDER.fullmatch(folder)
+    return is_distinctive(folder) and not _SCRATCH_FOLDER.fullmatch(folder)
 
 
 def deployment_of(pod: str) -> str | None:
     """`llm` for the pods `llm-6f7d9c-x2k4p` and `llm-0`."""
     found = _POD.fullmatch(pod)
     name = found and (found[1] or found[2])
-    return name if name and is_telling(name) else None
-
-
-def short_model(model: str) -> str:
-    """A model's name without its owner or folder."""
-    cached = re.search(r"models--[^/]+?--([^/]+)", model)
-    return cached[1] if cached else model.rstrip("/").rsplit("/", 1)[-1]
-
-
-def is_same_model(one: str, other: str) -> bool:
-    first, second = (re.sub(r"[\W_]", "", short_model(name)).lower() for name in (one, other))
-    return first in second or second in first
+    return name if name and is_distinctive(name) else None

@@ -8,14 +8,14 @@ from zoneinfo import ZoneInfo
 import polars as pl
 
 from llmortem.align.streams import HOUR_US, MINUTE_US, Curve, Stream
-from llmortem.readers.times import EPOCH, micros
+from llmortem.instants import EPOCH, micros
 
 QUARTER_US = 15 * MINUTE_US
 # Whole hours first, and the nearer zones among them: that settles ties.
 _OFFSET_MINUTES = sorted(range(-12 * 60, 14 * 60 + 1, 15), key=lambda m: (m % 60 != 0, m % 30 != 0, abs(m)))
 # A log line comes after its request's start, or a little before it where the two machines' clocks differ.
 _SKEW_US = 2 * MINUTE_US
-_LIKENESS, _LEAD = 0.8, 0.05
+_LEAST_CORRELATION, _LEAD = 0.8, 0.05
 _START_LAG_US = (-5_000_000, 3 * MINUTE_US)
 _SLACK_US = 5 * MINUTE_US
 _CLOCK_CHANGE_MONTHS = (3, 4, 9, 10, 11)
@@ -46,13 +46,15 @@ class _Era:
 
 def by_zone(stream: Stream, zone: str) -> pl.DataFrame:
     """`segment`, `offset_us` and `clock_basis` of the floating segments, for a zone that a setting names."""
-    own = stream.segments.filter(_IS_FLOATING).with_columns(wall=_WALL["hour"], day=_WALL["hour"] // (24 * HOUR_US))
-    own = own.with_columns(is_second_pass=pl.col("fold") > pl.col("fold").min().over("source", "day"))
+    floating = stream.segments.filter(_IS_FLOATING).with_columns(
+        wall=_WALL["hour"], day=_WALL["hour"] // (24 * HOUR_US)
+    )
+    floating = floating.with_columns(is_second_pass=pl.col("fold") > pl.col("fold").min().over("source", "day"))
     offsets = []
-    for wall, is_second_pass in own.select("wall", "is_second_pass").iter_rows():
+    for wall, is_second_pass in floating.select("wall", "is_second_pass").iter_rows():
         local = (EPOCH + timedelta(microseconds=wall)).replace(tzinfo=ZoneInfo(zone), fold=int(is_second_pass))
         offsets.append(wall - micros(local.astimezone(UTC)))
-    return own.select("segment", offset_us=pl.Series(offsets, dtype=pl.Int64), clock_basis=pl.lit("setting"))
+    return floating.select("segment", offset_us=pl.Series(offsets, dtype=pl.Int64), clock_basis=pl.lit("setting"))
 
 
 def by_matching(stream: Stream, reference: Reference) -> pl.DataFrame:
@@ -83,13 +85,13 @@ def by_matching(stream: Stream, reference: Reference) -> pl.DataFrame:
 def _eras(segments: pl.DataFrame) -> list[_Era]:
     """A clock may have changed where it ran backwards, or where a night of spring or autumn lacks an hour."""
     first, hour = _WALL["first_at"], _WALL["hour"]
-    own = segments.sort(first.min().over("source"), "source", "fold", first)
+    ordered = segments.sort(first.min().over("source"), "source", "fold", first)
     went_back = ((pl.col("source") == pl.col("source").shift()) & (pl.col("fold").diff() > 0)).fill_null(False)
     moment, gap = hour.cast(pl.Datetime("us")), first - _WALL["last_at"].cum_max().shift()
     spans_a_night = (moment.dt.hour().cast(pl.Int64) - 4) * HOUR_US < gap
     may_have_jumped = (gap >= HOUR_US) & spans_a_night & moment.dt.month().is_in(_CLOCK_CHANGE_MONTHS)
-    own = own.with_columns(went_back=went_back, era=(went_back | may_have_jumped.fill_null(False)).cum_sum())
-    return [_Era(part, part["went_back"][0]) for part in own.partition_by("era")]
+    ordered = ordered.with_columns(went_back=went_back, era=(went_back | may_have_jumped.fill_null(False)).cum_sum())
+    return [_Era(part, part["went_back"][0]) for part in ordered.partition_by("era")]
 
 
 def _from_ids(era: _Era) -> int | None:
@@ -102,16 +104,16 @@ def _from_curves(era: _Era, others: pl.DataFrame) -> int | None:
     pairs = [
         (Curve.of(era.segments, name, "year_shift"), Curve.of(others, name, "shift_us")) for name in ("load", "traffic")
     ]
-    pairs = [(own, other) for own, other in pairs if len(own.minutes) and len(other.minutes)]
+    pairs = [(curve, other) for curve, other in pairs if len(curve.minutes) and len(other.minutes)]
     if not pairs:
         return None
     ranked = sorted(
-        ((max(own.likeness(other, lag) for own, other in pairs), lag) for lag in _OFFSET_MINUTES),
+        ((max(curve.correlation(other, lag) for curve, other in pairs), lag) for lag in _OFFSET_MINUTES),
         key=lambda pair: -pair[0],
     )
     (best, lag), (second, _) = ranked[:2]
     # Load that changes slowly looks alike a quarter of an hour later too, so the lead counts against what is left.
-    is_clear = best >= _LIKENESS and best - second >= min(_LEAD, (1 - best) / 2 + 1e-6)
+    is_clear = best >= _LEAST_CORRELATION and best - second >= min(_LEAD, (1 - best) / 2 + 1e-6)
     return lag * MINUTE_US if is_clear else None
 
 

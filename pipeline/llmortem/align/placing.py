@@ -25,10 +25,12 @@ def place(segments: pl.DataFrame, lifecycle: pl.DataFrame, manifest: Manifest, s
         .with_columns(wall=pl.col("written_at").cast(pl.Int64) + pl.col("year_shift"))
         .sort("wall", "line")
     )
-    launches = {key[0]: _launch(own) for key, own in records.partition_by("stream", as_dict=True).items()}
+    launches = {key[0]: _launch(rows) for key, rows in records.partition_by("stream", as_dict=True).items()}
     streams = [
-        Stream(own, launches.get(own["stream"][0], Launch()), manifest.sources[own["source"][0]].reader == "exposition")
-        for own in segments.partition_by("stream")
+        Stream(
+            rows, launches.get(rows["stream"][0], Launch()), manifest.sources[rows["source"][0]].reader == "exposition"
+        )
+        for rows in segments.partition_by("stream")
     ]
     fleet = find_servers(streams, _id_links(segments), settings)
     owners: list[tuple[int, str | None, str | None]] = [
@@ -53,7 +55,8 @@ def _launch(records: pl.DataFrame) -> Launch:
     opening = records.filter(pl.col("kind").is_in(["start", "args", "config"]))
     distinct = opening.select("kind", "message").unique(maintain_order=True).head(_MOST_RECORDS)
     found = sorted(
-        (read_settings(*record) for record in distinct.iter_rows()), key=lambda own: "served_model_name" not in own
+        (read_settings(*record) for record in distinct.iter_rows()),
+        key=lambda launch: "served_model_name" not in launch,
     )
     seconds = records.filter(pl.col("kind") == "process_start")["message"].cast(pl.Float64, strict=False)
     return Launch(
@@ -104,10 +107,10 @@ def _settle_clocks(server: Server, shared: list[Stream], settings: Settings, fou
         known = Reference(known_offset=reference.known_offset) if is_later_log else reference
         offsets = found[stream] = by_matching(stream, known)
         reference.known_offset = reference.known_offset or offsets.select("offset_us", "clock_basis").row(-1)
-        own = stream.segments.join(offsets, on="segment").with_columns(
+        shifted = stream.segments.join(offsets, on="segment").with_columns(
             shift_us=pl.col("year_shift") - pl.col("offset_us")
         )
-        reference.parts.append(own.select(_REFERENCE_COLUMNS))
+        reference.parts.append(shifted.select(_REFERENCE_COLUMNS))
 
 
 def _place_undated(placed: pl.DataFrame) -> pl.DataFrame:

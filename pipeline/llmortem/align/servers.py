@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from llmortem.align.fleet import Fleet, Server
-from llmortem.align.names import deployment_of, is_telling
+from llmortem.align.names import deployment_of, is_distinctive
 from llmortem.align.streams import DAY_US, Stream
 from llmortem.align.years import setting_for
 from llmortem.settings import Settings
@@ -24,16 +24,16 @@ def find_servers(streams: list[Stream], id_links: dict[int, set[int]], settings:
         else:
             rest.append(stream)
     # Logs say most about a server, so they go first, and each later kind looks for its place among them.
-    for stream in filter(_is_a_servers_log, rest):
+    for stream in filter(_is_server_log, rest):
         fleet.add(stream, next((server for server in reversed(fleet.servers) if _continues(server, stream)), None))
-    rest = [stream for stream in rest if not _is_a_servers_log(stream)]
+    rest = [stream for stream in rest if not _is_server_log(stream)]
     for stream in sorted(rest, key=lambda s: (not s.is_engine or s.role in ("log", "other"), s.role != "metrics")):
         if stream.is_engine and stream.role == "metrics":
             fleet.add(stream, _server_of_metrics(fleet, stream))
         elif stream.is_engine and stream.role in ("spans", "requests"):
             _share(fleet, stream, _servers_of_trace(fleet, stream, id_links.get(stream.id, set())))
         else:
-            _share(fleet, stream, _servers_of_bystander(fleet, stream))
+            _share(fleet, stream, _servers_of_side_data(fleet, stream))
     fleet.name_servers()
     return fleet
 
@@ -50,7 +50,7 @@ def _share(fleet: Fleet, stream: Stream, servers: list[Server]) -> None:
         fleet.add(stream, _only(servers))
 
 
-def _is_a_servers_log(stream: Stream) -> bool:
+def _is_server_log(stream: Stream) -> bool:
     shows_serving = len(stream.load.minutes) or stream.traffic.values.any()
     return stream.role == "log" and bool(stream.launch.starts or shows_serving)
 
@@ -60,7 +60,7 @@ def _is_copy(one: Stream, other: Stream) -> bool:
     names_differ = one.origin and other.origin and one.origin != other.origin
     if names_differ or (one.pids and other.pids and not one.pids & other.pids) or not one.overlaps(other):
         return False
-    pairs = [one.load.beside(other.load), one.traffic.beside(other.traffic)]
+    pairs = [one.load.shared_values(other.load), one.traffic.shared_values(other.traffic)]
     inner = [(a[1:-1], b[1:-1]) if len(a) > 2 else (a, b) for a, b in pairs if len(a)]
     if not all(np.isclose(a, b).mean() >= _SAME_MINUTES for a, b in inner):
         return False
@@ -73,22 +73,25 @@ def _is_copy(one: Stream, other: Stream) -> bool:
 def _clashes(server: Server, stream: Stream) -> bool:
     """Whether the server already has such gauges, or a start, for that time from another process."""
 
-    def is_rival(own: Stream) -> bool:
-        both_have_gauges = len(own.load.minutes) and len(stream.load.minutes)
-        return bool(both_have_gauges or (own.launch.starts and stream.launch.starts))
+    def is_rival(member: Stream) -> bool:
+        both_have_gauges = len(member.load.minutes) and len(stream.load.minutes)
+        return bool(both_have_gauges or (member.launch.starts and stream.launch.starts))
 
     return any(
-        stream.overlaps(own) and is_rival(own) and not _is_copy(stream, own) for own in server.of_role(stream.role)
+        stream.overlaps(member) and is_rival(member) and not _is_copy(stream, member)
+        for member in server.of_role(stream.role)
     )
 
 
 def _continues(server: Server, log: Stream) -> bool:
     logs = server.of_role("log")
-    if any(_is_copy(log, own) for own in logs if own.home == log.home or own.root == log.root):
+    if any(_is_copy(log, member) for member in logs if member.home == log.home or member.root == log.root):
         return True
-    is_named_alike = any(own.origin == log.origin and (own.home == log.home or log.origin) for own in logs)
+    is_named_alike = any(member.origin == log.origin and (member.home == log.home or log.origin) for member in logs)
     # Pods of one deployment follow each other under new names, and each is a server of its own.
-    is_next_pod = all(own.stem != log.stem and deployment_of(own.stem) and deployment_of(log.stem) for own in logs)
+    is_next_pod = all(
+        member.stem != log.stem and deployment_of(member.stem) and deployment_of(log.stem) for member in logs
+    )
     return is_named_alike and not is_next_pod and not _clashes(server, log) and server.serves(log.models)
 
 
@@ -96,7 +99,7 @@ def _by_label(fleet: Fleet, stream: Stream, near: list[Server]) -> Server | None
     """The server that a stream names: by its pod or host, or by the words of its file's name."""
     if stream.origin is None:
         return _only(
-            s for s in near if any(is_telling(log.stem) and log.stem in stream.stem for log in s.of_role("log"))
+            s for s in near if any(is_distinctive(log.stem) and log.stem in stream.stem for log in s.of_role("log"))
         )
     names, in_pod_folder = {stream.origin, stream.origin.split(":")[0]}, f"_{stream.origin}_"
     named = [s for s in fleet.servers if names & s.labels or any(in_pod_folder in label for label in s.labels)]
@@ -106,11 +109,11 @@ def _by_label(fleet: Fleet, stream: Stream, near: list[Server]) -> Server | None
 
 
 def _by_curve(stream: Stream, servers: list[Server]) -> Server | None:
-    def likeness(server: Server) -> float:
+    def correlation(server: Server) -> float:
         logs = [log for log in server.of_role("log") if log.overlaps(stream, by_us=-DAY_US)]
-        return max((log.load.likeness(stream.load, lag) for log in logs for lag in _QUARTER_HOURS), default=0)
+        return max((log.load.correlation(stream.load, lag) for log in logs for lag in _QUARTER_HOURS), default=0)
 
-    scores = {server: likeness(server) for server in servers}
+    scores = {server: correlation(server) for server in servers}
     best = max(scores.values(), default=0)
     return (
         _only(server for server, score in scores.items() if score >= best - _CURVE_LEAD)
@@ -120,29 +123,33 @@ def _by_curve(stream: Stream, servers: list[Server]) -> Server | None:
 
 
 def _could_be_scraped(server: Server, metrics: Stream) -> bool:
-    def is_another_replicas(own: Stream) -> bool:
-        if own.origin and metrics.origin:
-            is_same = own.origin == metrics.origin or (own.address and own.address == metrics.address)
-            return not is_same and metrics.overlaps(own, by_us=0)
+    def is_from_another_replica(member: Stream) -> bool:
+        if member.origin and metrics.origin:
+            is_same = member.origin == metrics.origin or (member.address and member.address == metrics.address)
+            return not is_same and metrics.overlaps(member, by_us=0)
         # Unlabelled scrapes of two replicas run at once, and disagree. An export per metric is no scrape.
-        are_scrapes = all(stream.origin is None and stream.is_scraped for stream in (own, metrics))
-        return are_scrapes and metrics.overlaps(own) and not _is_copy(metrics, own)
+        are_scrapes = all(stream.origin is None and stream.is_scraped for stream in (member, metrics))
+        return are_scrapes and metrics.overlaps(member) and not _is_copy(metrics, member)
 
-    return server.serves(metrics.models) and not any(map(is_another_replicas, server.of_role("metrics")))
+    return server.serves(metrics.models) and not any(map(is_from_another_replica, server.of_role("metrics")))
 
 
 def _server_of_metrics(fleet: Fleet, metrics: Stream) -> Server | None:
     near = fleet.around(metrics)
     if named := _by_label(fleet, metrics, near):
         return named if named in near or not _clashes(named, metrics) else None
-    in_reach = near or [server for server in fleet.servers if any(own.root == metrics.root for own in server.streams)]
+    in_reach = near or [
+        server for server in fleet.servers if any(member.root == metrics.root for member in server.streams)
+    ]
     free = [server for server in in_reach if _could_be_scraped(server, metrics)]
     port = (metrics.address or "").rpartition(":")[2]
-    on_port = [server for server in free if any(own.launch.port == port for own in server.streams)]
+    on_port = [server for server in free if any(member.launch.port == port for member in server.streams)]
     # A pod that names itself is not the pod of another name.
     is_pod = deployment_of(metrics.origin or "")
     unnamed = [
-        server for server in free if not (is_pod and any(deployment_of(own.origin or "") for own in server.streams))
+        server
+        for server in free
+        if not (is_pod and any(deployment_of(member.origin or "") for member in server.streams))
     ]
     return (near and (_only(on_port) or _only(unnamed))) or _by_curve(metrics, free)
 
@@ -164,11 +171,11 @@ def _servers_of_trace(fleet: Fleet, trace: Stream, links: set[int]) -> list[Serv
     return [named] if named else candidates
 
 
-def _servers_of_bystander(fleet: Fleet, stream: Stream) -> list[Server]:
+def _servers_of_side_data(fleet: Fleet, stream: Stream) -> list[Server]:
     """A worker's or a host's log, another exporter's metrics, or a model's files."""
     near = fleet.around(stream)
     same_host = [s for s in near if stream.origin and any(label.startswith(f"{stream.origin}/") for label in s.labels)]
-    same_file = [s for s in near if any(own.path == stream.path for own in s.streams)]
+    same_file = [s for s in near if any(member.path == stream.path for member in s.streams)]
     if server := _by_label(fleet, stream, near) or _only(same_host) or _only(same_file) or _only(near):
         return [server]
     # An engine's errors must have a server to count on, even if it is not known which.

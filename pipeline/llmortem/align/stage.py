@@ -12,12 +12,12 @@ from llmortem.align.runs import build_runs
 from llmortem.align.streams import DATA_KINDS, DAY_US, Curve, describe_segments
 from llmortem.align.tokens import model_tokens
 from llmortem.align.years import assign_years
+from llmortem.instants import EPOCH
 from llmortem.lake.days import MARGIN
 from llmortem.lake.manifest import Manifest
 from llmortem.lake.staged import LIFECYCLE, PLACEMENTS, SEGMENTS
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import FILES, MODEL_TOKENS, REJECTS, SERVER_RUNS, SOURCES
-from llmortem.readers.times import EPOCH
 from llmortem.settings import Settings
 
 MARGIN_US = MARGIN // timedelta(microseconds=1)
@@ -38,8 +38,10 @@ def align(lake: Lake, settings: Settings) -> dict[str, int]:
     index = lake.read_staged(SEGMENTS, manifest.segments)
     before = lake.read_staged(PLACEMENTS, manifest.placements)
     segments = match_ids(lake, assign_years(describe_segments(index, manifest), settings), before)
-    own = segments.filter(pl.col("kind") == "lifecycle")
-    lifecycle = lake.read_staged(LIFECYCLE, *own["file"].unique()).join(own.select("segment"), on="segment")
+    lifecycle_segments = segments.filter(pl.col("kind") == "lifecycle")
+    lifecycle = lake.read_staged(LIFECYCLE, *lifecycle_segments["file"].unique()).join(
+        lifecycle_segments.select("segment"), on="segment"
+    )
     placed = place(segments, lifecycle, manifest, settings)
     records = lifecycle.join(placed.select(*_PLACE, "source", "role", "stream"), on="segment").with_columns(
         at=pl.col("written_at").cast(pl.Int64) + pl.col("shift_us")
@@ -79,11 +81,11 @@ def _runs(placed: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
     records = records.sort("at", "path", "line").with_columns(nth=pl.int_range(pl.len()).over("source", *same))
     records = records.filter(pl.int_range(pl.len()).over("nth", *same) == 0)
     rows = []
-    for (server, deployment), own in placed.partition_by("server", "deployment", as_dict=True).items():
-        logs = own.filter(pl.col("kind") == "logs")
+    for (server, deployment), server_segments in placed.partition_by("server", "deployment", as_dict=True).items():
+        logs = server_segments.filter(pl.col("kind") == "logs")
         load, traffic = (Curve.of(logs, name, "shift_us") for name in ("load", "traffic"))
         active = sorted({*load.minutes.tolist(), *traffic.minutes[traffic.values > 0].tolist()})
-        seen = own.filter(pl.col("kind").is_in(["logs", "samples"])).select(
+        seen = server_segments.filter(pl.col("kind").is_in(["logs", "samples"])).select(
             "path", pl.col("first_at", "last_at") + pl.col("shift_us"), is_log=pl.col("kind") == "logs"
         )
         found = build_runs(records.filter(pl.col("server") == server), seen, active)

@@ -9,8 +9,8 @@ import numpy as np
 import polars as pl
 
 from llmortem.align.names import home_of, stem_of
-from llmortem.ingest.source import PROOF_BYTES
 from llmortem.lake.manifest import Manifest
+from llmortem.lake.staged import PROOF_BYTES
 
 MINUTE_US = 60_000_000
 HOUR_US = 60 * MINUTE_US
@@ -73,13 +73,13 @@ class Curve:
     @classmethod
     def of(cls, segments: pl.DataFrame, name: str, shift: str) -> "Curve":
         """`load` is averaged where segments share a minute, and `traffic` is added up."""
-        own = segments.filter(pl.col(name).is_not_null() & (pl.col("clock") != "undated"))
-        if own.is_empty():
+        dated = segments.filter(pl.col(name).is_not_null() & (pl.col("clock") != "undated"))
+        if dated.is_empty():
             return cls(np.empty(0, np.int64), np.empty(0))
         start, value = pl.col("hour") + pl.col(shift), pl.col("value")
         first, last = ((pl.col(edge) + pl.col(shift)) // MINUTE_US for edge in ("first_at", "last_at"))
         points = (
-            own.select(
+            dated.select(
                 "first_at",
                 "last_at",
                 shift,
@@ -97,7 +97,7 @@ class Curve:
         )
         return cls(points["minute"].to_numpy(), points["value"].to_numpy())
 
-    def beside(self, other: "Curve", lag_minutes: int = 0) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]:
+    def shared_values(self, other: "Curve", lag_minutes: int = 0) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]:
         """Both curves' values in the minutes that they share, once this one is moved back by the lag."""
         if not len(other.minutes):
             return other.values, other.values
@@ -106,12 +106,16 @@ class Curve:
         shared = other.minutes[at] == wanted
         return self.values[shared], other.values[at[shared]]
 
-    def likeness(self, other: "Curve", lag_minutes: int = 0) -> float:
+    def correlation(self, other: "Curve", lag_minutes: int = 0) -> float:
         """The correlation of the two; 0 where they share too little, or either is flat."""
-        own, others = self.beside(other, lag_minutes)
-        if len(own) < max(4, min(len(self.minutes), len(other.minutes), 240) / 2) or not own.std() or not others.std():
+        values, others = self.shared_values(other, lag_minutes)
+        if (
+            len(values) < max(4, min(len(self.minutes), len(other.minutes), 240) / 2)
+            or not values.std()
+            or not others.std()
+        ):
             return 0.0
-        return float(np.corrcoef(own, others)[0, 1])
+        return float(np.corrcoef(values, others)[0, 1])
 
 
 @dataclass(frozen=True)

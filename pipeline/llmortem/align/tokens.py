@@ -7,16 +7,18 @@ from typing import Any
 import polars as pl
 
 from llmortem.lake.tables import MODEL_TOKENS
-from llmortem.readers.traces.features import TURN_END
+from llmortem.names import TURN_END
 
 
 def model_tokens(files: pl.DataFrame) -> pl.DataFrame:
     """Rows of `model_tokens` from records with `server`, `message` and `path`."""
     rows = []
-    for (server,), own in files.sort("path").partition_by("server", as_dict=True).items():
+    for (server,), server_files in files.sort("path").partition_by("server", as_dict=True).items():
         rows += [
             {"server": server, **row}
-            for row in _tokens([(path, json.loads(text)) for path, text in own.select("path", "message").iter_rows()])
+            for row in _tokens(
+                [(path, json.loads(text)) for path, text in server_files.select("path", "message").iter_rows()]
+            )
         ]
     return MODEL_TOKENS.frame(rows)
 
@@ -40,8 +42,8 @@ def _tokens(files: list[tuple[str, dict[str, Any]]]) -> list[dict[str, Any]]:
                 if isinstance(id_, int) and 0 <= id_ < 10**9
             }
         template += str(file.get("chat_template") or "")
-        own = file.get("eos_token")
-        eos = (own.get("content") if isinstance(own, dict) else own) or eos
+        named_eos = file.get("eos_token")
+        eos = (named_eos.get("content") if isinstance(named_eos, dict) else named_eos) or eos
     rows = []
     for id_ in sorted(names.keys() | stops.keys()):
         token, path = names.get(id_) or (None, stops[id_])

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from llmortem.align.streams import DAY_US
-from llmortem.readers.times import EPOCH, STAND_IN_YEAR, micros
+from llmortem.instants import EPOCH, STAND_IN_YEAR, micros
 from llmortem.settings import Server, Settings
 
 # A zone is at most a day away, and a trace may begin a day after the start-up log.
@@ -41,15 +41,15 @@ def assign_years(segments: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     """Add `year_shift` and `year_basis`."""
     dated = segments.filter(pl.col("clock").is_in(["utc", "local"]))
     rows = []
-    for own in segments.filter(pl.col("clock") == "yearless").partition_by("source", "origin"):
-        first, hours = own.row(0, named=True), own["hour"].to_list()
+    for log in segments.filter(pl.col("clock") == "yearless").partition_by("source", "origin"):
+        first, hours = log.row(0, named=True), log["hour"].to_list()
         near = dated.filter((pl.col("home") == first["home"]) | (pl.col("root") == first["root"]))
         server = setting_for(settings, first["path"], first["origin"])
         year, basis = _first_year(
             sorted(set(hours)), first["file_date_us"], near["hour"].unique().sort(), server.year if server else None
         )
         rows += [
-            (id_, (in_year(hour, year) or hour) - hour, basis) for id_, hour in zip(own["segment"], hours, strict=True)
+            (id_, (in_year(hour, year) or hour) - hour, basis) for id_, hour in zip(log["segment"], hours, strict=True)
         ]
     found = pl.DataFrame(
         rows, schema={"segment": pl.Int64, "year_shift": pl.Int64, "year_basis": pl.String}, orient="row"

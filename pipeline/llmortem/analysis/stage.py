@@ -11,6 +11,7 @@ from llmortem.analysis.factors import CATEGORIES, NUMBERS, failure_factors
 from llmortem.analysis.load import load_effects
 from llmortem.diagnose.registry import CAUSES
 from llmortem.diagnose.run import Run
+from llmortem.instants import EPOCH
 from llmortem.lake.days import MARGIN, days_between
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
@@ -23,7 +24,6 @@ from llmortem.lake.tables import (
     RUN_CHANGES,
     TIMELINE,
 )
-from llmortem.readers.times import EPOCH
 from llmortem.settings import Thresholds
 
 _COLUMNS = (

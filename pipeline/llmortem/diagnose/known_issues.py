@@ -8,10 +8,10 @@ from typing import Literal
 from pydantic import Field
 
 from llmortem.diagnose.run import Run, parse_version
-from llmortem.settings import CauseId, Section, load_toml
+from llmortem.settings import CauseId, SettingsTable, load_toml
 
 
-class KnownIssue(Section):
+class KnownIssue(SettingsTable):
     cause: CauseId
     certainty: Literal["confirmed by a maintainer", "suspected"]
     url: str
@@ -33,7 +33,7 @@ class KnownIssue(Section):
         )
 
 
-class _File(Section):
+class _File(SettingsTable):
     issue: list[KnownIssue]
 
 

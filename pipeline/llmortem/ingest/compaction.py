@@ -18,7 +18,9 @@ def compact(lake: Lake, manifest: Manifest, segments: pl.DataFrame) -> pl.DataFr
     rows_in = dict(segments.drop_nulls("file").group_by("file").agg(pl.col("rows").sum()).iter_rows())
     manifest.staged = {name: kind for name, kind in manifest.staged.items() if name in rows_in or kind == "series"}
     for kind, table in STAGED.items():
-        sizes = {name: lake.staged(name).stat().st_size for name, own in manifest.staged.items() if own == kind}
+        sizes = {
+            name: lake.staged(name).stat().st_size for name, file_kind in manifest.staged.items() if file_kind == kind
+        }
         row_bytes = SAMPLE_BYTES if kind == "samples" else ROW_BYTES
         sizes = {name: max(size, rows_in.get(name, 0) * row_bytes) for name, size in sizes.items()}
         small = [name for name, size in sizes.items() if size < SMALL_BYTES]
@@ -34,8 +36,8 @@ def compact(lake: Lake, manifest: Manifest, segments: pl.DataFrame) -> pl.DataFr
             else:
                 rows = rows.join(segments.select("segment"), on="segment", how="semi", maintain_order="left")
             merged = lake.stage(table, rows)
-            manifest.staged = {name: own for name, own in manifest.staged.items() if name not in merging} | {
-                merged: kind
-            }
+            manifest.staged = {
+                name: file_kind for name, file_kind in manifest.staged.items() if name not in merging
+            } | {merged: kind}
             segments = segments.with_columns(pl.col("file").replace(dict.fromkeys(merging, merged)))
     return segments

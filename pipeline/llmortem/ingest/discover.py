@@ -2,7 +2,6 @@
 
 import glob
 import os
-import re
 import shutil
 import stat
 import time
@@ -14,6 +13,7 @@ from typing import IO, Any
 
 from llmortem.errors import LlmortemError
 from llmortem.lake.store import Lake
+from llmortem.names import public_name
 from llmortem.settings import CONFIG_NAME
 
 STANDARD_INPUT = "-"
@@ -47,13 +47,6 @@ class Found:
         filesystem, path = _filesystem(self.location)
         file: IO[bytes] = filesystem.open(path, "rb", block_size=_REMOTE_BLOCK_BYTES)
         return file
-
-
-def public_name(location: str) -> str:
-    """A path or URL as the lake records it."""
-    if "://" in location:
-        return re.sub(r"://[^/@]*@", "://", location).split("?")[0].rstrip("/")
-    return os.fsencode(os.path.abspath(Path(location).expanduser())).decode(errors="replace")  # noqa: PTH100
 
 
 def discover(location: str, lake: Lake) -> list[Found]:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from llmortem.errors import LlmortemError
-from llmortem.ingest.discover import public_name
 from llmortem.ingest.segments import Stager
 from llmortem.ingest.task import Outcome, TaskResult
 from llmortem.lake.manifest import Entry, Manifest, Source
 from llmortem.lake.store import Lake
+from llmortem.names import public_name
 from llmortem.readers.metrics.api import read_query_result
 from llmortem.settings import Prometheus, Settings
 

@@ -185,8 +185,8 @@ def _log_hints(part: pl.DataFrame) -> dict[str, Any]:
 def _hints(name: str, part: pl.DataFrame, series: pl.DataFrame | None) -> dict[str, Any]:
     hints: dict[str, Any] = {}
     if name == "samples" and series is not None:
-        is_own = series["origin"].eq_missing(part["origin"].head(1))
-        hints |= {key: series[key].filter(is_own).drop_nulls().first() for key in ("model", "address")}
+        is_of_origin = series["origin"].eq_missing(part["origin"].head(1))
+        hints |= {key: series[key].filter(is_of_origin).drop_nulls().first() for key in ("model", "address")}
         gauges = (part[key].filter(part["is_load"]) for key in ("written_at", "value"))
         hints |= {"is_engine": part["is_engine"].any(), "load": _mean_load(*gauges)}
     elif name == "logs":

@@ -11,6 +11,7 @@ from llmortem.errors import RefusedError
 from llmortem.ingest.containers import Stream
 from llmortem.ingest.segments import Stager
 from llmortem.lake.manifest import Source
+from llmortem.lake.staged import PROOF_BYTES
 from llmortem.readers.base import Chunk, Parsed
 from llmortem.readers.formats import FORMATS
 from llmortem.settings import MIB, Settings
@@ -20,7 +21,6 @@ CHUNK_BYTES = 14 * MIB
 _LONGEST_WAIT_BYTES = 32 * MIB
 # Few enough that a file of nothing but line ends stays as cheap as any other.
 CHUNK_LINES = 400_000
-PROOF_BYTES = 4096
 
 
 def digest(data: bytes) -> str:

@@ -11,13 +11,14 @@ import polars as pl
 
 from llmortem.errors import LlmortemError
 from llmortem.ingest.compaction import compact
-from llmortem.ingest.discover import STANDARD_INPUT, Found, discover, public_name, spool
+from llmortem.ingest.discover import STANDARD_INPUT, Found, discover, spool
 from llmortem.ingest.prometheus import fetch_all
 from llmortem.ingest.source import CHUNK_BYTES
 from llmortem.ingest.task import Outcome, Task, TaskResult
 from llmortem.lake.manifest import Entry, InputFile, Manifest, Source
 from llmortem.lake.staged import SEGMENTS
 from llmortem.lake.store import Lake
+from llmortem.names import public_name
 from llmortem.readers.times import time_in_name
 from llmortem.settings import MIB, Settings
 from llmortem.words import count
@@ -85,8 +86,8 @@ def ingest(
     found = find_inputs(lake, settings, paths, result.problems)
     changed = changed_files(manifest, found, settings)
     result.paths, result.changed = [file.path for file in found], len(changed)
-    ledger = _Ledger(lake, manifest, _settings_digest(settings))
-    candidates = ledger.movable_sources(found, changed)
+    intake = _Intake(lake, manifest, _settings_digest(settings))
+    candidates = intake.movable_sources(found, changed)
     while changed:
         progress(
             f"Reading {count(len(changed), 'file')}, {max(sum(file.size for file in changed) / MIB, 0.1):,.1f} MiB"
@@ -94,14 +95,14 @@ def ingest(
         tasks = [Task(lake, settings, files, candidates, chunk_bytes) for files in _grouped(changed)]
         results = [future.result() for future in [executor.submit(task) for task in tasks]]
         # Two files may both continue one source. The one that loses is read again, as a source of its own.
-        changed, candidates = ledger.accept(changed, results), []
+        changed, candidates = intake.accept(changed, results), []
     cursors = dict(manifest.cursors)
     if not paths:
         for fetched in fetch_all(lake, settings, manifest, result.problems):
-            ledger.accept_fetched(fetched)
+            intake.accept_fetched(fetched)
             result.paths += fetched.outcomes
-    if ledger.is_changed or cursors != manifest.cursors:
-        new = ledger.commit()
+    if intake.is_changed or cursors != manifest.cursors:
+        new = intake.commit()
         result.rows = dict(new.group_by("kind").agg(pl.col("rows").sum()).iter_rows())
         result.new_segments = new["segment"].to_list()
     return result
@@ -120,7 +121,7 @@ def _grouped(files: list[Found]) -> list[list[Found]]:
     return groups
 
 
-class _Ledger:
+class _Intake:
     """The manifest and the segment index, as the tasks' results change them."""
 
     def __init__(self, lake: Lake, manifest: Manifest, settings_digest: str) -> None:
@@ -131,7 +132,7 @@ class _Ledger:
         self.is_changed = False
 
     def movable_sources(self, found: list[Found], changed: list[Found]) -> list[Source]:
-        """The sources that their file no longer vouches for. One that gave no records is simply read anew."""
+        """The sources whose file has changed or gone. One that gave no records is simply read anew."""
         changed_paths = {file.path for file in changed}
         unchanged = {file.path for file in found} - changed_paths
         movable = []
@@ -146,23 +147,28 @@ class _Ledger:
     def accept(self, files: list[Found], results: list[TaskResult]) -> list[Found]:
         manifest, retries = self._manifest, []
         accepted: dict[str, str] = {}
-        outcomes = {path: own for result in results for path, own in result.outcomes.items()}
+        outcomes = {path: file_outcomes for result in results for path, file_outcomes in result.outcomes.items()}
         contents = {_content(source): source for source in manifest.sources.values()}
 
-        def is_at_home(file: Found) -> bool:
+        def continues_its_source(file: Found) -> bool:
             known = (manifest.sources.get(outcome.source.id) for outcome in outcomes[file.path] if outcome.source)
             return any(source and source.current_path == file.path for source in known)
 
-        for file in sorted(files, key=lambda file: (not is_at_home(file), len(file.path), file.path)):
-            own = outcomes[file.path]
-            if any(o.source and o.source.id in accepted.values() and _content(o.source) not in contents for o in own):
+        for file in sorted(files, key=lambda file: (not continues_its_source(file), len(file.path), file.path)):
+            file_outcomes = outcomes[file.path]
+            if any(
+                o.source and o.source.id in accepted.values() and _content(o.source) not in contents
+                for o in file_outcomes
+            ):
                 retries.append(file)
                 continue
-            for outcome in own:
+            for outcome in file_outcomes:
                 self._accept_source(outcome, contents, accepted)
-            is_whole = all(o.source and o.source.records + o.source.provisional_records for o in own)
+            is_whole = all(o.source and o.source.records + o.source.provisional_records for o in file_outcomes)
             signature = file.signature + ("" if is_whole else self._settings_digest)
-            entry = InputFile(_RETRY if any(o.is_retryable for o in own) else signature, [o.entry for o in own])
+            entry = InputFile(
+                _RETRY if any(o.is_retryable for o in file_outcomes) else signature, [o.entry for o in file_outcomes]
+            )
             self.is_changed |= manifest.files.get(file.path) != entry
             manifest.files[file.path] = entry
         for result in results:

@@ -11,8 +11,9 @@ from llmortem.errors import RefusedError, SkippedError
 from llmortem.ingest.containers import DAMAGE, Budget, Stream, as_utf8, is_archive, members, unpacked
 from llmortem.ingest.discover import Found
 from llmortem.ingest.segments import Stager
-from llmortem.ingest.source import CHUNK_BYTES, PROOF_BYTES, SourceReader, digest, opens_like, skip_known
+from llmortem.ingest.source import CHUNK_BYTES, SourceReader, digest, opens_like, skip_known
 from llmortem.lake.manifest import Entry, Source
+from llmortem.lake.staged import PROOF_BYTES
 from llmortem.lake.store import Lake
 from llmortem.readers.documents import UNKNOWN_RECORD
 from llmortem.readers.formats import SNIFF_BYTES, recognise
@@ -115,15 +116,15 @@ class Task:
         return self._outcome(found, source, head, read_id)
 
     def _candidates_for(self, found: Found, head: bytes) -> list[Source]:
-        def is_own(source: Source) -> bool:
+        def is_same_file(source: Source) -> bool:
             return source.current_path == found.path or (found.inode is not None and source.inode == found.inode)
 
-        alike = [s for s in self.candidates if (s.can_move or is_own(s)) and opens_like(head, s)]
-        return sorted(alike, key=lambda source: (not is_own(source), -source.length))
+        alike = [s for s in self.candidates if (s.can_move or is_same_file(s)) and opens_like(head, s)]
+        return sorted(alike, key=lambda source: (not is_same_file(source), -source.length))
 
     @staticmethod
     def _outcome(found: Found, source: Source, head: bytes, read_id: str) -> Outcome:
-        # Scrapes all open alike, and so do the first untimed lines of logs. Times make a file's start its own.
+        # Scrapes all open alike, and so do the first untimed lines of logs. Only times make a file's start unique.
         has_times = (
             source.state.get("has_own_times")
             if source.reader == "exposition"

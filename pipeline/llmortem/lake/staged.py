@@ -10,6 +10,9 @@ import pyarrow as pa
 from llmortem.lake.request_columns import ANSWERED, ASKED, FEATURES
 from llmortem.lake.schema import FLAG, FLOAT, INSTANT, INT, TEXT, WALL_TIME, Column, Table
 
+PROOF_BYTES = 4096
+"""How many bytes at each end of a source are hashed, to recognise it when it has grown or moved."""
+
 
 def _columns(**types: pa.DataType) -> tuple[Column, ...]:
     return tuple(Column(name, type_) for name, type_ in types.items())

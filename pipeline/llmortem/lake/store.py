@@ -10,15 +10,12 @@ scratch/        files being written
 
 from __future__ import annotations
 
-import fcntl
 import filecmp
 import json
 import os
 import re
 import resource
 import shutil
-import threading
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -27,6 +24,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from llmortem.errors import LlmortemError
+from llmortem.lake import locks
 from llmortem.lake.manifest import FORMAT_VERSION, Manifest
 from llmortem.lake.schema import Table
 from llmortem.lake.tables import TABLES
@@ -37,11 +35,7 @@ if TYPE_CHECKING:
 WHOLE = "all"
 EMPTY = "empty"
 _FOLDERS = ("staged", "pending", "findings", "tables", "scratch", "reports")
-# The sensor takes the lock for an instant, to see whether it is free. That must not turn a run away.
-_LEAST_WAIT_S = 0.5
-_TURN_WAIT_S = 5
 _OPEN_FILES = 10_000
-_held: set[tuple[Path, int]] = set()
 
 
 def sync(path: Path) -> None:
@@ -56,25 +50,6 @@ def is_whole_parquet(file: IO[bytes]) -> bool:
     """Whether a file ends as Parquet does. One that was emptied, cut short or overwritten does not."""
     size = os.fstat(file.fileno()).st_size
     return size >= 12 and os.pread(file.fileno(), 4, size - 4) == b"PAR1"
-
-
-@contextmanager
-def _turn_at(folder: Path, mode: int) -> Iterator[None]:
-    """Keeps the renaming of a table's files apart from their opening. Either takes a moment, so neither waits long."""
-    descriptor, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + _TURN_WAIT_S
-    try:
-        while time.monotonic() < deadline:
-            try:
-                fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(0.002)
-                continue
-            except OSError:
-                pass  # NFS locks no folders.
-            break
-        yield
-    finally:
-        os.close(descriptor)
 
 
 @dataclass(frozen=True)
@@ -114,7 +89,7 @@ class Lake:
         parts = (self.days(table) if days is None else days) if table.is_daily else [WHOLE]
         paths = [self.published(table, part) if published else self.newest(table, part) for part in parts]
         found = [path for path in paths if path and path.exists()]
-        is_writer = any(root == self.root for root, _ in tuple(_held))
+        is_writer = locks.is_held_by_process(self.root)
         with ExitStack() as stack:
             # polars takes copies of the descriptors.
             sources = found if is_writer else [stack.enter_context(file) for file in self.pin(table, found)]
@@ -192,7 +167,7 @@ class Lake:
             else:
                 sync(path)
                 changed[target] = path
-        with _turn_at(self.published(table).parent, fcntl.LOCK_EX):
+        with locks.folder_lock(self.published(table).parent, is_exclusive=True):
             if len(changed) > 1:
                 # A row may be moving to another day. Blanking the old files first keeps it from showing twice.
                 for target in filter(Path.exists, changed):
@@ -212,7 +187,7 @@ class Lake:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < _OPEN_FILES:
             resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES), hard))
-        with _turn_at(folder, fcntl.LOCK_SH) if folder.exists() else nullcontext():
+        with locks.folder_lock(folder, is_exclusive=False) if folder.exists() else nullcontext():
             for path in sorted(folder.glob("*.parquet")) if paths is None else paths:
                 with suppress(FileNotFoundError):
                     files.append(path.open("rb"))
@@ -230,26 +205,12 @@ class Lake:
     @contextmanager
     def writing(self, wait_s: float = 0) -> Iterator[None]:
         """Hold the writer's lock, making the lake if there is none. A thread that holds it may enter again."""
-        key = (self.root, threading.get_ident())
-        if key in _held:
+        if locks.is_held_by_thread(self.root):
             yield
             return
         self._refuse_foreign_folder()
         self.root.mkdir(parents=True, exist_ok=True)
-        with (self.root / ".lock").open("a") as lock:
-            deadline = time.monotonic() + max(wait_s, _LEAST_WAIT_S)
-            while True:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    if time.monotonic() >= deadline:
-                        raise LlmortemError(
-                            f"Another llmortem run is writing to {self.root}. Nothing was changed. "
-                            "Try again when it ends, or pass --wait SECONDS."
-                        ) from None
-                    time.sleep(0.2)
-            _held.add(key)
+        with locks.writer_lock(self.root, wait_s):
             try:
                 self._prepare()
                 yield
@@ -259,26 +220,18 @@ class Lake:
                 self._require_room()
                 raise
             finally:
-                _held.discard(key)
                 # After a full disk, this gives back the room that the unfinished files took.
                 self._empty_scratch()
 
     def is_being_written(self) -> bool:
-        try:
-            with (self.root / ".lock").open() as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except FileNotFoundError:
-            return False
-        except BlockingIOError:
-            return True
-        return False
+        return locks.is_held(self.root)
 
     def _refuse_foreign_folder(self) -> None:
         if self.manifest_path.exists():
             self.require()
         elif self.root.is_file() or (
             self.root.exists()
-            and not (self.root / ".lock").exists()
+            and not (self.root / locks.LOCK_NAME).exists()
             and any(path.name not in ("lost+found", "notes.toml") for path in self.root.iterdir())
         ):
             raise LlmortemError(f"{self.root} holds other files and is not a lake. Give --lake a new or empty folder.")

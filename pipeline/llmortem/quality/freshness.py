@@ -5,9 +5,9 @@ from datetime import datetime
 
 import polars as pl
 
-from llmortem.ingest.discover import public_name
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import SOURCES
+from llmortem.names import public_name
 from llmortem.settings import Settings
 from llmortem.words import duration
 

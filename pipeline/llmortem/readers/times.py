@@ -6,11 +6,11 @@ from datetime import UTC, datetime, timedelta, timezone
 import polars as pl
 from dateutil import parser
 
+from llmortem.instants import EPOCH as EPOCH
+from llmortem.instants import STAND_IN_YEAR as STAND_IN_YEAR
+from llmortem.instants import micros as micros
 from llmortem.readers.base import WALL_TIME
 
-EPOCH = datetime(1970, 1, 1)
-# A log without a year is staged in this one, which has a 29 February. Each New Year adds four, to keep that true.
-STAND_IN_YEAR = 2000
 ISO_TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?"
 ISO_ZONE = r"(?:Z| ?UTC|[+-]\d\d:?\d\d)"
 _VALID_YEARS = range(1990, 2200)
@@ -108,7 +108,3 @@ def epoch_instant(number: pl.Expr) -> pl.Expr:
         for scale in (1, 1e3, 1e6, 1e9)
     )
     return micros.round().cast(pl.Int64, strict=False).cast(WALL_TIME)
-
-
-def micros(moment: datetime) -> int:
-    return (moment.replace(tzinfo=None) - EPOCH) // timedelta(microseconds=1)

@@ -5,9 +5,9 @@ from typing import Any
 
 import polars as pl
 
-from llmortem.align.names import is_same_model
 from llmortem.diagnose.run import Run
 from llmortem.diagnose.symptoms import GARBAGE
+from llmortem.names import is_same_model
 
 # The clean run must have served enough answers to expect this many bad ones at the failing run's rate.
 _EXPECTED_FAILURES = 2

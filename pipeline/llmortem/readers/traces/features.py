@@ -5,6 +5,7 @@ import json
 import polars as pl
 
 from llmortem.lake.request_columns import FEATURES
+from llmortem.names import TURN_END
 from llmortem.readers.traces.repetition import Repetition, measure_repetition
 from llmortem.redact import excerpts, without_secrets
 from llmortem.settings import Settings
@@ -24,10 +25,6 @@ _SWITCH = "|".join(
     ]
     + [rf"\p{{{s}}}[{_HAN_OR_KANA}]|[{_HAN_OR_KANA}]\p{{{s}}}" for s in _SCRIPTS if s not in ("Latin", "Greek")]
 )  # fmt: skip
-TURN_END = (
-    r"<\|(?:eot_id|eom_id|im_end|end|endoftext|end_of_text|end_of_turn|END_OF_TURN_TOKEN|return|user)\|>"
-    r"|<end_of_turn>|<｜end▁of▁sentence｜>"
-)
 # A marker in code ticks or quotes is being talked about. With special tokens hidden, only the role's name is left.
 _TURN_MARKER = (
     rf"(?:^|[^`\x22'(])({TURN_END}|<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|<step> Source:)"
