@@ -18,13 +18,13 @@ with wanted as (
 stepped as (
     select
         *,
-        epoch(sampled_at) - epoch(lag(sampled_at) over own) as step_s,
+        epoch(sampled_at) - epoch(lag(sampled_at) over series_order) as step_s,
         case
             when step_s > 0 and step_s <= margin_s() and meaning like '%_total'
-                then counter_delta(value, lag(value) over own)
+                then counter_delta(value, lag(value) over series_order)
         end as increase
     from wanted
-    window own as (partition by server, series_id order by sampled_at)
+    window series_order as (partition by server, series_id order by sampled_at)
 ),
 
 -- Two exports of one server hold the same figure under different labels, so series are never added up.

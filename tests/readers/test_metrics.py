@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from llmortem.readers.metrics.names import meaning_of
+from llmortem.catalog.metrics import meaning_of
 from tests.ingest.staging import Staging, staged
 from tests.readers.samples import CREATED, lines, scrape
 

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import polars as pl
 
+from llmortem.catalog.metrics import METRICS
 from llmortem.correlate.parts import Part, cut
+from llmortem.correlate.series import described_series
 from llmortem.lake.days import MARGIN, ROW_GROUP_ROWS, DayDatabase, day_bounds, open_day
 from llmortem.lake.staged import LOGS, PLACEMENTS, RECORDS, SAMPLES, SEGMENTS, SERIES, SPANS
 from llmortem.lake.store import Lake
@@ -18,13 +20,18 @@ from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, METRIC_SAMPLES, REQUE
 _FIRST, _LAST = pl.col("first_at"), pl.col("last_at")
 
 
+def correlate_key() -> str:
+    """Changes when days that an earlier release correlated would now come out differently."""
+    return METRICS.digest
+
+
 @dataclass(frozen=True)
 class DayTask:
     lake: Lake
     day: str
     placed: pl.DataFrame
     """The placements within the margin of the day, with their `file` and `is_overlapped`."""
-    series_files: list[str]
+    series: pl.DataFrame
     ports: pl.DataFrame
     tasks: int
 
@@ -49,14 +56,13 @@ class DayTask:
     @contextmanager
     def _opened(self, part: Part) -> Iterator[DayDatabase]:
         with open_day(self.lake, part.bounds, self.tasks) as database:
-            for name, frame in (("placements", part.placed), ("ports", self.ports)):
+            for name, frame in (("placements", part.placed), ("ports", self.ports), ("listed_series", self.series)):
                 database.connection.from_arrow(frame.to_arrow()).create(name)
             for table in (LOGS, SAMPLES, RECORDS, SPANS):
                 files = part.placed.filter(pl.col("kind") == table.name)["file"].unique(maintain_order=True)
                 # A line may hold several requests, so a staged row is known by its place in its file.
                 columns = "*, hash(segment, file_row_number) as file_row" if table is RECORDS else "*"
                 database.attach(f"staged_{table.name}", table, [self.lake.staged(name) for name in files], columns)
-            database.attach("staged_series", SERIES, [self.lake.staged(name) for name in self.series_files])
             database.run("placed", "logs", "samples", "readings")
             yield database
 
@@ -74,10 +80,10 @@ def correlate(lake: Lake, days: list[str], executor: Executor) -> dict[str, int]
         return {}
     files = lake.read_staged(SEGMENTS, manifest.segments).select("segment", "file", "rows").drop_nulls()
     placements = lake.read_staged(PLACEMENTS, manifest.placements).join(files, on="segment").sort("first_at", "path")
-    series_files = [name for name, kind in manifest.staged.items() if kind == SERIES.name]
+    series = described_series(lake, [name for name, kind in manifest.staged.items() if kind == SERIES.name])
     runs = lake.read_staged(SERVER_RUNS, manifest.runs)
     ports = runs.select("server", "deployment", port=pl.col("args").str.json_path_match("$.port")).drop_nulls().unique()
-    tasks = [DayTask(lake, day, _around(placements, day), series_files, ports, len(days)) for day in days]
+    tasks = [DayTask(lake, day, _around(placements, day), series, ports, len(days)) for day in days]
     results = dict(zip(days, [future.result() for future in [executor.submit(task) for task in tasks]], strict=True))
     for table in (LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS):
         lake.publish(table, {day: written[table.name][0] for day, written in results.items()})

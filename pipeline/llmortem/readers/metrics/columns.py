@@ -5,9 +5,9 @@ from pathlib import PurePosixPath
 
 import polars as pl
 
+from llmortem.catalog.metrics import KV_USAGE, meaning_of
 from llmortem.errors import SkippedError
 from llmortem.readers.base import Chunk, Parsed
-from llmortem.readers.metrics.names import KV_USAGE, meaning_of
 from llmortem.readers.metrics.series import REPLICA_LABELS, Series, add_samples, make_series, split_series
 from llmortem.readers.sheets import Sheet
 
@@ -17,13 +17,13 @@ _UNIT = re.compile(r"\s*[(\[][^)\]]*[)\]]$")
 
 def series_of(title: str, path: str, labels: dict[str, str]) -> Series:
     """A column's series. Where its title is only a legend, such as a pod's name, the file's name gives the metric."""
-    name, own = split_series(title) or (_UNIT.sub("", title), {})
+    name, title_labels = split_series(title) or (_UNIT.sub("", title), {})
     panel = re.split(r"-data-|\.", PurePosixPath(path).name)[0]
-    if meaning_of(name, is_title=True)[0] is None and meaning_of(panel, is_title=True)[0]:
-        name, own = panel, own or ({} if name.lower() == "value" else {"instance": title})
-    elif (legend := re.fullmatch(r"(\S+) (?:- )?(\S+)", name)) and meaning_of(legend[1])[0]:
-        name, own = legend[1], {"instance": legend[2]}
-    return make_series(name or title, labels | own, is_title=True)
+    if meaning_of(name, is_title=True).name is None and meaning_of(panel, is_title=True).name:
+        name, title_labels = panel, title_labels or ({} if name.lower() == "value" else {"instance": title})
+    elif (legend := re.fullmatch(r"(\S+) (?:- )?(\S+)", name)) and meaning_of(legend[1]).name:
+        name, title_labels = legend[1], {"instance": legend[2]}
+    return make_series(name or title, labels | title_labels, is_title=True)
 
 
 def read_metric_columns(sheet: Sheet, chunk: Chunk) -> Parsed:
@@ -48,18 +48,18 @@ def read_metric_columns(sheet: Sheet, chunk: Chunk) -> Parsed:
     samples = []
     values = {title: sheet.numbers(title, parsed) for title in titles if title not in text_titles}
     rows = sheet.rows.with_columns(**values)
-    for key, own in rows.partition_by(label_titles, as_dict=True).items() if label_titles else [((), rows)]:
+    for key, group in rows.partition_by(label_titles, as_dict=True).items() if label_titles else [((), rows)]:
         labels = {title.lower(): str(value) for title, value in zip(label_titles, key, strict=True) if value}
         # In the long layout, one column names the metric and another holds its value.
         named = next((labels.pop(name) for name in ("__name__", "metric", "name") if name in labels), None)
         for title in values:
             series.append(series_of(named if named and title.lower() == "value" else title, chunk.path, labels))
             value = pl.col(title)
-            if series[-1].meaning == KV_USAGE and own[title].is_between(1.001, 101).any():
+            if series[-1].meaning == KV_USAGE and group[title].is_between(1.001, 101).any():
                 parsed.notes.append(f"{title!r} goes above 1, so it was read as a percentage.")
                 value = value / 100
             columns = ("line", "written_at", "clock")
-            samples.append(own.select(*columns, value=value, series=pl.lit(len(series) - 1, pl.UInt32)).drop_nulls())
+            samples.append(group.select(*columns, value=value, series=pl.lit(len(series) - 1, pl.UInt32)).drop_nulls())
     if not rows.is_empty() and not any(one.meaning for one in series):
         titles_seen = ", ".join(repr(title) for title in [*(values or titles)][:3])
         raise SkippedError(f"no column is named after an engine's metric (found {titles_seen}); rename the columns")

@@ -32,8 +32,8 @@ def read_exposition(chunk: Chunk) -> Parsed:
 
 def _read_lone_scrape(chunk: Chunk) -> Parsed | None:
     """A loop that writes a file per scrape writes the same lines each time, so only their values are parsed again."""
-    form, values = chunk.data.split(b"\n"), []
-    for index, line in enumerate(form):
+    template, values = chunk.data.split(b"\n"), []
+    for index, line in enumerate(template):
         if line and not line.startswith(b"#"):
             key, _, value = line.rpartition(b" ")
             if b" # " in key or (b" " in key and not key.endswith(b"}")) or b"_" in value:
@@ -43,8 +43,8 @@ def _read_lone_scrape(chunk: Chunk) -> Parsed | None:
             except ValueError:
                 return None
             if not key.startswith(b"process_start_time_seconds"):
-                form[index] = key + b" 0"
-    blank = _read_form(b"\n".join(form))
+                template[index] = key + b" 0"
+    blank = _read_template(b"\n".join(template))
     if blank.rejects or blank.state.get("has_own_times") or not values:
         return None
     at, clock = time_in_name(chunk.path) or (EPOCH, "undated")
@@ -61,7 +61,7 @@ def _read_lone_scrape(chunk: Chunk) -> Parsed | None:
 
 
 @lru_cache(maxsize=32)
-def _read_form(data: bytes) -> Parsed:
+def _read_template(data: bytes) -> Parsed:
     return _read_any(Chunk(data, 0, True, {}, "", Settings()))
 
 
@@ -103,9 +103,9 @@ def _cut_values(texts: pl.Series) -> pl.DataFrame:
     rows = rows.filter(value.gather(rows).is_null() | key.gather(rows).str.contains(" ", literal=True))
     if not rows.is_empty():
         text = texts.gather(rows).str.strip_chars()
-        own_key = text.str.extract(f"^(?:{SERIES_TEXT})", 0)
-        numbers = text.str.strip_prefix(own_key).str.extract_groups(r"^\s+(\S+)(?:\s+([-+\d.eE]+))?(?:\s+# .*)?$")
-        key.scatter(rows, own_key)
+        series_text = text.str.extract(f"^(?:{SERIES_TEXT})", 0)
+        numbers = text.str.strip_prefix(series_text).str.extract_groups(r"^\s+(\S+)(?:\s+([-+\d.eE]+))?(?:\s+# .*)?$")
+        key.scatter(rows, series_text)
         for column, group in ((value, "1"), (stamp, "2")):
             column.scatter(rows, numbers.struct.field(group).cast(pl.Float64, strict=False))
     return texts.to_frame().with_columns(key=key, value=value, stamp=stamp)

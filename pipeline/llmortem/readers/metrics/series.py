@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import polars as pl
 
+from llmortem.catalog.metrics import RUNNING, WAITING, meaning_of
 from llmortem.lake.staged import SERIES
 from llmortem.readers.base import Parsed
-from llmortem.readers.metrics.names import RUNNING, WAITING, meaning_of
 from llmortem.redact import MASK, SECRET_NAME, without_secrets
 
 QUOTED = r'"(?:[^"\\]|\\.)*"'
@@ -27,6 +27,7 @@ class Series(NamedTuple):
     name: str
     labels: str
     meaning: str | None
+    """As known at ingest, for alignment. Correlation looks it up again."""
     is_old_name: bool
     engine_index: int
     origin: str | None
@@ -69,10 +70,7 @@ def make_series(name: str, labels: dict[str, str], *, is_title: bool = False) ->
     labels = {key: MASK if SECRET_NAME.search(key) else value for key, value in sorted(labels.items())}
     text = json.dumps(labels, ensure_ascii=False, separators=(",", ":")).encode(errors="replace").decode()
     digest = hashlib.blake2b(f"{name}{text}".encode(errors="replace"), digest_size=8).digest()
-    meaning, is_old_name = meaning_of(name, is_title=is_title)
-    # Tensor- and pipeline-parallel ranks all describe the same requests.
-    if any(labels.get(rank, "0") != "0" for rank in ("tp_rank", "pp_rank")):
-        meaning = None
+    meaning, is_old_name = meaning_of(name, labels, is_title=is_title)
     engine = labels.get("engine") or labels.get("dp_rank") or ""
     return Series(
         int.from_bytes(digest, signed=True), name, text, meaning, is_old_name,

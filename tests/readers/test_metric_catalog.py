@@ -1,0 +1,34 @@
+"""A metric is one entry of the catalogue, and takes its meaning when a day is correlated."""
+
+from pathlib import Path
+
+import pytest
+
+from llmortem.catalog import metrics
+from llmortem.catalog.metrics import METRICS, Metrics
+from llmortem.correlate import series, stage
+from tests.lakes import analyse
+from tests.readers.samples import CREATED
+
+TEXT = Path(metrics.__file__).with_suffix(".toml").read_text()
+
+
+@pytest.mark.parametrize("metric", METRICS.entries, ids=lambda metric: metric.name)
+def test_no_spelling_belongs_to_two_entries(metric):
+    spellings = [("vllm:", metric.name), *(("vllm:", name) for name in metric.old_names)]
+    spellings += [*(("sglang:", name) for name in metric.other_engines), *(("", name) for name in metric.titles)]
+    for prefix, name in spellings:
+        for written, meaning in metric.spellings(name):
+            assert METRICS.meaning_of(prefix + written, is_title=True).name == meaning
+
+
+def test_a_new_entry_gives_meaning_to_samples_that_were_read_before(tmp_path, monkeypatch):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/m.prom").write_text(f"sglang:num_running_reqs 2 {CREATED}000\nsglang:backlog 7 {CREATED}000\n")
+    sql = analyse(tmp_path / "lake", tmp_path / "in")
+    assert sql("select running, waiting from engine_stats") == [(2, None)]
+    newer = Metrics(TEXT.replace('"num_queue_reqs"', '"num_queue_reqs", "backlog"'))
+    for module in (series, stage):
+        monkeypatch.setattr(module, "METRICS", newer)
+    sql = analyse(tmp_path / "lake", tmp_path / "in")
+    assert sql("select running, waiting from engine_stats") == [(2, 7)]
