@@ -11,7 +11,7 @@ from pathlib import Path
 import polars as pl
 
 from llmortem.align.stage import align, alignment_key
-from llmortem.correlate.stage import correlate
+from llmortem.correlate.stage import correlate, correlate_key
 from llmortem.diagnose.stage import diagnose, rules_key
 from llmortem.executors import open_executor
 from llmortem.ingest.discover import STANDARD_INPUT
@@ -44,7 +44,8 @@ def require_inputs(lake: Lake, paths: list[str]) -> None:
 def is_aligned(lake: Lake, settings: Settings) -> bool:
     """Whether the lake is placed and marked as its staged data and these settings require."""
     manifest = lake.manifest()
-    return manifest.aligned == alignment_key(manifest, settings) and manifest.rules in (None, rules_key(settings))
+    is_current = manifest.correlated == correlate_key() and manifest.rules in (None, rules_key(settings))
+    return is_current and manifest.aligned == alignment_key(manifest, settings)
 
 
 @dataclass
@@ -86,6 +87,11 @@ class Batch:
         self.progress("Placing sources on one clock")
         rows = align(self.lake, self.settings)
         manifest = self.lake.manifest()
+        if manifest.correlated != correlate_key():
+            if days := self.lake.days(REQUESTS):
+                self.progress("This release reads metrics differently, so every day will be correlated again")
+            manifest.change_correlation(correlate_key(), days)
+            self.lake.commit(manifest)
         if manifest.rules not in (None, rules_key(self.settings)):
             self.progress("Thresholds or signatures changed, so every day will be diagnosed again")
             manifest.change_rules(rules_key(self.settings), self.lake.days(REQUESTS))

@@ -87,6 +87,8 @@ class Manifest:
     pruned_before: str | None = None
     rules: str | None = None
     """A digest of the rule settings that the lake was diagnosed with."""
+    correlated: str | None = None
+    """A digest of the metrics catalogue and the models that the lake's days were correlated with."""
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Manifest":
@@ -127,6 +129,11 @@ class Manifest:
         """Have `days`, and every marked day, diagnosed again."""
         self._advance({*days, *self.marked} - set(self.days_at("correlate")), "diagnose")
         self.rules = rules
+
+    def change_correlation(self, key: str, days: Iterable[str]) -> None:
+        """Have `days`, and every marked day, correlated again."""
+        self.mark({*days, *self.marked})
+        self.correlated = key
 
     def finish_align(self, key: str, *, placements: str, runs: str, changed_days: Iterable[str]) -> None:
         self.aligned, self.placements, self.runs = key, placements, runs
