@@ -18,6 +18,7 @@ import zstandard
 
 from llmortem.errors import RefusedError, SkippedError
 from llmortem.ingest.discover import Found
+from llmortem.ingest.encodings import UNICODE, encoding_of
 from llmortem.lake.store import Lake
 from llmortem.settings import MIB, Limits
 
@@ -225,21 +226,18 @@ def _zip_members(file: IO[bytes] | Path) -> Iterator[tuple[str, float, Read | st
 
 
 def as_utf8(stream: Stream) -> Stream:
-    """The stream as UTF-8 with line feeds, without a byte-order mark or the NULs that copy-truncate leaves."""
-    head = stream.peek(_PEEK_BYTES)
-    if encoding := _wide_encoding(head):
-        decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
-        wide = stream
+    """The stream as UTF-8 with line feeds, without the leading NULs that copy-truncate leaves."""
+    encoding = encoding_of(stream.peek(_PEEK_BYTES), UNICODE)
+    if encoding != "utf-8":
+        decoder, encoded = codecs.getincrementaldecoder(encoding)(errors="replace"), stream
 
         def transcoded(size: int) -> bytes:
-            while data := wide.read(size):
+            while data := encoded.read(size):
                 if text := decoder.decode(data):
                     return text.encode()
             return b""
 
         stream = Stream(transcoded, stream.damage)
-    elif head.startswith(codecs.BOM_UTF8):
-        stream.padding += len(stream.read(len(codecs.BOM_UTF8)))
     while stream.peek(1) == b"\0":
         block = stream.peek(_STEP_BYTES)
         stream.padding += len(stream.read(len(block) - len(block.lstrip(b"\0"))))
@@ -249,14 +247,3 @@ def as_utf8(stream: Stream) -> Stream:
         old = stream
         stream = Stream(lambda size: old.read(size).replace(b"\r", b"\n"), stream.damage)
     return stream
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if min(even, odd) == 0 and max(even, odd) > max(len(head) * 0.4, 3):
-        return "utf-16-le" if odd else "utf-16-be"
-    return None

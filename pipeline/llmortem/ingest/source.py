@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from llmortem.errors import RefusedError
 from llmortem.ingest.containers import Stream
+from llmortem.ingest.encodings import sheet_as_utf8
 from llmortem.ingest.segments import Stager
 from llmortem.lake.manifest import Source
 from llmortem.lake.staged import PROOF_BYTES
@@ -172,7 +173,7 @@ class SourceReader:
     def _parse(self, data: bytes, *, is_last: bool) -> Parsed:
         source = self.source
         if source.reader != "parquet" and not _is_utf8(data):
-            data = data.decode("cp1252" if source.reader == "csv" else "utf-8", errors="replace").encode()
+            data = sheet_as_utf8(data) if source.reader == "csv" else data.decode(errors="replace").encode()
         parsed = self._format.read(Chunk(data, source.line, is_last, source.state, source.path, self._settings))
         if parsed.format and source.format in ("", "request body"):
             source.format = parsed.format
