@@ -24,11 +24,11 @@ from tests.operation.telemetry import DAY, EVE
 _CHANGES = ("os.rename", "os.link", "os.remove")
 
 
-class PlainValidator:
-    """Judges as Great Expectations does, without its seconds of start-up."""
+class LenientValidator:
+    """Passes every row, without the seconds that Great Expectations takes to start. tests/quality has the real one."""
 
-    def failing_rows(self, columns, highest):
-        return {name: [n for n, value in enumerate(columns[name]) if (value or 0) > highest[name]] for name in highest}
+    def unexpected_rows(self, suite, expectations, columns):
+        return [[] for _ in expectations]
 
     def close(self):
         pass
@@ -51,7 +51,7 @@ _UPKEEP = {
 
 def run_steps(lake, source, steps=STEPS):
     with open_batch(Lake(Path(lake)), Settings(), [str(source)]) as batch:
-        batch.validator = PlainValidator()
+        batch.validator = LenientValidator()
         for step in steps:
             (STEPS | _UPKEEP)[step](batch)
 

@@ -52,7 +52,7 @@ def stop_the_schedules(dagster):
         "results { scheduleState { id status } } } } }",
         r=REPOSITORY,
     )["results"]
-    assert [schedule["scheduleState"]["status"] for schedule in schedules] == ["RUNNING"] * 3
+    assert [schedule["scheduleState"]["status"] for schedule in schedules] == ["RUNNING"] * 4
     for schedule in schedules:
         stop = "mutation($id: String) { stopRunningSchedule(id: $id) { __typename } }"
         assert dagster.ask(stop, id=schedule["scheduleState"]["id"]) == {"__typename": "ScheduleStateResult"}

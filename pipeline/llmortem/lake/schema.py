@@ -30,6 +30,8 @@ class Table:
     description: str
     columns: tuple[Column, ...]
     is_daily: bool = False
+    key: tuple[str, ...] = ()
+    """The columns that tell its rows apart, which a quality check holds it to. `suites.py` has the other checks."""
 
     @cached_property
     def schema(self) -> pa.Schema:

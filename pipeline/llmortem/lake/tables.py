@@ -24,7 +24,7 @@ FILES = Table("files", "One row per input file or archive member.", (
     Column("records", INT, "Records read from it. A copy of another file has 0."),
     Column("rejected", INT, "Records that could not be read; see `rejects`."),
     Column("size_bytes", INT, "Its size as stored."),
-))  # fmt: skip
+), key=("path",))  # fmt: skip
 
 REJECTS = Table("rejects", "One row per record that could not be read.", (
     PATH, LINE, Column("reason", TEXT, "What is wrong with it. The record's own text is not kept."),
@@ -157,7 +157,7 @@ REQUESTS = Table("requests", "One row per request, with its client record, span 
     *ASKED, *ANSWERED, *FEATURES, PATH, LINE,
     Column("span_path", TEXT, "The file that holds its span."),
     Column("span_line", INT, "The line there."),
-), is_daily=True)  # fmt: skip
+), is_daily=True, key=("request_key",))  # fmt: skip
 
 TIMELINE = Table("timeline", "One row per server and 10 seconds that have data. Requests count where they began.", (
     Column("server", TEXT, "The server; for requests whose replica is unknown, the deployment."),
@@ -178,7 +178,7 @@ TIMELINE = Table("timeline", "One row per server and 10 seconds that have data. 
     Column("ttft_p95_s", FLOAT, "95th percentile of their time to first token."),
     Column("latency_p50_s", FLOAT, "Median of their latency."),
     Column("latency_p95_s", FLOAT, "95th percentile of their latency."),
-), is_daily=True)  # fmt: skip
+), is_daily=True, key=("server", "started_at"))  # fmt: skip
 
 INCIDENTS = Table("incidents", "One row per cause, on one server, over one stretch of time.", (
     Column("incident_id", TEXT, "Made from its server, cause and first finding, so a rerun keeps it."),
@@ -197,7 +197,7 @@ INCIDENTS = Table("incidents", "One row per cause, on one server, over one stret
     Column("replicas", INT, "Servers of its deployment that have data for that time."),
     Column("summary", TEXT, "What happened, in a sentence."),
     Column("next_step", TEXT, "What to do, in terms of this server's flags."),
-))  # fmt: skip
+), key=("incident_id",))  # fmt: skip
 
 EVIDENCE = Table("evidence", "One row per fact for or against an incident's cause.", (
     INCIDENT,
@@ -205,7 +205,7 @@ EVIDENCE = Table("evidence", "One row per fact for or against an incident's caus
     Column("role", TEXT, "`for`, `consequence`, `against`, `ruled_out` (a look-alike) or `missing` (data that would "
            "tell more)."),
     STATEMENT, PATH, LINE,
-))  # fmt: skip
+), key=("incident_id", "rank"))  # fmt: skip
 
 LOAD_EFFECTS = Table("load_effects", "One row per incident, symptom and load signal: does the symptom follow load?", (
     INCIDENT,

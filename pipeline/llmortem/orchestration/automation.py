@@ -1,9 +1,11 @@
-"""What starts the jobs in a Dagster deployment: one sensor, and three schedules."""
+"""What starts the jobs in a Dagster deployment: one sensor, and the schedules."""
 
+import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import dagster as dg
@@ -14,21 +16,19 @@ from llmortem.ingest.stage import changed_files, find_inputs
 from llmortem.lake.manifest import Manifest
 from llmortem.lake.store import Lake
 from llmortem.orchestration import jobs
+from llmortem.orchestration.history import SENSOR_TAGS, fail_abandoned_runs
 from llmortem.report.period import week_of
 from llmortem.settings import Settings
 
+# Dagster ends a sensor's tick after 60 s.
+LISTING_TIMEOUT_S = 15
+_RETRY_AFTER_S = 300
 _UNDER_WAY = [
     dg.DagsterRunStatus.QUEUED,
     dg.DagsterRunStatus.NOT_STARTED,
     dg.DagsterRunStatus.STARTING,
     dg.DagsterRunStatus.STARTED,
 ]
-LAKE_TAG = "llmortem/lake"
-"""A run gets this tag just before it takes the lake's lock."""
-_OURS = {"dagster/sensor_name": "new_data"}
-_RETRY_AFTER_S = 300
-# A run whose process was killed stays "started" for ever. One that has not held the lock for this long is such a run.
-_ABANDONED_AFTER_S = 600
 
 
 def next_run(lake: Lake, settings: Settings, *, may_read: bool) -> dg.RunRequest | dg.SkipReason:
@@ -44,35 +44,40 @@ def next_run(lake: Lake, settings: Settings, *, may_read: bool) -> dg.RunRequest
     if not may_read:
         return dg.SkipReason("The sources were read a moment ago (schedule.intake_minutes).")
     problems: list[str] = []
-    found = find_inputs(lake, settings, [], problems)
-    if changed_files(manifest, found, settings) or any(is_due(server, manifest) for server in settings.prometheus):
+    is_fetch_due = any(is_due(server, manifest) for server in settings.prometheus)
+    if is_fetch_due or _may_have_new_files(lake, settings, manifest, problems):
         return dg.RunRequest(job_name=jobs.INTAKE.name)
     return dg.SkipReason(" ".join(["Nothing is new.", *problems]))
 
 
-def fail_abandoned_runs(instance: dg.DagsterInstance, lake: Lake, now: float) -> None:
-    """Call this while nobody holds the lock. Else a run that a reboot cut short would block the queue for hours."""
-    started = dg.RunsFilter(statuses=[dg.DagsterRunStatus.STARTED], tags={LAKE_TAG: str(lake.root)})
-    for run in instance.get_runs(started):
-        last = instance.get_records_for_run(run.run_id, limit=1, ascending=False).records
-        if all(now - record.timestamp > _ABANDONED_AFTER_S for record in last):
-            instance.report_run_failed(run, "Its process is gone. The next run completes its work.")
+def _may_have_new_files(lake: Lake, settings: Settings, manifest: Manifest, problems: list[str]) -> bool:
+    """Sources that take too long to list are left to the `intake` job, which has no time limit."""
+    is_unchanged = threading.Event()
+
+    def look() -> None:
+        if not changed_files(manifest, find_inputs(lake, settings, [], problems), settings):
+            is_unchanged.set()
+
+    listing = threading.Thread(target=look, daemon=True)
+    listing.start()
+    listing.join(LISTING_TIMEOUT_S)
+    return not is_unchanged.is_set()
 
 
-def sensor(load: Callable[[], Settings]) -> dg.SensorDefinition:
+def sensor(load_settings: Callable[[], Settings]) -> dg.SensorDefinition:
     @dg.sensor(
         jobs=[jobs.INTAKE, jobs.DAYS, jobs.VERDICTS],
-        minimum_interval_seconds=load().schedule.poll_seconds,
+        minimum_interval_seconds=load_settings().schedule.poll_seconds,
         default_status=dg.DefaultSensorStatus.RUNNING,
     )
     def new_data(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         """Reads new and grown files, then works on just the days that they touch."""
-        settings, now = load(), time.time()
+        settings, now = load_settings(), time.time()
         lake = Lake(Path(settings.lake))
         if lake.is_being_written():
             return dg.SkipReason("A run is writing to the lake.")
         fail_abandoned_runs(context.instance, lake, now)
-        for last in context.instance.get_run_records(dg.RunsFilter(tags=_OURS), limit=1):
+        for last in context.instance.get_run_records(dg.RunsFilter(tags=SENSOR_TAGS), limit=1):
             age, status = now - last.update_timestamp.timestamp(), last.dagster_run.status
             if status in _UNDER_WAY:
                 return dg.SkipReason("The last run has not ended.")
@@ -88,27 +93,39 @@ def sensor(load: Callable[[], Settings]) -> dg.SensorDefinition:
     return new_data
 
 
-def schedules(settings: Settings) -> list[dg.ScheduleDefinition]:
-    running, zone = dg.DefaultScheduleStatus.RUNNING, settings.report_timezone
+def schedules(load_settings: Callable[[], Settings]) -> list[dg.ScheduleDefinition]:
+    settings = load_settings()
+    zone = settings.report_timezone
 
-    @dg.schedule(
-        job=jobs.REPORT, cron_schedule=settings.schedule.report_cron, execution_timezone=zone, default_status=running
-    )
-    def weekly_report_schedule(context: dg.ScheduleEvaluationContext) -> dg.RunRequest:
-        """The report on the last whole week."""
+    def last_week(context: dg.ScheduleEvaluationContext) -> dg.RunRequest:
         week = week_of(context.scheduled_execution_time - timedelta(days=7), ZoneInfo(zone))
         return dg.RunRequest(run_key=week, run_config={"ops": {"weekly_report": {"config": {"week": week}}}})
 
-    return [
-        dg.ScheduleDefinition(
-            "batch_schedule",
-            job=jobs.BATCH,
-            cron_schedule=settings.schedule.batch_cron,
+    def schedule(
+        name: str,
+        job: Any,
+        cron: str,
+        request: Callable[[dg.ScheduleEvaluationContext], dg.RunRequest] = lambda _: dg.RunRequest(),
+    ) -> dg.ScheduleDefinition:
+        def tick(context: dg.ScheduleEvaluationContext) -> dg.RunRequest:
+            # A tick does not wait in the queue, so it can free the queue for its run even when the sensor is off.
+            if context.instance_ref:
+                fail_abandoned_runs(context.instance, Lake(Path(load_settings().lake)), time.time())
+            return request(context)
+
+        return dg.ScheduleDefinition(
+            name,
+            job=job,
+            description=job.description,
+            cron_schedule=cron,
             execution_timezone=zone,
-            default_status=running,
-        ),
-        dg.ScheduleDefinition(
-            "freshness_schedule", job=jobs.FRESHNESS, cron_schedule="45 * * * *", default_status=running
-        ),
-        weekly_report_schedule,
+            execution_fn=tick,
+            default_status=dg.DefaultScheduleStatus.RUNNING,
+        )
+
+    return [
+        schedule("batch_schedule", jobs.BATCH, settings.schedule.batch_cron),
+        schedule("freshness_schedule", jobs.FRESHNESS, "45 * * * *"),
+        schedule("weekly_report_schedule", jobs.REPORT, settings.schedule.report_cron, last_week),
+        schedule("tidy_history_schedule", jobs.tidy_history, "50 */3 * * *"),
     ]

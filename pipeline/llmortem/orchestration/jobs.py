@@ -1,47 +1,54 @@
 """The jobs over the asset graph, and running them in this process."""
 
-from datetime import date
+from collections.abc import Callable, Sequence
+from datetime import UTC, date, datetime
 from itertools import groupby
 from typing import Any
 
 import dagster as dg
 
 from llmortem.batch import Batch
-from llmortem.orchestration import assets
-
-# Each range is a Dagster run of its own. Past this many, `verdicts` catches up on the rest in one go.
-_MOST_RANGES = 4
+from llmortem.orchestration import assets, history
+from llmortem.orchestration.resource import BatchResource
 
 
-def _job(name: str, description: str, *parts: dg.AssetsDefinition, checks: tuple[Any, ...] = ()) -> Any:
+def _job(name: str, description: str, *parts: dg.AssetsDefinition, checks: Sequence[Any] = ()) -> Any:
     selection = dg.AssetSelection.assets(*parts).without_checks()
     selection = selection | dg.AssetSelection.checks(*checks) if checks else selection
     return dg.define_asset_job(name, selection, description=description)
 
 
+_TO_INCIDENTS = (assets.align, assets.caught_up_days, assets.resolve)
+
 INTAKE = _job("intake", "Read what is new, and mark the days that it touches.", assets.staged_records, assets.align)
-_REALIGN = _job("realign", "Place what the lake holds, without reading a source.", assets.align)
 DAYS = _job("days", "Correlate and diagnose days. Backfill this over a date range.", assets.correlate, assets.findings)
 VERDICTS = _job(
     "verdicts",
     "Resolve findings into incidents, and check the tables.",
+    assets.caught_up_days,
     assets.resolve,
     assets.run_report,
-    checks=(assets.quality,),
+    checks=[assets.quality],
 )
 BATCH = _job(
-    "batch",
-    "Everything in one run.",
-    assets.staged_records,
-    assets.align,
-    assets.resolve,
-    checks=(assets.quality, assets.freshness),
+    "batch", "Everything in one run.", assets.staged_records, *_TO_INCIDENTS, checks=[assets.quality, assets.freshness]
 )
 REPORT = _job("report", "Write a week's report.", assets.weekly_report)
 FRESHNESS = dg.define_asset_job("source_freshness", dg.AssetSelection.checks(assets.freshness))
 
 
-def definitions(batch: Any, jobs: list[Any], **more: Any) -> dg.Definitions:
+@dg.op
+def delete_old_runs(context: dg.OpExecutionContext, batch: dg.ResourceParam[Batch]) -> None:
+    deleted = history.delete_old_runs(context.instance, batch.lake, datetime.now(UTC))
+    context.add_output_metadata({"deleted_runs": deleted})
+
+
+@dg.job(name=history.TIDY_JOB, description="Delete old runs from Dagster's own history. The lake is not changed.")
+def tidy_history() -> None:
+    delete_old_runs()
+
+
+def definitions(batch: Batch | BatchResource, jobs: list[Any], **more: Any) -> dg.Definitions:
     """Steps run in one process, which holds the lake's lock. Days and files are spread out by the batch's executor."""
     return dg.Definitions(
         assets=assets.ASSETS,
@@ -57,23 +64,25 @@ def day_ranges(days: list[str]) -> list[dict[str, str]]:
     """The run tags for each unbroken range of these sorted days."""
     ranges = []
     valid = [day for day in days if assets.DAYS.has_partition_key(day)]
-    for _, run in groupby(enumerate(valid), lambda pair: date.fromisoformat(pair[1]).toordinal() - pair[0]):
-        own = [day for _, day in run]
-        ranges.append({"dagster/asset_partition_range_start": own[0], "dagster/asset_partition_range_end": own[-1]})
+    for _, numbered in groupby(enumerate(valid), lambda pair: date.fromisoformat(pair[1]).toordinal() - pair[0]):
+        unbroken = [day for _, day in numbered]
+        ranges.append(dict(zip(history.RANGE_TAGS, (unbroken[0], unbroken[-1]), strict=True)))
     return ranges
 
 
-def materialize(batch: Batch, *, reads_sources: bool = True) -> None:
-    """Bring the lake up to date. Errors are raised as the stage raised them."""
-    first = INTAKE if reads_sources else _REALIGN
-    defs = definitions(dg.ResourceDefinition.hardcoded_resource(batch), [first, DAYS, VERDICTS])
+def materialize(batch: Batch, *, reads_sources: bool = True, on_verdict: Callable[[], object] = lambda: None) -> None:
+    """Bring the lake up to date. Errors are raised as the stage raised them.
+
+    `on_verdict` is called once the incidents are published, before the quality checks and the report.
+    """
+    reading = [assets.staged_records] if reads_sources else []
+    analysis = _job("analysis", "Bring the incidents up to date.", *reading, *_TO_INCIDENTS)
+    follow_up = _job("follow_up", "Check the tables, and write the report.", assets.run_report, checks=[assets.quality])
+    defs = definitions(batch, [analysis, follow_up])
     quiet = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
     with dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}}) as instance:
-
-        def execute(job: Any, **options: Any) -> None:
-            defs.resolve_job_def(job.name).execute_in_process(quiet, instance, **options)
-
-        execute(first)
-        for tags in day_ranges(batch.lake.manifest().days_at("correlate"))[:_MOST_RANGES]:
-            execute(DAYS, tags=tags)
-        execute(VERDICTS)
+        # Nobody can read this instance's event log, and writing it takes longer than most stages of a small run.
+        instance.event_log_storage.store_event = lambda event: None  # type: ignore[method-assign]
+        defs.resolve_job_def(analysis.name).execute_in_process(quiet, instance)
+        on_verdict()
+        defs.resolve_job_def(follow_up.name).execute_in_process(quiet, instance)

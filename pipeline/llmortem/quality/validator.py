@@ -1,13 +1,18 @@
 """Great Expectations, in a process of its own: it takes seconds to import, which then pass while the batch works."""
 
 import gc
+import importlib.util
 import json
 import os
 import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llmortem.errors import LlmortemError
+
+# Great Expectations imports these if they are installed. They are for stores that llmortem does not give it.
+_UNUSED_BACKENDS = ("sqlalchemy", "boto3", "botocore", "pyspark")
 
 
 class Validator:
@@ -22,23 +27,25 @@ class Validator:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 text=True,
-                env=os.environ | {"GX_ANALYTICS_ENABLED": "false"},
+                env=os.environ | {"GX_ANALYTICS_ENABLED": "false", "OPENBLAS_NUM_THREADS": "1"},
             )
         return self._process
 
-    def failing_rows(self, columns: dict[str, list[float]], highest: dict[str, float]) -> dict[str, list[int]]:
-        """For each column, the rows whose figure is above its limit."""
+    def unexpected_rows(
+        self, suite: str, expectations: Sequence[tuple[str, dict[str, Any]]], columns: Mapping[str, list[Any]]
+    ) -> list[list[int]]:
+        """For each expectation, given as its type and arguments, the numbers of the rows that fail it."""
         process = self.start()
         assert process.stdin is not None and process.stdout is not None
         try:
-            print(json.dumps({"columns": columns, "highest": highest}), file=process.stdin, flush=True)
-            failing: dict[str, list[int]] = json.loads(process.stdout.readline())
+            print(json.dumps([suite, expectations, columns]), file=process.stdin, flush=True)
+            unexpected: list[list[int]] = json.loads(process.stdout.readline())
         except (BrokenPipeError, ValueError):
             raise LlmortemError(
-                f"Great Expectations stopped. The lake is whole, but unchecked. `{sys.executable} -c 'import "
-                "great_expectations'` may show why."
+                f"Great Expectations stopped at the `{suite}` table. The lake is whole, but unchecked. "
+                f"`{sys.executable} -c 'import great_expectations'` may show why."
             ) from None
-        return failing
+        return unexpected
 
     def close(self) -> None:
         if self._process is not None:
@@ -47,36 +54,48 @@ class Validator:
             self._process = None
 
 
+def _defer_scipy_stats() -> None:
+    """Only statistical expectations use it, and no suite has one. It is a quarter of the start-up."""
+    spec = importlib.util.find_spec("scipy.stats")
+    assert spec is not None and spec.loader is not None
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    stats = importlib.util.module_from_spec(spec)
+    sys.modules["scipy.stats"] = vars(sys.modules["scipy"])["stats"] = stats
+    spec.loader.exec_module(stats)
+
+
 def _serve() -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
     # The import makes millions of objects that all stay alive, so searching them for garbage is wasted time.
     gc.disable()
+    sys.modules.update(dict.fromkeys(_UNUSED_BACKENDS))  # type: ignore[arg-type]
+    _defer_scipy_stats()
     import great_expectations as gx
     import pandas as pd
-    from great_expectations.expectations.core.expect_column_values_to_be_between import ExpectColumnValuesToBeBetween
+    from great_expectations.expectations.registry import get_expectation_impl
 
     context: Any = gx.get_context(mode="ephemeral")
     context.variables.progress_bars = {"globally": False}
     batches = (
         context.data_sources.add_pandas("lake")
-        .add_dataframe_asset("figures")
+        .add_dataframe_asset("sample")
         .add_batch_definition_whole_dataframe("all")
     )
     gc.freeze()
     gc.enable()
     for line in sys.stdin:
-        request = json.loads(line)
-        expectations = [
-            ExpectColumnValuesToBeBetween(column=name, max_value=limit) for name, limit in request["highest"].items()
-        ]
-        batch = batches.get_batch({"dataframe": pd.DataFrame(request["columns"], dtype=float)})
-        results = batch.validate(
-            gx.ExpectationSuite("suite", expectations=expectations), result_format="COMPLETE"
-        ).results
-        failing = {
-            result.expectation_config.kwargs["column"]: result.result["unexpected_index_list"] for result in results
-        }
-        print(json.dumps(failing), file=answers, flush=True)
+        name, expectations, columns = json.loads(line)
+        suite = gx.ExpectationSuite(
+            name,
+            expectations=[
+                get_expectation_impl(type_)(**arguments, meta={"number": number})
+                for number, (type_, arguments) in enumerate(expectations)
+            ],
+        )
+        batch = batches.get_batch({"dataframe": pd.DataFrame(columns)})
+        results = batch.validate(suite, result_format="COMPLETE").results
+        results.sort(key=lambda result: result.expectation_config.meta["number"])
+        print(json.dumps([result.result["unexpected_index_list"] for result in results]), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,38 @@
+"""The resource that every asset takes: a `Batch`, which holds the lake's lock for the length of a run."""
+
+import os
+from collections.abc import Generator
+from contextlib import contextmanager
+from pathlib import Path
+
+import dagster as dg
+from pydantic import Field
+
+from llmortem.batch import Batch, open_batch
+from llmortem.lake.store import Lake
+from llmortem.orchestration.history import LAKE_TAG
+from llmortem.settings import CONFIG_NAME, Settings, load_settings
+
+
+def find_settings() -> Settings:
+    """From $LLMORTEM_CONFIG, else from llmortem.toml in the working folder, in $DAGSTER_HOME or beside it."""
+    home = Path(os.environ.get("DAGSTER_HOME", "."))
+    candidates = (folder / CONFIG_NAME for folder in (Path(), home, home.parent))
+    return load_settings(None if os.environ.get("LLMORTEM_CONFIG") else next(filter(Path.exists, candidates), None))
+
+
+class BatchResource(dg.ConfigurableResource[Batch]):
+    """The lake of llmortem.toml, locked for the length of a run."""
+
+    wait_s: float = Field(6 * 3600, description="How long to wait while another run is writing to the lake.")
+
+    @contextmanager
+    def yield_for_execution(self, context: dg.InitResourceContext) -> Generator[Batch, None, None]:
+        settings = find_settings()
+        lake = Lake(Path(settings.lake))
+        if context.instance and context.run:
+            context.instance.add_run_tags(context.run.run_id, {LAKE_TAG: str(lake.root)})
+        with open_batch(lake, settings, [], wait_s=self.wait_s) as batch:
+            if context.log:
+                batch.progress = context.log.info
+            yield batch
