@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from zoneinfo import ZoneInfo
 
 import regex
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo
 
+from llmortem.catalog import CAUSES
 from llmortem.errors import LlmortemError
 
 CONFIG_NAME = "llmortem.toml"
@@ -35,11 +36,17 @@ def _valid_pattern(pattern: str) -> str:
 
 
 def _known_cause(cause: str) -> str:
-    from llmortem.diagnose.registry import CAUSES
-
     if cause not in CAUSES:
         raise ValueError(f"{cause!r} is not a cause id; `llmortem causes` lists them")
     return cause
+
+
+def _load_causes(folders: list[str], info: ValidationInfo) -> list[str]:
+    """The user's causes must be known before the keys that name a cause are checked."""
+    start = (info.context or {}).get("folder", Path.cwd())
+    folders = [os.path.normpath(start / os.path.expanduser(folder)) for folder in folders]  # noqa: PTH111
+    CAUSES.use_folders(folders)
+    return folders
 
 
 Zone = Annotated[str, AfterValidator(_known_zone)]
@@ -102,7 +109,7 @@ class TraceMapping(SettingsTable):
     """llmortem's field names, each with your column or dotted JSON path."""
 
 
-class Signature(SettingsTable):
+class UserSignature(SettingsTable):
     pattern: Annotated[str, AfterValidator(_valid_pattern)]
     """A regular expression, searched for in log messages before the built-in signatures."""
     cause: CauseId
@@ -201,11 +208,13 @@ class Settings(SettingsTable):
     """What is kept of users' text: nothing, a short excerpt of each output, or whole prompts and outputs."""
     scheduler: str | None = None
     """The address of a Dask scheduler. Unset, work runs on this machine's cores."""
+    cause_folders: Annotated[list[str], AfterValidator(_load_causes)] = []
+    """Folders of your own cause files. A relative path starts at this file's folder."""
     sources: list[InputPath] = []
     prometheus: list[Prometheus] = []
     servers: list[Server] = []
     trace_mappings: list[TraceMapping] = []
-    signatures: list[Signature] = []
+    signatures: list[UserSignature] = []
     objectives: Objectives = Objectives()
     retention: Retention = Retention()
     schedule: Schedule = Schedule()
@@ -241,7 +250,7 @@ def load_toml(path: Path, model: type[ModelT]) -> ModelT:
     """Read a TOML file into a model. Any fault becomes one line that names the file and the key."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-        return model.model_validate(tomllib.loads(text))
+        return model.model_validate(tomllib.loads(text), context={"folder": path.absolute().parent})
     except OSError as error:
         raise LlmortemError(f"Cannot read {path}: {error.strerror}.") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from llmortem.settings import Settings, section_type
 
 _EXAMPLES: dict[str, Any] = {
+    "cause_folders": ["causes"],
     "timezone": "Europe/Berlin", "date_order": "dmy", "scheduler": "tcp://127.0.0.1:8786",
     "sources.path": "/var/log/vllm", "prometheus.url": "http://127.0.0.1:9090",
     "servers.name": "chat-0", "servers.match": ["chat-0/*", "10.0.0.7:8000"],

@@ -10,10 +10,10 @@ from typing import Any
 
 import polars as pl
 
-from llmortem.diagnose.registry import CAUSES
-from llmortem.diagnose.symptoms import DEGENERATE
+from llmortem.catalog.symptoms import DEGENERATE
 from llmortem.lake.tables import REQUESTS
 from llmortem.readers.traces.features import add_features
+from llmortem.rules import functions_named
 from llmortem.settings import Settings
 from tests.benchmarks.baselines.trace_loop import events_of, pieces_of
 from tests.synthetic.text import TOKEN
@@ -41,7 +41,7 @@ def detect_with_llmortem(source: Path, target: Path) -> Callable[[], None]:
     rows = pl.DataFrame(list(answers(source))).with_columns(reasoning=None, arguments=None, has_answer=True)
 
     def work() -> None:
-        rules = [rule for cause in CAUSES.values() for rule in cause.request_rules(settings.thresholds)]
+        rules = [rule for _, rules_of in functions_named("request_rules") for rule in rules_of(settings.thresholds)]
         is_degenerate = pl.any_horizontal(rule.when for rule in rules if rule.symptom in DEGENERATE)
         # The rules also look at the server's settings, which are unknown here.
         unknown = set(is_degenerate.meta.root_names()) - set(REQUESTS.names)

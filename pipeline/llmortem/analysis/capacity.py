@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from llmortem.diagnose.run import Run
+from llmortem.catalog import CAUSES, Run
 from llmortem.words import count
 
 _HEADROOM = 1.25
@@ -22,7 +22,7 @@ def concurrency_limits(
     queued = timeline.filter(pl.col("waiting") > 0, pl.col("running") > 0)
     limits = [limit for limit in (_cache_fit(queued, run), _deadline(incident, requests, queued)) if limit]
     # Behind the cap the cache's limit is only headroom, and the advice is to raise the cap.
-    if limits and incident["cause"] == "kv_cache_exhaustion":
+    if limits and CAUSES[incident["cause"]].limit == "admission":
         min(limits, key=lambda limit: limit["value"])["is_advice"] = True
     return limits
 
@@ -79,7 +79,7 @@ def token_limit(incident: dict[str, Any], requests: pl.DataFrame) -> list[dict[s
     whole = requests.filter(
         pl.col("cause").is_null(), pl.col("finish_reason").is_in(["stop", "tool_calls"]), length > limit
     )
-    if incident["cause"] == "reasoning_budget_exhausted":
+    if CAUSES[incident["cause"]].limit == "reasoning_tokens":
         whole = whole.filter((pl.col("reasoning_chars") > 0) | (pl.col("reasoning_tokens") > 0))
     if whole.height >= 5:
         usual = whole.select(length.quantile(_COVERED, "higher")).item()

@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from llmortem.diagnose.registry import CAUSES
+from llmortem.catalog import CAUSES
 
 NUMBERS = (
     "prompt_tokens",
@@ -38,7 +38,7 @@ def failure_factors(incident: dict[str, Any], requests: pl.DataFrame) -> list[di
     is_own = pl.col("place") == incident["place"]
     during = rows.filter(started.is_between(first, last))
     # Sampling settings shape an output. With other faults they only mark out whoever was calling at the time.
-    is_about_output = CAUSES[incident["cause"]].family in ("Output", "Grammar", "Fallback")
+    is_about_output = CAUSES[incident["cause"]].may_spoil_answers
     cohort, numbers = during.filter(is_own), list(NUMBERS if is_about_output else NUMBERS[:2])
     if (~cohort["failed"]).sum() < _FEWEST_HEALTHY:
         cohort = rows.filter(is_own, started.is_between(first - _WIDER, last + _WIDER))

@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from llmortem.diagnose.symptoms import DEGENERATE, SYMPTOMS
+from llmortem.catalog.symptoms import DEGENERATE, SYMPTOMS
 from llmortem.settings import Thresholds
 from llmortem.words import count, duration
 

@@ -9,8 +9,7 @@ from llmortem.analysis.capacity import concurrency_limits, token_limit
 from llmortem.analysis.changes import run_changes
 from llmortem.analysis.factors import CATEGORIES, NUMBERS, failure_factors
 from llmortem.analysis.load import load_effects
-from llmortem.diagnose.registry import CAUSES
-from llmortem.diagnose.run import Run
+from llmortem.catalog import CAUSES, Run
 from llmortem.instants import EPOCH
 from llmortem.lake.days import MARGIN, days_between
 from llmortem.lake.schema import Table
@@ -76,27 +75,29 @@ def analyse(
             .select(*_COLUMNS, place=pl.coalesce("server", "deployment"))
             .collect()
         )
-        own = requests.filter(pl.col("place") == incident["place"])
+        server_requests = requests.filter(pl.col("place") == incident["place"])
         timeline = (
             lake.scan(TIMELINE, days, published=True).filter(is_near, pl.col("server") == incident["place"]).collect()
         )
         found = {
-            LOAD_EFFECTS: list(load_effects(incident, own, timeline, thresholds)),
+            LOAD_EFFECTS: list(load_effects(incident, server_requests, timeline, thresholds)),
             FAILURE_FACTORS: failure_factors(incident, requests),
         }
         cause = CAUSES[incident["cause"]]
-        if cause.id in ("kv_cache_exhaustion", "concurrency_cap"):
+        if cause.limit in ("admission", "headroom"):
             during = timeline.filter(pl.col("started_at").is_between(start - timedelta(seconds=10), end))
             found[CAPACITY_LIMITS] = concurrency_limits(
-                incident, own, during, Run(by_start.get((incident["place"], incident["run"]), {}))
+                incident, server_requests, during, Run(by_start.get((incident["place"], incident["run"]), {}))
             )
-        elif cause.id in ("reasoning_budget_exhausted", "max_tokens_truncation"):
+        elif cause.limit:
             found[CAPACITY_LIMITS] = token_limit(incident, requests)
-        lived_through = own.filter(pl.col("cause").is_null(), pl.col("started_at") <= end, pl.col("ended_at") >= start)
-        is_slowdown = (cause.family == "Capacity" or cause.id == "engine_stall") and not own.is_empty()
+        lived_through = server_requests.filter(
+            pl.col("cause").is_null(), pl.col("started_at") <= end, pl.col("ended_at") >= start
+        )
+        is_slowdown = cause.slows_requests and not server_requests.is_empty()
         slowed[id_] = lived_through.height if is_slowdown else None
-        for table, own_rows in found.items():
-            rows[table] += [row | {"incident_id": id_} for row in own_rows]
+        for table, table_rows in found.items():
+            rows[table] += [row | {"incident_id": id_} for row in table_rows]
     is_kept = pl.col("incident_id").is_in(untouched)
     tables = {
         table: pl.concat([lake.read(table).filter(is_kept), table.frame(rows[table])]).sort(

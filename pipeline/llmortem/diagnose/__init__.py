@@ -1,1 +1,1 @@
-"""Rules: one file per cause, and the three kinds of finding that they make. They know tables, and no formats."""
+"""Applies the rules and signatures to each day. It knows tables, and no formats."""

@@ -13,6 +13,7 @@ from datetime import timedelta
 
 import polars as pl
 
+from llmortem.catalog import CAUSES
 from llmortem.diagnose.messages import (
     DROPS_REQUESTS,
     NOT_ABOUT_SERVING,
@@ -24,7 +25,7 @@ from llmortem.diagnose.messages import (
 )
 from llmortem.diagnose.run import with_runs
 from llmortem.diagnose.signatures import ANY_UNLEVELLED, classify, labels
-from llmortem.diagnose.symptoms import say
+from llmortem.rules.terms import as_parameters, say
 from llmortem.settings import Settings
 
 _KIND, _AT, _GIST, _SYMPTOM = pl.col("kind"), pl.col("logged_at"), pl.col("gist"), pl.col("symptom")
@@ -87,7 +88,9 @@ def event_findings(
         problems,
         _grammar(records.filter(_KIND == "fsm_failure"), clients),
         records.filter(_KIND == "preemption").select(
-            *_KEPT, **labels("kv_cache_exhaustion", "preemption", "confirmed"), statement=_GIST.str.head(QUOTE_CHARS)
+            *_KEPT,
+            **labels(CAUSES.blamed_for("preemption"), "preemption", "confirmed"),
+            statement=_GIST.str.head(QUOTE_CHARS),
         ),
         _access_errors(access, problems, clients),
     ]
@@ -109,7 +112,7 @@ def _counted(found: pl.DataFrame) -> pl.DataFrame:
         .sort("logged_at", "path", "line")
         .group_by(*keys, _AT.dt.truncate("10s").alias("bucket"), maintain_order=True)
         .agg(
-            pl.col("is_dated", "path", "line", "position", "statement").first(),
+            pl.col("is_dated", "path", "line", "position", "statement", "rule", "parameters").first(),
             started_at=_AT.min(), ended_at=_AT.max(), weight=pl.col("repeats").fill_null(1).sum(),
         )
         .with_columns(scope=pl.lit("event"))
@@ -128,7 +131,7 @@ def _problems(records: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     records = records.filter(~is_exit)
     dropped = records.filter(is_teardown, _GIST.str.contains(DROPS_REQUESTS)).select(
         *_KEPT,
-        **labels("unknown", "dropped", "suspected"),
+        **labels(CAUSES.blamed_for("dropped"), "dropped", "suspected"),
         needs_support=True,
         statement=line_with(_GIST, DROPS_REQUESTS),
     )
@@ -153,7 +156,7 @@ def _problems(records: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     # An error that a server survived on its way up was harmless, unless a signature for warnings says otherwise.
     is_survived = pl.col("came_up") & _KIND.is_in(["error", "other"]) & ~pl.col("is_users")
     is_survived |= pl.col("is_starting") & ~pl.col("is_fatal") & (_SYMPTOM == "logged_error")
-    records = records.filter(~is_survived).select(*dropped.columns, "template")
+    records = records.filter(~is_survived).select(*dropped.columns, "template", "rule")
     return pl.concat([records, dropped], how="diagonal_relaxed")
 
 
@@ -178,13 +181,16 @@ def _grammar(records: pl.DataFrame, clients: pl.DataFrame) -> pl.DataFrame:
     is_draft = pl.col("run_is_speculative").fill_null(False) & (_GIST == "false")
     return records.select(
         *_KEPT,
-        cause=pl.when(is_zero).then(pl.lit("numerical_corruption")).otherwise(pl.lit("grammar_desync")),
+        cause=pl.when(is_zero)
+        .then(pl.lit(CAUSES.blamed_for("fsm_rejection")))
+        .otherwise(pl.lit(CAUSES.blamed_for("fsm_desync"))),
         symptom=pl.when(is_zero).then(pl.lit("fsm_rejection")).otherwise(pl.lit("fsm_desync")),
         confidence=pl.when(is_zero | (_GIST == "true")).then(pl.lit("likely")).otherwise(pl.lit("suspected")),
         needs_support=~is_zero & (has_outcomes | is_draft),
         statement=pl.when(is_zero)
-        .then(pl.lit("the grammar rejected token id 0, which can beat its mask only when the scores are NaN"))
-        .otherwise(say("the grammar rejected token id {}", "token_id")),
+        .then(pl.lit("the grammar rejected {token}, which can beat its mask only when the scores are NaN"))
+        .otherwise(pl.lit("the grammar rejected {token}")),
+        parameters=as_parameters({"token_id": pl.col("token_id")}),
     )
 
 
@@ -200,7 +206,9 @@ def _access_errors(access: pl.DataFrame, problems: pl.DataFrame, clients: pl.Dat
         failed.with_columns(needs_support=is_explained)
         .filter(~is_refusal | ~pl.col("needs_support"))
         .with_columns(
-            cause=pl.when(is_refusal).then(pl.lit("invalid_request")).otherwise(pl.lit("unknown")),
+            cause=pl.when(is_refusal)
+            .then(pl.lit(CAUSES.blamed_for("http_refusal")))
+            .otherwise(pl.lit(CAUSES.blamed_for("http_error"))),
             symptom=pl.when(is_refusal).then(pl.lit("http_refusal")).otherwise(pl.lit("http_error")),
             confidence=pl.lit("suspected"),
             template=pl.when(~is_refusal).then(say("HTTP {}", status)),

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from llmortem.diagnose.cause import RequestRule
-from llmortem.diagnose.causes.kv_quantization import points_to_the_cache
+from llmortem.catalog import CAUSES
+from llmortem.catalog.symptoms import SYMPTOMS
 from llmortem.diagnose.messages import ENGINE_IS_GONE, template_of
-from llmortem.diagnose.registry import CAUSES
 from llmortem.diagnose.run import with_runs
-from llmortem.diagnose.symptoms import ERROR, HOW_IT_FAILED, IS_CLIENT_ERROR, SYMPTOMS, say
+from llmortem.rules import functions_named
+from llmortem.rules.kv_quantization import points_to_the_cache
+from llmortem.rules.terms import ERROR, HOW_IT_FAILED, IS_CLIENT_ERROR, RequestRule, as_parameters, say
 from llmortem.settings import Thresholds
 
 # Behind a load balancer it is the failures that lack an id, and so a server. They count among the whole deployment.
@@ -20,17 +21,24 @@ _BATCH_ROWS = 300_000
 
 
 def _rules(thresholds: Thresholds) -> list[tuple[str, RequestRule]]:
+    functions = dict(functions_named("request_rules"))
+
     def of(cause_id: str) -> Iterator[RequestRule]:
         cause = CAUSES[cause_id]
-        for signature in (own for own in cause.signatures if not own.is_of_file):
-            matches = ERROR.str.contains(signature.pattern)
+        for signature in (entry for entry in cause.signatures if entry.message):
+            matches = ERROR.str.contains(signature.message)
             if signature.effect == "refusal":
-                yield RequestRule("refused", matches, signature.confidence, say("was refused: {}", HOW_IT_FAILED))
+                yield RequestRule(
+                    "refused", matches, signature.confidence, say("was refused: {}", HOW_IT_FAILED), id=signature.id
+                )
             # A refusal may quote the request, so its words say nothing of the server's health.
             elif signature.effect != "loss" and not signature.while_starting and not signature.needs_support:
                 statement = say("failed: {}", HOW_IT_FAILED)
-                yield RequestRule("server_error", matches & ~IS_CLIENT_ERROR, signature.confidence, statement)
-        yield from cause.request_rules(thresholds)
+                yield RequestRule(
+                    "server_error", matches & ~IS_CLIENT_ERROR, signature.confidence, statement, id=signature.id
+                )
+        if cause_id in functions:
+            yield from functions[cause_id](thresholds)
 
     order = list(SYMPTOMS)
     rules = [(cause_id, rule) for cause_id in CAUSES for rule in of(cause_id)]
@@ -47,14 +55,14 @@ def _batches(requests: pl.LazyFrame) -> Iterator[pl.LazyFrame]:
     order = order.with_columns(
         position=pl.when(_IS_UNPLACED).then(count.over("deployment")).otherwise(count.over("server"))
     )
-    for own in order.iter_slices(_BATCH_ROWS) if order.height else [order]:
+    for part in order.iter_slices(_BATCH_ROWS) if order.height else [order]:
         is_then = (
-            pl.col("started_at").is_between(own["started_at"][0], own["started_at"][-1])
-            if own.height
+            pl.col("started_at").is_between(part["started_at"][0], part["started_at"][-1])
+            if part.height
             else pl.lit(False)
         )
         yield requests.filter(is_then).join(
-            own.lazy().select("request_key", "position"), on="request_key", maintain_order="right"
+            part.lazy().select("request_key", "position"), on="request_key", maintain_order="right"
         )
 
 
@@ -63,8 +71,8 @@ def request_findings(requests: pl.LazyFrame, runs: pl.DataFrame, thresholds: Thr
     rules = _rules(thresholds)
 
     def first(*, needs_support: bool) -> pl.Expr:
-        own = ((n, rule) for n, (_, rule) in enumerate(rules) if rule.needs_support == needs_support)
-        return pl.coalesce(pl.when(rule.when).then(pl.lit(n, pl.Int32)) for n, rule in own)
+        chosen = ((n, rule) for n, (_, rule) in enumerate(rules) if rule.needs_support == needs_support)
+        return pl.coalesce(pl.when(rule.when).then(pl.lit(n, pl.Int32)) for n, rule in chosen)
 
     runs = runs.with_columns(has_frozen_scales=pl.col("args").str.contains('"calculate_kv_scales": true', literal=True))
     babble = [n for n, (_, rule) in enumerate(rules) if rule.symptom in ("loop", "script_salad")]
@@ -84,10 +92,10 @@ def request_findings(requests: pl.LazyFrame, runs: pl.DataFrame, thresholds: Thr
         ]
     )
     parts = []
-    for (number,), own in rows.partition_by("rule", as_dict=True).items():
+    for (number,), matched in rows.partition_by("rule", as_dict=True).items():
         cause_id, rule = rules[int(str(number))]
         parts.append(
-            own.select(
+            matched.select(
                 "server",
                 "deployment",
                 "started_at",
@@ -98,14 +106,18 @@ def request_findings(requests: pl.LazyFrame, runs: pl.DataFrame, thresholds: Thr
                 "path",
                 "line",
                 scope=pl.lit("request"),
-                cause=pl.when("blames_cache").then(pl.lit("kv_quantization")).otherwise(pl.lit(cause_id)),
+                cause=pl.when("blames_cache")
+                .then(pl.lit(CAUSES.blamed_for("garbage_with_quantized_cache")))
+                .otherwise(pl.lit(cause_id)),
                 symptom=pl.lit(rule.symptom),
                 weight=1.0,
                 confidence=pl.when("blames_cache").then(pl.lit("suspected")).otherwise(pl.lit(rule.confidence)),
                 needs_support=rule.needs_support,
                 statement=rule.statement,
                 ended_at=pl.coalesce("ended_at", "started_at"),
-                template=_template(rule.symptom) if cause_id == "unknown" else pl.lit(None, pl.String),
+                template=_template(rule.symptom) if CAUSES[cause_id].is_unexplained else pl.lit(None, pl.String),
+                rule=pl.lit(f"{cause_id}.{rule.id or rule.symptom}"),
+                parameters=as_parameters(rule.parameters),
             )
         )
     return pl.concat(parts) if parts else pl.DataFrame()

@@ -5,16 +5,16 @@ from typing import get_args
 import polars as pl
 import regex
 
-from llmortem.diagnose.cause import Effect, Signature
+from llmortem.catalog import CAUSES
+from llmortem.catalog.model import Effect, Signature
 from llmortem.diagnose.messages import FOLLOW_ON, HARMLESS, QUOTE_CHARS, line_with, own_exception, template_of
-from llmortem.diagnose.registry import CAUSES
 from llmortem.errors import LlmortemError
 from llmortem.settings import Settings
 
 _KIND, _GIST, _SYMPTOM = pl.col("kind"), pl.col("gist"), pl.col("symptom")
 _SIGNATURES: list[tuple[str, Signature]] = sorted(
     ((cause.id, signature) for cause in CAUSES.values() for signature in cause.signatures),
-    key=lambda pair: (pair[1].while_starting, pair[1].is_of_file, get_args(Effect).index(pair[1].effect)),
+    key=lambda pair: (pair[1].while_starting, bool(pair[1].raised_in), get_args(Effect).index(pair[1].effect)),
 )
 
 
@@ -23,7 +23,9 @@ def _holds_unlevelled(cause: str, signature: Signature) -> bool:
     return signature.at_any_level or CAUSES[cause].family == "Process"
 
 
-ANY_UNLEVELLED = "|".join(f"(?:{own.pattern})" for cause, own in _SIGNATURES if _holds_unlevelled(cause, own))
+ANY_UNLEVELLED = "|".join(
+    f"(?:{own.message})" for cause, own in _SIGNATURES if own.message and _holds_unlevelled(cause, own)
+)
 
 
 def labels(cause: str, symptom: str, confidence: str) -> dict[str, pl.Expr]:
@@ -31,7 +33,9 @@ def labels(cause: str, symptom: str, confidence: str) -> dict[str, pl.Expr]:
 
 
 def _applies(cause: str, signature: Signature) -> pl.Expr:
-    holds = pl.col("raised_in" if signature.is_of_file else "gist").str.contains(signature.pattern)
+    holds = pl.col("raised_in" if signature.raised_in else "gist").str.contains(
+        signature.raised_in or signature.message
+    )
     if not signature.at_any_level:
         holds &= _KIND != "warning"
     holds &= (_KIND != "other") | (pl.col("level").is_null() & pl.lit(_holds_unlevelled(cause, signature)))
@@ -62,10 +66,11 @@ def classify(texts: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     texts = texts.with_columns(signature=first)
     for (number,), matched in texts.drop_nulls("signature").partition_by("signature", as_dict=True).items():
         cause, signature = _SIGNATURES[int(str(number))]
-        quote = pl.coalesce(line_with(_GIST, signature.pattern), own_exception(_GIST))
+        quote = pl.coalesce(line_with(_GIST, signature.raised_in or signature.message), own_exception(_GIST))
         parts.append(
             matched.with_columns(
                 **labels(cause, signature.effect, signature.confidence),
+                rule=pl.lit(f"{cause}.{signature.id}"),
                 # Bare output may be anybody's, so it counts only beside a death.
                 needs_support=pl.lit(signature.needs_support)
                 | ((_KIND == "other") & pl.lit(not signature.at_any_level)),
@@ -96,6 +101,7 @@ def classify(texts: pl.DataFrame, settings: Settings) -> pl.DataFrame:
             .otherwise(pl.lit("suspected")),
             template=pl.when(_SYMPTOM == "logged_error").then(template_of(pl.col("statement"))),
             needs_support=False,
+            rule=pl.lit(None, pl.String),
         )
     )
     return pl.concat(parts, how="diagonal_relaxed")

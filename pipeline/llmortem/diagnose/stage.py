@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
+from llmortem.catalog import CAUSES
 from llmortem.diagnose.event_findings import event_findings
 from llmortem.diagnose.request_findings import request_findings, request_traffic
 from llmortem.diagnose.window_findings import prepare_readings, window_findings
@@ -18,7 +19,9 @@ from llmortem.settings import Settings
 
 
 def rules_key(settings: Settings) -> str:
-    text = settings.model_dump_json(include={"thresholds", "signatures"})
+    """Changes with the catalogue too, so that a new release diagnoses old days again."""
+    CAUSES.use_folders(settings.cause_folders)
+    text = settings.model_dump_json(include={"thresholds", "signatures"}) + CAUSES.digest
     return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
 
 
@@ -29,6 +32,8 @@ class DayTask:
     settings: Settings
 
     def __call__(self) -> tuple[Path, int]:
+        # The task may run in another process.
+        CAUSES.use_folders(self.settings.cause_folders)
         lake, thresholds = self.lake, self.settings.thresholds
         start, end = day_bounds(self.day)
         around = days_between(start - MARGIN, end + MARGIN)

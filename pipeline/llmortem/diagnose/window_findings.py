@@ -4,16 +4,18 @@ from datetime import datetime, timedelta
 
 import polars as pl
 
-from llmortem.diagnose.readings import AT, LONGEST_INTERVAL_S
-from llmortem.diagnose.registry import CAUSES
+from llmortem.catalog import CAUSES
 from llmortem.diagnose.run import with_runs
 from llmortem.lake.days import MARGIN
+from llmortem.rules import functions_named
+from llmortem.rules.readings import AT, LONGEST_INTERVAL_S
 from llmortem.settings import Thresholds
 
 _LANE = ("server", "engine_index", "source", "run_started_at")
 _GAUGES = ("running", "waiting", "kv_usage_ratio")
 _ABORT_REACH = timedelta(seconds=25)
 _DEFAULT_INTERVAL_S = 10
+_LAST_GAUGES = timedelta(minutes=2)
 
 
 def prepare_readings(stats: pl.LazyFrame, events: pl.LazyFrame, runs: pl.DataFrame) -> pl.DataFrame:
@@ -33,7 +35,7 @@ def prepare_readings(stats: pl.LazyFrame, events: pl.LazyFrame, runs: pl.DataFra
     rows = rows.filter(
         (pl.col("run_ended_at") >= AT).fill_null(True)
         | (pl.col("run_end_reason") == "unknown")
-        | (pl.col("run_last_seen_at") + MARGIN / 30 < AT)
+        | (pl.col("run_last_seen_at") + _LAST_GAUGES < AT)
     )
     rows = rows.sort(*_LANE, "sampled_at", "line").with_columns(lane=pl.struct(_LANE).rle_id())
     step = AT.diff().dt.total_seconds().over("lane")
@@ -101,10 +103,10 @@ def _lines_after(readings: pl.DataFrame, events: pl.LazyFrame) -> pl.DataFrame:
 
 def window_findings(readings: pl.DataFrame, start: datetime, end: datetime, thresholds: Thresholds) -> pl.DataFrame:
     """The windows that touch the day, cut to it. The resolver joins the pieces again."""
-    parts = [
-        cause.window_rule(readings, thresholds).with_columns(cause=pl.lit(cause.id))
-        for cause in CAUSES.values()
-        if cause.window_rule and not readings.is_empty()
+    parts: list[pl.DataFrame] = [
+        window_rule(readings, thresholds).with_columns(cause=pl.lit(cause_id))
+        for cause_id, window_rule in functions_named("window_rule")
+        if not readings.is_empty()
     ]
     if not parts:
         return pl.DataFrame()
@@ -114,5 +116,6 @@ def window_findings(readings: pl.DataFrame, start: datetime, end: datetime, thre
         scope=pl.lit("window"),
         weight=pl.col("seconds"),
         needs_support=pl.col("needs_support").fill_null(False),
-        template=pl.when(pl.col("cause") == "unknown").then("symptom"),
+        template=pl.when(pl.col("cause").is_in(CAUSES.having("is_unexplained"))).then("symptom"),
+        rule=pl.format("{}.{}", "cause", pl.coalesce("rule", "symptom")),
     )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from llmortem.diagnose.registry import CAUSES
+from llmortem.catalog import CAUSES
 from llmortem.settings import Thresholds
 
 Positions = np.ndarray[Any, np.dtype[np.int64]]
@@ -20,7 +20,7 @@ _BURST_FACTOR, _LOWEST_BURST_RATE = 5, 0.1
 # Every failure is a chance for a false burst, so the bar (a natural logarithm of odds) rises with their number.
 # It rises a little faster than that, since heavy traffic is watched every day and on many servers.
 _CAUTION, _TRIES_EXPONENT = 9, 1.4
-# A few loops among hundreds of requests deserve a look. Among thousands they are the weather.
+# A few loops among hundreds of requests are an incident. In ten times the traffic a low, steady rate is normal.
 _BULK_FACTOR = 10
 _COUNTED_IN_LOGS = ["refusal", "http_refusal", "http_error", "logged_error"]
 
@@ -53,9 +53,9 @@ def mark_background(findings: pl.DataFrame, days: pl.DataFrame, thresholds: Thre
         .select("id", "origin", "scope", "cause", "day", "position", "weight")
         .sort("position")
     )
-    for (origin, scope, cause), own in candidates.partition_by("origin", "scope", "cause", as_dict=True).items():
-        repeats = own["weight"].cast(pl.Int64).clip(1, 1000).to_numpy()
-        ids, positions, on_day = (np.repeat(own[name].to_numpy(), repeats) for name in ("id", "position", "day"))
+    for (origin, scope, cause), failures in candidates.partition_by("origin", "scope", "cause", as_dict=True).items():
+        repeats = failures["weight"].cast(pl.Int64).clip(1, 1000).to_numpy()
+        ids, positions, on_day = (np.repeat(failures[name].to_numpy(), repeats) for name in ("id", "position", "day"))
         lane, is_routine = lanes[origin, scope], CAUSES[str(cause)].background == "routine"
         for day in np.unique(on_day):
             total = int(lane.filter(pl.col("day").is_between(day - 1, day + 1))["total"].sum())
@@ -93,9 +93,9 @@ def _bursts_over(positions: Positions, rate: float, total: int, caution: float) 
     in_burst = np.zeros(len(positions), bool)
     for first, last in _stretches(positions, rate, raised, bar):
         # The burst's own rate draws its edges more sharply, and leaves out a stray failure just before or after it.
-        own = positions[first : last + 1]
-        seen = min(max(len(own) / (own[-1] - own[0] + 1), raised), max(0.8, raised))
-        inner = _stretches(own, rate, seen, bar / 2) or [(0, last - first)]
+        inside = positions[first : last + 1]
+        seen = min(max(len(inside) / (inside[-1] - inside[0] + 1), raised), max(0.8, raised))
+        inner = _stretches(inside, rate, seen, bar / 2) or [(0, last - first)]
         in_burst[first + inner[0][0] : first + inner[-1][1] + 1] = True
     return in_burst
 

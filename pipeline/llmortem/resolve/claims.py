@@ -1,18 +1,13 @@
-"""A consequence is never an incident of its own: causes claim the symptoms that they explain."""
+"""Counts a consequence under its cause: a timeout during a stall belongs to the stall, and is no incident."""
 
 import polars as pl
 
-from llmortem.diagnose.registry import CAUSES
-from llmortem.diagnose.symptoms import UNSERVED
+from llmortem.catalog import CAUSES
+from llmortem.catalog.symptoms import DROPPED, UNSERVED
 from llmortem.resolve.spans import END, SECOND, START, clustered, opens_cluster, touching
 
 _CAUSE, _SYMPTOM, _SCOPE = pl.col("cause"), pl.col("symptom"), pl.col("scope")
 _IS_FIRM = ~pl.col("needs_support") & ~pl.col("is_claimed")
-# The graver cause has the first claim on a request that lived through two.
-_ORDER = (
-    "engine_stall", "kv_cache_exhaustion", "concurrency_cap", "prefill_interference", "numerical_corruption",
-    "grammar_desync", "reasoning_parser_mismatch", "unknown",
-)  # fmt: skip
 # What a dying server shows besides its failed requests.
 _FALLOUT = ["logged_error", "frozen", "backlog", "decode_collapse"]
 # Gauges are read every 10 or 15 s, so a window's edges are that uncertain.
@@ -23,8 +18,10 @@ _AT_ONCE_S = 2
 _BORROWED_TIME_S = 600
 _SEVERAL = 3
 _SAYS_NOTHING = r"(?i)^(?:unreachable|server_error|internal server error\.?)$"
-# A parser that misfiles this many answers in a row misfiles the truncated ones too.
-_FEWEST_TO_EXPLAIN = {"reasoning_parser_mismatch": 10}
+
+
+def _has_no_cause() -> pl.Expr:
+    return _CAUSE.is_in(CAUSES.having("is_unexplained"))
 
 
 def _claim(findings: pl.DataFrame, is_open: pl.Expr, spans: pl.DataFrame, cause: str, slack_s: float) -> pl.DataFrame:
@@ -47,42 +44,44 @@ def _claim(findings: pl.DataFrame, is_open: pl.Expr, spans: pl.DataFrame, cause:
 
 def claim_for_outages(findings: pl.DataFrame, outages: pl.DataFrame) -> pl.DataFrame:
     """Requests that failed while a server was down, and what it logged meanwhile, follow from its going down."""
-    for (cause,), spans in (
-        outages.sort(_CAUSE == "shutdown_interrupted", "start").partition_by("cause", as_dict=True).items()
-    ):
-        is_dropped = _SYMPTOM.is_in([*CAUSES["engine_killed"].explains, *_FALLOUT])
+    orderly_stop = CAUSES.blamed_for("shutdown")
+    for (cause,), spans in outages.sort(orderly_stop == _CAUSE, "start").partition_by("cause", as_dict=True).items():
+        is_dropped = _SYMPTOM.is_in([*DROPPED, *_FALLOUT])
         # A window that began well before the outage is a fault of its own.
         began_in_it = pl.lit(touching(findings.with_columns(end=START), spans, _READING_S)).is_not_null()
         findings = findings.with_columns(is_open=is_dropped & ((_SCOPE != "window") | began_in_it))
         findings = _claim(findings, pl.col("is_open"), spans, str(cause), 0).drop("is_open")
     # A stop is an incident once it has dropped something.
     dropped = findings.filter(
-        (_CAUSE == "shutdown_interrupted")
+        (orderly_stop == _CAUSE)
         & pl.col("is_claimed")
         & ((_SCOPE == "request") | _SYMPTOM.is_in(["http_error", "dropped"]))
     )
-    stops = outages.filter(_CAUSE == "shutdown_interrupted")
+    stops = outages.filter(orderly_stop == _CAUSE)
     harmful = stops.filter(touching(stops, dropped, 0).is_not_null())
     is_harmful = pl.lit(touching(findings, harmful, 0)).is_not_null()
-    kept = findings.filter((_CAUSE != "shutdown_interrupted") | is_harmful)
+    kept = findings.filter((orderly_stop != _CAUSE) | is_harmful)
     return kept.with_columns(needs_support=pl.col("needs_support") & (_SYMPTOM != "shutdown"))
 
 
 def claim_for_windows(findings: pl.DataFrame) -> pl.DataFrame:
     """Timeouts follow from a queue or a stall, and odd outputs from the NaN around them."""
-    for cause in _ORDER:
-        own = findings.filter((cause == _CAUSE) & _IS_FIRM & ((_SCOPE == "window") | pl.lit(cause != "unknown")))
+    for entry in sorted((entry for entry in CAUSES.values() if entry.explains), key=lambda entry: entry.explain_order):
+        cause = entry.id
+        firm = findings.filter((cause == _CAUSE) & _IS_FIRM & ((_SCOPE == "window") | pl.lit(not entry.is_unexplained)))
+        if firm.is_empty():
+            continue
         # Requests in one poisoned batch are neighbours even when a healthy minute lies between them.
-        spans = clustered(own, _NEIGHBOUR_S if CAUSES[cause].family in ("Output", "Grammar") else _READING_S)
-        spans = spans.filter(pl.col("findings") >= _FEWEST_TO_EXPLAIN.get(cause, 1))
+        spans = clustered(firm, _NEIGHBOUR_S if entry.may_spoil_answers and not entry.is_unexplained else _READING_S)
+        spans = spans.filter(pl.col("findings") >= entry.fewest_to_explain)
         weaker = [other.id for other in CAUSES.values() if cause in other.yields_to]
         is_weaker_window = (_SCOPE == "window") & _CAUSE.is_in(weaker)
         findings = _claim(findings, is_weaker_window, spans.filter(END - START > SECOND), cause, 2 * _READING_S)
-        is_unexplained = _CAUSE.is_in(["unknown", "client_timeout"]) | ~_SYMPTOM.is_in(["server_error", "http_error"])
-        if CAUSES[cause].family == "Output":
+        is_unexplained = _CAUSE.is_in(CAUSES.having("is_vague")) | ~_SYMPTOM.is_in(["server_error", "http_error"])
+        if entry.shows_in_answers:
             # A timeout is only suspected where no gauges cover it, and the load could then be to blame as well.
             is_unexplained &= (_SYMPTOM != "timeout") | (pl.col("confidence") != "suspected")
-        findings = _claim(findings, _SYMPTOM.is_in(CAUSES[cause].explains) & is_unexplained, spans, cause, _READING_S)
+        findings = _claim(findings, _SYMPTOM.is_in(entry.explains) & is_unexplained, spans, cause, _READING_S)
     return findings
 
 
@@ -90,7 +89,7 @@ def claim_undated(findings: pl.DataFrame) -> pl.DataFrame:
     """A client's bare 500 or lost connection, with no time, follows from the one cause of all the 500s in the log."""
     logged = (
         findings.filter(_SYMPTOM == "http_error", "is_dated")
-        .filter((_CAUSE.n_unique() == 1).over("place"), _CAUSE != "unknown")
+        .filter((_CAUSE.n_unique() == 1).over("place"), ~_has_no_cause())
         .sort("start")
         .unique("place", keep="last")
     )
@@ -117,7 +116,7 @@ def name_refusals(findings: pl.DataFrame) -> pl.DataFrame:
 
 
 def corroborate(findings: pl.DataFrame) -> pl.DataFrame:
-    """Weak signs that bear each other out.
+    """Weak signs that confirm each other.
 
     One string of `!` in a JSON answer may be a joke, and several in a minute are not. A short halt may be one slow
     step, but not when requests time out in it. A rejected token may be harmless, but not when a request
@@ -128,11 +127,11 @@ def corroborate(findings: pl.DataFrame) -> pl.DataFrame:
     together = pl.len().over(opens_cluster(_NEIGHBOUR_S * SECOND, "place").cum_sum())
     findings = pl.concat([findings.filter(~is_odd), odd.with_columns(needs_support=together < _SEVERAL)])
     is_deadline = _SYMPTOM.is_in(UNSERVED) & (END - START >= _READING_S * SECOND)
-    findings = _borne_out(findings, "frozen", is_deadline, _READING_S)
-    return _borne_out(findings, "fsm_desync", (_CAUSE == "unknown") & (_SYMPTOM == "server_error"), _AT_ONCE_S)
+    findings = _confirm_weak_findings(findings, "frozen", is_deadline, _READING_S)
+    return _confirm_weak_findings(findings, "fsm_desync", _has_no_cause() & (_SYMPTOM == "server_error"), _AT_ONCE_S)
 
 
-def _borne_out(findings: pl.DataFrame, symptom: str, is_failure: pl.Expr, slack_s: float) -> pl.DataFrame:
+def _confirm_weak_findings(findings: pl.DataFrame, symptom: str, is_failure: pl.Expr, slack_s: float) -> pl.DataFrame:
     """A weak finding of this symptom becomes firm where such a failure ends in it."""
     is_weak = pl.col("needs_support") & (symptom == _SYMPTOM)
     weak, ends = findings.filter(is_weak), findings.filter(is_failure).with_columns(start=END)
@@ -143,7 +142,7 @@ def _borne_out(findings: pl.DataFrame, symptom: str, is_failure: pl.Expr, slack_
 def drop_unsupported(findings: pl.DataFrame) -> pl.DataFrame:
     """Keep a weak finding only beside firm ones of its cause. A request then keeps its most telling finding."""
     weak, firm = findings.filter("needs_support"), findings.filter(~pl.col("needs_support"))
-    beside = clustered(firm.filter((_CAUSE != "unknown") & _IS_FIRM), _NEIGHBOUR_S)
+    beside = clustered(firm.filter((~_has_no_cause()) & _IS_FIRM), _NEIGHBOUR_S)
     weak = weak.filter(touching(weak, beside, _NEIGHBOUR_S, same_cause=True).is_not_null())
     # A backlog that something explains has nothing to add.
     kept = pl.concat([weak, firm]).filter((_SYMPTOM != "backlog") | ~pl.col("is_claimed")).sort("id")

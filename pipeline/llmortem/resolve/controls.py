@@ -5,8 +5,8 @@ from typing import Any
 
 import polars as pl
 
-from llmortem.diagnose.run import Run
-from llmortem.diagnose.symptoms import GARBAGE
+from llmortem.catalog import CAUSES, Run
+from llmortem.catalog.symptoms import GARBAGE
 from llmortem.names import is_same_model
 
 # The clean run must have served enough answers to expect this many bad ones at the failing run's rate.
@@ -89,7 +89,7 @@ def _change(failing: dict[str, Any], clean: dict[str, Any]) -> tuple[str, str] |
     if bad.get("version") != good.get("version") or (dtype_matters and bad.get("dtype") != good.get("dtype")):
         return None
     if bad.has_quantized_cache and not good.has_quantized_cache and not weights_differ:
-        return "kv_quantization", f"--kv-cache-dtype {bad.get('kv_cache_dtype')}"
+        return CAUSES.blamed_for("garbage_with_quantized_cache"), f"--kv-cache-dtype {bad.get('kv_cache_dtype')}"
     if bad.get("quantization") and weights_differ and bad.has_quantized_cache == good.has_quantized_cache:
-        return "weight_quantization", f"{bad.get('quantization')} weights"
+        return CAUSES.blamed_for("garbage_with_quantized_weights"), f"{bad.get('quantization')} weights"
     return None

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from llmortem.catalog import CAUSES
 from llmortem.diagnose.signatures import labels
 from llmortem.resolve.spans import END, SECOND, SPAN_SCHEMA, START, opens_cluster
 from llmortem.settings import Thresholds
@@ -40,7 +41,8 @@ def explain_crashes(
         end = max(row["end"] for row in records)
         hangs = stalls.filter(pl.col("place") == root["place"], start > START, start - _READY_US <= END)["start"]
         # A kill at the end of a hang is a liveness probe's, or an operator's.
-        cause = "engine_stall" if root["cause"] == "engine_killed" and len(hangs) else root["cause"]
+        is_kill = root["cause"] == CAUSES.blamed_for("death")
+        cause = CAUSES.blamed_for("frozen") if is_kill and len(hangs) else root["cause"]
         is_root = (pl.col("id") == root["id"]) & (pl.col("cause") == cause)
         is_own = (pl.col("cause") == cause) & ((_SYMPTOM != "death") | is_root)
         chains.append(
@@ -63,20 +65,20 @@ def _share_host_records(fatal: pl.DataFrame) -> pl.DataFrame:
     deaths = fatal.filter(~is_loose & pl.col("server").is_not_null()).sort("start")
     rows = fatal.filter(is_loose).to_dicts()
     for row in rows:
-        own = deaths if row["server"] is None else deaths.filter(pl.col("place") == row["place"])
+        candidates = deaths if row["server"] is None else deaths.filter(pl.col("place") == row["place"])
         apart = (START - row["start"]).abs()
-        together = own.filter(apart <= _AFTERMATH_US) if row["is_dated"] else own.clear()
+        together = candidates.filter(apart <= _AFTERMATH_US) if row["is_dated"] else candidates.clear()
         if row["server"] is not None and not together.is_empty():
             continue
-        kills = own.filter(_SYMPTOM.is_in(["loss", "death"]).all().over("place", "run"))
+        kills = candidates.filter(_SYMPTOM.is_in(["loss", "death"]).all().over("place", "run"))
         if row["is_dated"]:
             kills = kills.filter(
                 apart <= _FARTHEST_ZONE_US, (apart + _AFTERMATH_US) % _ZONE_STEP_US <= 2 * _AFTERMATH_US
             )
-        own = kills if together.is_empty() else together
-        if not own.is_empty():
+        explained = kills if together.is_empty() else together
+        if not explained.is_empty():
             row["confidence"] = "likely" if together.is_empty() else row["confidence"]
-            death = own.row(-1, named=True)
+            death = explained.row(-1, named=True)
             row |= {
                 key: death[key]
                 for key in ("server", "deployment", "place", "run", "run_end_reason", "is_dated", "start", "end")
@@ -104,7 +106,7 @@ def _root(chain: list[dict[str, Any]]) -> dict[str, Any] | None:
         # A process that dies of an exception may be missed in the second before its traceback is printed.
         is_fallout = any(
             chain.index(loss) < chain.index(first)
-            and (loss["start"], loss["cause"]) != (first["start"], "engine_killed")
+            and (loss["start"], loss["cause"]) != (first["start"], CAUSES.blamed_for("death"))
             for loss in losses
         )
         errors = named if is_fallout or (named and named[0]["start"] == first["start"]) else errors
@@ -114,12 +116,12 @@ def _root(chain: list[dict[str, Any]]) -> dict[str, Any] | None:
 
 def _end_of_crippled_run(row: dict[str, Any], runs: pl.DataFrame) -> int:
     """A server that came up without something it needs fails for as long as it runs. 0 for any other record."""
-    own = runs.filter(
+    run = runs.filter(
         pl.col("server") == row["place"],
         pl.col("start") == pl.lit(row["run"], pl.Int64),
         pl.col("ready") > row["start"],
     )
-    return 0 if own.is_empty() else int(own["last_seen_at"].cast(pl.Int64)[0])
+    return 0 if run.is_empty() else int(run["last_seen_at"].cast(pl.Int64)[0])
 
 
 def _down_until(
@@ -132,8 +134,8 @@ def _down_until(
         following = later.row(0, named=True)
         return int(following["ready"] + _READY_US if following["ready"] else following["start"])
     gap = int(thresholds.crash_loop_gap_s * SECOND)
-    own = refusals.filter(pl.col("place").is_in([row["place"], row["deployment"]]), pl.col("start") > last)
-    times = np.concatenate([[last], np.sort(own["start"].to_numpy())])
+    refused = refusals.filter(pl.col("place").is_in([row["place"], row["deployment"]]), pl.col("start") > last)
+    times = np.concatenate([[last], np.sort(refused["start"].to_numpy())])
     breaks = np.flatnonzero(np.diff(times) > gap)
     return max(int(times[breaks[0] if len(breaks) else -1]), last) + _AFTERMATH_US
 
@@ -146,7 +148,7 @@ def shutdowns(findings: pl.DataFrame, runs: pl.DataFrame, thresholds: Thresholds
         at = run["end"]
         row = {
             "scope": "event",
-            "cause": "shutdown_interrupted",
+            "cause": CAUSES.blamed_for("shutdown"),
             "symptom": "shutdown",
             "confidence": "confirmed",
             "server": run["server"],
@@ -183,7 +185,8 @@ def stopped_starts(findings: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
     )
     rows = stopped.select(
         "server", "deployment", "end", place="server", start="end", run="start", path="end_path", line="end_line",
-        **labels("bad_configuration", "fault", "suspected"), scope=pl.lit("fact"), weight=1.0,
+        **labels(CAUSES.blamed_for("stopped_start"), "fault", "suspected"),
+        rule=pl.lit(CAUSES.blamed_for("stopped_start") + ".stopped_start"), scope=pl.lit("fact"), weight=1.0,
         is_dated=True, needs_support=False, is_claimed=False, is_root=True,
         statement=pl.format(
             "{} starts in a row were told to stop before they were ready, after about {} s each.", in_a_row, seconds

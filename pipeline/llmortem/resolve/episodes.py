@@ -4,7 +4,7 @@ import hashlib
 
 import polars as pl
 
-from llmortem.diagnose.cause import CONFIDENCES
+from llmortem.catalog.model import CONFIDENCES
 from llmortem.resolve.crashes import FATAL
 from llmortem.resolve.spans import END, SECOND, START, clustered, opens_cluster, touching
 from llmortem.settings import Thresholds
@@ -92,11 +92,11 @@ def _with_groups(incidents: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame
     covering = (
         incidents.select("incident_id", "deployment", "start", "end").join(sources, on="deployment").filter(covers)
     )
-    own = pl.col("kind").filter((pl.col("server") == pl.col("place")).fill_null(True))
+    kind_on_server = pl.col("kind").filter((pl.col("server") == pl.col("place")).fill_null(True))
     seen = (
         covering.join(incidents.select("incident_id", "place"), on="incident_id")
         .group_by("incident_id")
-        .agg(replicas=pl.col("server").drop_nulls().n_unique(), kinds=own.unique())
+        .agg(replicas=pl.col("server").drop_nulls().n_unique(), kinds=kind_on_server.unique())
     )
     incidents = incidents.join(seen, on="incident_id", how="left").with_columns(pl.col("kinds").fill_null([]))
     shows_requests = pl.col("kinds").list.contains("requests") | (pl.col("failed") + pl.col("logged") > 0)

@@ -1,14 +1,14 @@
 """The facts for and against an incident's cause, as sentences."""
 
-import re
+import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import polars as pl
 
-from llmortem.diagnose.registry import CAUSES
-from llmortem.diagnose.run import Run
-from llmortem.diagnose.symptoms import SYMPTOMS
+from llmortem.catalog import CAUSES, Run
+from llmortem.catalog.model import Sign
+from llmortem.catalog.symptoms import SYMPTOMS
 from llmortem.words import count
 
 _ROLES = ("for", "consequence", "against", "ruled_out", "missing")
@@ -31,7 +31,10 @@ def tally(findings: pl.DataFrame) -> pl.DataFrame:
         findings.drop_nulls("incident_id")
         .sort(~pl.col("is_root"), order, "start", "id")
         .group_by("incident_id", "is_claimed", "scope", "symptom", maintain_order=True)
-        .agg(pl.col("statement", "request_id", "path", "line", "is_root", "start").first(), pl.col("weight").sum())
+        .agg(
+            pl.col("statement", "request_id", "path", "line", "is_root", "start", "rule", "parameters").first(),
+            pl.col("weight").sum(),
+        )
         .sort(
             "is_claimed",
             ~pl.col("is_root"),
@@ -47,16 +50,17 @@ def gather(incident: dict[str, Any], tallies: list[dict[str, Any]], run: Run, to
     kinds = set(incident["kinds"]) | {"gauges" for kind in incident["kinds"] if kind in ("logs", "samples")}
     kinds |= set() if tokens.is_empty() else {"model_files"}
     seen = {row["symptom"] for row in tallies if not row["is_claimed"]} | (kinds & {"gauges"})
+    names = dict(tokens.drop_nulls("token").select("token_id", "token").iter_rows())
     facts = [
         *(
-            Evidence("consequence" if row["is_claimed"] else "for", _sentence(row), row["path"], row["line"])
+            Evidence("consequence" if row["is_claimed"] else "for", _sentence(row, names), row["path"], row["line"])
             for row in tallies
         ),
         *(
-            Evidence(role, text, run.get("path"), run.get("line") if is_flag else None)
-            for role, text, is_flag in cause.facts(run)
+            Evidence(fact.role, text, run.get("path"), None if fact.is_from_other_line else run.get("line"))
+            for fact, text in cause.facts_for(run)
         ),
-        *(stop_token_facts(tokens) if cause.id == "missing_stop_token" else ()),
+        *(stop_token_facts(tokens) if cause.is_settled_by_stop_tokens else ()),
     ]
     for other in cause.look_alikes:
         if seen & set(other.ruled_out_by):
@@ -66,13 +70,12 @@ def gather(incident: dict[str, Any], tallies: list[dict[str, Any]], run: Run, to
         else:
             facts.append(Evidence("against", f"Nothing here rules out {other.cause}."))
     facts += [Evidence("missing", why) for kind, why in cause.wants.items() if kind not in kinds]
-    names = dict(tokens.drop_nulls("token").select("token_id", "token").iter_rows())
     by_role = ([fact for fact in facts if fact.role == role][:_MOST_PER_ROLE] for role in _ROLES)
-    return [fact._replace(statement=_name_tokens(fact.statement, names)) for own in by_role for fact in own]
+    return [fact for chosen in by_role for fact in chosen]
 
 
-def _sentence(row: dict[str, Any]) -> str:
-    statement, number = str(row["statement"]), int(row["weight"])
+def _sentence(row: dict[str, Any], names: dict[int, str]) -> str:
+    statement, number = _with_token(row, names), int(row["weight"])
     if row["scope"] == "request":
         named = f", {row['request_id']}," if row["request_id"] else ""
         if number == 1:
@@ -96,9 +99,10 @@ def stop_token_facts(tokens: pl.DataFrame) -> Iterator[Evidence]:
     """What the checkpoint's own files say about its end-of-turn tokens."""
     markers = tokens.filter(pl.col("ends_turn") & pl.col("is_stop").is_not_null())
     for row in markers.filter(~pl.col("is_stop")).iter_rows(named=True):
+        name = "" if row["token"] is None else f" (`{row['token']}`)"
         yield Evidence(
             "for",
-            f"The end-of-turn token id {row['token_id']} is not in generation_config.json's `eos_token_id`.",
+            f"The end-of-turn token id {row['token_id']}{name} is not in generation_config.json's `eos_token_id`.",
             row["path"],
             1,
         )
@@ -108,8 +112,20 @@ def stop_token_facts(tokens: pl.DataFrame) -> Iterator[Evidence]:
         )
 
 
-def _name_tokens(statement: str, names: dict[int, str]) -> str:
-    def named(found: re.Match[str]) -> str:
-        return f"{found[0]} (`{names[int(found[1])]}`)" if int(found[1]) in names else found[0]
+def signs_of(tallies: list[dict[str, Any]]) -> list[Sign]:
+    """The rules that gave an incident its cause, the most telling first."""
+    return [Sign(row["rule"], _parameters(row)) for row in tallies if row["rule"] and not row["is_claimed"]]
 
-    return re.sub(r"token id (\d{1,9})\b", named, statement)
+
+def _parameters(row: dict[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(row["parameters"] or "{}"))
+
+
+def _with_token(row: dict[str, Any], names: dict[int, str]) -> str:
+    """The finding's statement, with its token's id and, where the model's files give it, its text."""
+    statement, parameters = str(row["statement"]), _parameters(row)
+    if "token_id" not in parameters:
+        return statement
+    token_id = parameters["token_id"]
+    name = f" (`{names[token_id]}`)" if token_id in names else ""
+    return statement.replace("{token}", f"token id {'?' if token_id is None else token_id}{name}")

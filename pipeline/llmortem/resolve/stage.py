@@ -7,8 +7,8 @@ from typing import Any
 import polars as pl
 
 from llmortem.analysis.stage import analyse
-from llmortem.diagnose.registry import CAUSES
-from llmortem.diagnose.run import Run, with_runs
+from llmortem.catalog import CAUSES, Run
+from llmortem.diagnose.run import with_runs
 from llmortem.lake.catalog import export_catalog
 from llmortem.lake.staged import FINDINGS
 from llmortem.lake.store import Lake
@@ -25,7 +25,7 @@ from llmortem.resolve.claims import (
 from llmortem.resolve.controls import apply_controls
 from llmortem.resolve.crashes import explain_crashes, shutdowns, stopped_starts
 from llmortem.resolve.episodes import number_episodes, summarise
-from llmortem.resolve.evidence import gather, stop_token_facts, tally
+from llmortem.resolve.evidence import gather, signs_of, stop_token_facts, tally
 from llmortem.resolve.verdicts import publish_verdicts
 from llmortem.settings import Settings, Thresholds
 from llmortem.words import count
@@ -60,7 +60,7 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> dict[str, int
     incidents = summarise(findings, sources)
     changed = publish_verdicts(lake, manifest, _verdicts(findings, incidents), executor)
     incidents, tables = analyse(lake, incidents, runs, changed, settings.thresholds)
-    tables[INCIDENTS], tables[EVIDENCE] = _told(
+    tables[INCIDENTS], tables[EVIDENCE] = _describe(
         incidents, findings, runs, lake.read(MODEL_TOKENS), tables[CAPACITY_LIMITS]
     )
     for table, rows in tables.items():
@@ -126,7 +126,7 @@ def _verdicts(findings: pl.DataFrame, incidents: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _told(
+def _describe(
     incidents: pl.DataFrame, findings: pl.DataFrame, runs: pl.DataFrame, tokens: pl.DataFrame, limits: pl.DataFrame
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     tallies = tally(findings).rows_by_key("incident_id", named=True)
@@ -136,13 +136,12 @@ def _told(
     for incident in incidents.iter_rows(named=True):
         id_, cause = incident["incident_id"], CAUSES[incident["cause"]]
         run = Run(by_start.get((incident["place"], incident["run"]), {}))
-        own_tokens = tokens.filter((pl.col("server") == incident["place"]).fill_null(True))
-        evidence = gather(incident, tallies[id_], run, own_tokens)
+        server_tokens = tokens.filter((pl.col("server") == incident["place"]).fill_null(True))
+        evidence = gather(incident, tallies[id_], run, server_tokens)
         facts += [{"incident_id": id_, "rank": rank, **fact._asdict()} for rank, fact in enumerate(evidence, 1)]
-        if cause.id == "missing_stop_token" and any(fact.role == "for" for fact in stop_token_facts(own_tokens)):
+        if cause.is_settled_by_stop_tokens and any(fact.role == "for" for fact in stop_token_facts(server_tokens)):
             incident["confidence"] = "confirmed"
-        seen = "\n".join(fact.statement for fact in evidence if fact.role == "for")
-        next_step = " ".join(filter(None, [cause.next_step(run, seen), _limit(advised.get(id_))]))
+        next_step = " ".join(filter(None, [cause.next_step(run, signs_of(tallies[id_])), _limit(advised.get(id_))]))
         rows.append(incident | {"server": incident["place"], "summary": _summary(incident), "next_step": next_step})
     told = INCIDENTS.frame([{**row, "started_at": row["start"], "ended_at": row["end"]} for row in rows])
     return told, EVIDENCE.frame(facts)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import polars as pl
 
-from llmortem.diagnose.symptoms import DEGENERATE
+from llmortem.catalog.symptoms import DEGENERATE
 from llmortem.lake.days import ROW_GROUP_ROWS, day_bounds, open_day
 from llmortem.lake.manifest import Manifest
 from llmortem.lake.store import Lake

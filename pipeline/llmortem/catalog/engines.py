@@ -1,0 +1,55 @@
+"""Each engine's flags by version, from engines/NAME.toml."""
+
+import re
+from functools import cache, lru_cache
+
+from packaging.version import Version
+
+from llmortem.catalog.files import FOLDER, Entry, as_model, read_toml
+
+DEFAULT_ENGINE = "vllm"
+
+
+@lru_cache(maxsize=256)
+def release_of(printed: str | None) -> Version | None:
+    """The release that a build belongs to. A build without its tags calls itself 0.1.dev, which says nothing."""
+    found = re.match(r"\d+\.\d+(?:\.\d+)?", printed or "")
+    return None if found is None or found[0] in ("0.0", "0.1", "0.0.0") else Version(found[0])
+
+
+class Versioned(Entry, frozen=True, kw_only=True):
+    since: str | None = None
+    before: str | None = None
+
+    def holds_in(self, release: Version | None) -> bool:
+        """An unknown release counts as the newest."""
+        if release is None:
+            return self.before is None
+        return (self.since is None or Version(self.since) <= release) and (
+            self.before is None or release < Version(self.before)
+        )
+
+
+class Flag(Versioned, frozen=True, kw_only=True):
+    flag: str
+    setting: str | None = None
+    """Its name among the logged arguments, where that is not the flag's own."""
+    default: str | int | float | bool | None = None
+
+    @property
+    def logged_as(self) -> str:
+        return self.setting or self.flag.removeprefix("--").replace("-", "_")
+
+
+class Engine(Entry, frozen=True, kw_only=True):
+    flags: dict[str, list[Flag]]
+    """For each meaning, named as in vLLM, its spellings."""
+
+    def flag(self, meaning: str, release: Version | None) -> Flag | None:
+        return next((flag for flag in self.flags.get(meaning, []) if flag.holds_in(release)), None)
+
+
+@cache
+def load_engine(name: str) -> Engine:
+    path = FOLDER / "engines" / f"{name}.toml"
+    return as_model(read_toml(path), Engine, path)

@@ -1,0 +1,84 @@
+"""One start of a server, as the catalogue's entries see it."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from packaging.version import Version
+
+from llmortem.catalog.engines import DEFAULT_ENGINE, Flag, load_engine, release_of
+
+QUANTIZED_CACHE = r"(?i)fp8|fp4|int8|int4|quant"
+PLACEHOLDER = re.compile(r"\{(?:(flag|bare|run|count)\.)?([a-z_][a-z0-9_]*)\}")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A row of `server_runs`. Everything is unknown for a server without a log."""
+
+    row: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def args(self) -> dict[str, Any]:
+        args: dict[str, Any] = json.loads(self.row.get("args") or "{}")
+        return args
+
+    @property
+    def engine(self) -> str:
+        return self.row.get("engine") or DEFAULT_ENGINE
+
+    @property
+    def version(self) -> Version | None:
+        return release_of(self.row.get("version"))
+
+    @property
+    def has_quantized_cache(self) -> bool:
+        return bool(re.search(QUANTIZED_CACHE, self.row.get("kv_cache_dtype") or ""))
+
+    def get(self, name: str) -> Any:
+        """A column of the row, else a launch argument."""
+        return self.row[name] if self.row.get(name) is not None else self.args.get(name)
+
+    def spelling(self, meaning: str) -> Flag | None:
+        """The flag that has this meaning in the server's engine and version, if any does."""
+        return load_engine(self.engine).flag(meaning, self.version)
+
+    def value(self, meaning: str) -> Any:
+        """A setting by its vLLM name, whatever this engine calls it."""
+        flag = self.spelling(meaning)
+        logged = self.get(flag.logged_as) if flag else None
+        return self.get(meaning) if logged is None else logged
+
+    def flag(self, meaning: str) -> str | None:
+        """A flag as this server has it, such as `--max-num-seqs (now 4)`. None if the server has no such flag."""
+        flag, value = self.spelling(meaning), self.value(meaning)
+        if flag is None:
+            return None
+        return flag.flag if value is None else f"{flag.flag} (now {value})"
+
+    def fill(self, text: str, parameters: Mapping[str, Any] | None = None) -> str | None:
+        """The text with its placeholders filled in, or None if one of them has no value here.
+
+        {flag.NAME}    the flag with its present value    {run.NAME}     a setting's value
+        {bare.NAME}    the flag alone                     {count.NAME}   the same, with thousands marked
+        {NAME}         one of the finding's parameters
+        """
+        values = {found[0]: self._placed(found[1], found[2], parameters or {}) for found in PLACEHOLDER.finditer(text)}
+        if any(value in (None, "") for value in values.values()):
+            return None
+        return PLACEHOLDER.sub(lambda found: str(values[found[0]]), text)
+
+    def _placed(self, kind: str | None, name: str, parameters: Mapping[str, Any]) -> Any:
+        match kind:
+            case "flag":
+                return self.flag(name)
+            case "bare":
+                return flag.flag if (flag := self.spelling(name)) else None
+            case "run":
+                return self.value(name)
+            case "count":
+                return f"{value:,}" if isinstance(value := self.value(name), int) else None
+        return parameters.get(name)

@@ -1,1 +1,0 @@
-"""One file per cause: its rules, look-alikes, confirming experiment and fix."""

@@ -1,0 +1,13 @@
+"""How invalid_request shows in requests."""
+
+from collections.abc import Iterator
+
+from llmortem.rules.terms import ERROR, HOW_IT_FAILED, IS_CLIENT_ERROR, RequestRule, say
+from llmortem.settings import Thresholds
+
+
+def request_rules(_: Thresholds) -> Iterator[RequestRule]:
+    statement = say("was refused: {}", HOW_IT_FAILED)
+    has_reason = ~ERROR.str.contains(r"^(?:HTTP )?(?:\d{3} ?)?(?:Bad Request)?$")
+    yield RequestRule("refused", IS_CLIENT_ERROR & has_reason, "confirmed", statement)
+    yield RequestRule("refused", IS_CLIENT_ERROR, "suspected", statement)
