@@ -9,6 +9,10 @@ floor((epoch_us(_at) - epoch_us(getvariable('since'))) / getvariable('step_us'))
 create temp macro is_timed(_http_status, _symptom, _is_traced) as
 coalesce(_http_status, 200) < 400 and _symptom is distinct from 'connection_refused' and coalesce(_is_traced, false);
 
+-- Whether a status blames the request, for access lines, which have no cause.
+create temp macro is_client_status(_http_status) as
+_http_status between 400 and 499 and not list_contains(getvariable('overload_statuses'), _http_status);
+
 -- counts: one row per step, server, input file and outcome. The one pass over both periods' requests.
 create temp table counts as
 with tallied as (
@@ -97,9 +101,8 @@ select
     deployment,
     exclusion(logged_at, untraced.server, deployment, null::varchar, null::varchar) as exclusion,
     sum(coalesce(repeats, 1)) as requests,
-    -- 408, 429 and 499 say that the server was too slow or too busy, which is no fault of the request.
-    sum(if(http_status between 400 and 499 and http_status not in (408, 429, 499), coalesce(repeats, 1), 0)) as client_errors,
-    sum(if(http_status >= 500 or http_status in (408, 429, 499), coalesce(repeats, 1), 0)) as http_failures
+    sum(if(is_client_status(http_status), coalesce(repeats, 1), 0)) as client_errors,
+    sum(if(http_status >= 400 and not is_client_status(http_status), coalesce(repeats, 1), 0)) as http_failures
 from log_events
 inner join untraced on log_events.server = untraced.server and (logged_at >= getvariable('since')) = is_current
 where

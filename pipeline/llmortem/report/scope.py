@@ -10,6 +10,7 @@ from llmortem.diagnose.registry import CAUSES
 from llmortem.lake.engine import literal, sql_text
 from llmortem.notes import Exclusion, Notes
 from llmortem.report.period import Period, Span
+from llmortem.rules.terms import OVERLOAD_STATUSES
 from llmortem.settings import Settings
 
 Row = dict[str, Any]
@@ -48,6 +49,7 @@ class Scope:
             "ttft_limit_s": self.settings.objectives.ttft_s or float("inf"),
             "latency_limit_s": self.settings.objectives.latency_s or float("inf"),
             "client_causes": [cause for cause in CAUSES if not spends_budget(cause)],
+            "overload_statuses": list(OVERLOAD_STATUSES),
         }
         for name, value in variables.items():
             self.connection.execute(f"set variable {name} = $value", {"value": value}).fetchall()
