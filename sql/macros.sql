@@ -112,3 +112,100 @@ create macro metric_quantile(metric, q, step) as table
 select server, ended_at, histogram_quantile(q, labels ->> 'le', per_s) as value
 from counter_rate(metric || '_bucket', step)
 group by server, ended_at;
+
+-- One row per server run, with when it served. A server known only from its metrics counts as one run.
+create macro _serving_runs() as table
+with heard as (
+    select server, deployment, kind, first_at, last_at from sources where clock_basis is distinct from 'file_date'
+),
+
+runs as (
+    select
+        server,
+        coalesce(deployment, server) as deployment,
+        started_at,
+        coalesce(ready_at, case when not is_start_seen and end_reason is distinct from 'startup_failure' then started_at end)
+            as up_at,
+        -- A quiet log is no stop: a run without an end serves for as long as anything is heard from its server.
+        case
+            when end_reason is null
+                then greatest(started_at, last_seen_at, (select max(last_at) from heard where heard.server = run.server))
+            when end_reason = 'unknown' then coalesce(last_seen_at, ended_at, started_at)
+            else coalesce(ended_at, last_seen_at, started_at)
+        end as down_at,
+        ready_at,
+        end_reason,
+        version,
+        model,
+        args
+    from server_runs as run
+    union all by name
+    select server, min(deployment) as deployment, min(first_at) as started_at, min(first_at) as up_at, max(last_at) as down_at
+    from heard
+    anti join server_runs using (server)
+    where kind = 'samples'
+    group by server
+)
+
+select
+    *,
+    row_number() over (partition by server order by started_at) = 1 as is_first,
+    greatest(down_at, (select max(last_at) from heard where heard.server in (runs.server, runs.deployment)))
+        as last_heard_at
+from runs
+where started_at is not null;
+
+-- One row per end of a run. Its server was down from `down_since` to `down_until`: until the next run served or, if
+-- that never did, until its own downtime takes over.
+create macro _stops() as table
+with runs as materialized (from _serving_runs()),
+
+ends as (
+    select
+        *,
+        end_reason in ('crash', 'startup_failure') as has_failed,
+        if(is_first and up_at is null, started_at, down_at) as lost_at,
+        lead({'started_at': started_at, 'until': coalesce(up_at, down_at)}) over by_server as restart,
+        min(up_at) over (by_server rows between 1 following and unbounded following) as restarted_up_at
+    from runs
+    window by_server as (partition by server order by started_at)
+    qualify end_reason is not null
+),
+
+-- A replaced pod comes back under a new name. In a rolling update, that one is ready before the old one stops.
+replacements as (
+    select
+        ends.server,
+        ends.started_at,
+        arg_min({'started_at': pod.started_at, 'until': coalesce(pod.up_at, pod.started_at)}, pod.started_at)
+            filter (pod.started_at >= ends.down_at) as replacement,
+        min(pod.up_at) filter (pod.started_at >= ends.down_at) as replacement_up_at,
+        bool_or(not has_failed and pod.up_at between ends.down_at - interval 10 minutes and ends.down_at)
+            as was_relieved
+    from ends
+    inner join runs as pod on ends.deployment = pod.deployment and pod.started_at > ends.started_at
+    where ends.restart is null and pod.is_first
+    group by ends.server, ends.started_at
+),
+
+followed as (
+    select *, if(was_relieved, null, coalesce(restart, replacement)) as successor
+    from ends
+    left join replacements using (server, started_at)
+)
+
+select
+    server,
+    deployment,
+    down_at as stopped_at,
+    end_reason,
+    version,
+    if(was_relieved, down_at, coalesce(restarted_up_at, replacement_up_at)) as back_at,
+    -- A server that stayed off for over an hour after an orderly stop was not meant to be serving.
+    if(
+        not has_failed and (end_reason = 'unknown' or successor.started_at - lost_at > interval 1 hour),
+        coalesce(successor.started_at, lost_at),
+        lost_at
+    ) as down_since,
+    coalesce(successor.until, if(has_failed, last_heard_at, lost_at)) as down_until
+from followed;

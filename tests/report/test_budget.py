@@ -88,6 +88,16 @@ NEVER_READY = run(at(minutes=62), at(minutes=63), "startup_failure", ready_at=No
         pytest.param([run(**FIRST, end_reason="crash"), run(at(hours=30), at(hours=31))], 1380, 1380, id="runs over"),
         pytest.param([run(**FIRST, end_reason="shutdown")], 0, 0, id="retired"),
         pytest.param(
+            [
+                run(**FIRST, end_reason="shutdown", server="a-old"),
+                run(at(minutes=58), at(hours=9), server="a-new"),
+                run(at(minutes=61), at(hours=9), server="a-next"),
+            ],
+            0,
+            0,
+            id="rolling update",
+        ),
+        pytest.param(
             [run(**FIRST, end_reason="crash"), NEVER_READY, run(at(minutes=69), at(hours=9))],
             10, 10, id="crash loop",
         ),

@@ -1,22 +1,10 @@
 """What changed? The settings that differ between a run that failed and the nearest one that did not."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
+from llmortem.analysis.settings_diff import changed_settings
 from llmortem.diagnose.registry import CAUSES
-from llmortem.diagnose.run import Run
-
-# These tell replicas apart, or follow from other settings.
-_INCIDENTAL = {
-    "host",
-    "port",
-    "random_seed",
-    "nccl_port",
-    "served_model_name",
-    "dispatch_function",
-    "data_parallel_rank",
-}
 
 
 def run_changes(incidents: list[dict[str, Any]], runs: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -30,17 +18,15 @@ def run_changes(incidents: list[dict[str, Any]], runs: list[dict[str, Any]]) -> 
         if not clean:
             continue
         nearest = min(clean, key=lambda run: (run["server"] != failing["server"], abs(run["start"] - failing["start"])))
-        one, other = ({"version": run["version"], **Run(run).args} for run in (failing, nearest))
-        for name in sorted((one.keys() | other.keys()) - _INCIDENTAL):
-            if one.get(name) != other.get(name):
-                yield {
-                    "incident_id": incident["incident_id"],
-                    "setting": name,
-                    "failing_value": _text(one.get(name)),
-                    "clean_value": _text(other.get(name)),
-                    "clean_server": nearest["server"],
-                    "clean_started_at": nearest["started_at"],
-                }
+        for change in changed_settings(nearest, failing):
+            yield {
+                "incident_id": incident["incident_id"],
+                "setting": change.name,
+                "failing_value": change.after,
+                "clean_value": change.before,
+                "clean_server": nearest["server"],
+                "clean_started_at": nearest["started_at"],
+            }
 
 
 def _is_clean(run: dict[str, Any], failing: dict[str, Any], incidents: list[dict[str, Any]]) -> bool:
@@ -54,7 +40,3 @@ def _is_clean(run: dict[str, Any], failing: dict[str, Any], incidents: list[dict
     return bool(
         is_comparable and not was_hit and run is not failing and (shown or failing["end_reason"] == "startup_failure")
     )
-
-
-def _text(value: Any) -> str | None:
-    return value if value is None or isinstance(value, str) else json.dumps(value)

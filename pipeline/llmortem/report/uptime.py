@@ -1,18 +1,15 @@
 """Stops, downtime and configuration changes, from the list of server runs."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
-from typing import Any
+from datetime import timedelta
 
+from llmortem.analysis.settings_diff import SettingChange, changed_settings
 from llmortem.report.model import Change, Stop
 from llmortem.report.period import Span
 from llmortem.report.scope import Row, Scope
 
-# A server that was shut down in good order and stayed off for longer than this was not meant to be serving.
-_LONGEST_RESTART = timedelta(hours=1)
 _ROLLOUT = timedelta(hours=6)
 
 
@@ -28,7 +25,7 @@ class Uptime:
         self._runs: dict[str, list[Row]] = defaultdict(list)
         for run in scope.rows("runs"):
             self._runs[run["deployment"]].append(run)
-        self._breaks = [found for runs in self._runs.values() for found in self._find_breaks(runs)]
+        self._breaks = list(self._find_breaks())
 
     def stops(self, span: Span) -> list[Stop]:
         """The stops that began in the span or kept a server down during it, with their downtime inside it."""
@@ -51,7 +48,7 @@ class Uptime:
         """Settings that differ from the run before. One change that rolls over several replicas is listed once."""
         changes: list[Change] = []
         for deployment, runs in self._runs.items():
-            latest: dict[tuple[str, str | None, str | None], Change] = {}
+            latest: dict[SettingChange, Change] = {}
             for run, key in _differences(runs):
                 if not span.since <= run["started_at"] < span.until:
                     continue
@@ -62,37 +59,16 @@ class Uptime:
                     latest[key].servers.append(run["server"])
         return sorted(changes, key=lambda change: (change.changed_at, change.setting))
 
-    def _find_breaks(self, runs: list[Row]) -> Iterator[_Break]:
-        for index, run in enumerate(runs):
-            if run["end_reason"] is None:
-                continue
-            server, stopped_at = run["server"], run["down_at"]
-            restarts = [later for later in runs[index + 1 :] if later["server"] == server]
-            # A replaced pod comes back under a new name.
-            successors = restarts or [r for r in runs[index + 1 :] if r["is_first"] and r["started_at"] >= stopped_at]
-            back_at = next((later["up_at"] for later in successors if later["up_at"]), None)
-            down = _downtime(run, successors[0] if successors else None)
-            excluded = [span for span, _ in self._scope.excluded_spans(server, run["deployment"])]
-            pieces = down.without(excluded)
-            if pieces or not any(span.since <= stopped_at < span.until for span in excluded):
-                yield _Break(Stop(server, run["deployment"], run["end_reason"], stopped_at, back_at, 0), pieces)
+    def _find_breaks(self) -> Iterator[_Break]:
+        for row in self._scope.rows("stops"):
+            stop = Stop(row["server"], row["deployment"], row["end_reason"], row["stopped_at"], row["back_at"], 0)
+            excluded = [span for span, _ in self._scope.excluded_spans(stop.server, stop.deployment)]
+            pieces = Span(row["down_since"], row["down_until"]).without(excluded)
+            if pieces or not any(span.since <= stop.stopped_at < span.until for span in excluded):
+                yield _Break(stop, pieces)
 
 
-def _downtime(run: Row, successor: Row | None) -> Span:
-    """From a run's end until the next one serves or, if that never does, until its own downtime takes over."""
-    has_failed = run["end_reason"] in ("crash", "startup_failure")
-    since: datetime = run["started_at"] if run["is_first"] and not run["up_at"] else run["down_at"]
-    if successor is None:
-        return Span(since, max(run["down_at"], run["last_heard_at"]) if has_failed else since)
-    is_off = run["end_reason"] == "unknown" or successor["started_at"] - since > _LONGEST_RESTART
-    if is_off and not has_failed:
-        since = successor["started_at"]
-    if successor["up_at"]:
-        return Span(since, successor["up_at"])
-    return Span(since, successor["started_at"] if successor["is_first"] else successor["down_at"])
-
-
-def _differences(runs: list[Row]) -> Iterator[tuple[Row, tuple[str, str | None, str | None]]]:
+def _differences(runs: list[Row]) -> Iterator[tuple[Row, SettingChange]]:
     """A run is compared with its server's run before, and a new server with the deployment's."""
     last: dict[str | None, Row] = {}
     for run in runs:
@@ -103,21 +79,5 @@ def _differences(runs: list[Row]) -> Iterator[tuple[Row, tuple[str, str | None, 
                 before["down_at"] <= run["started_at"] or before["started_at"] < run["started_at"] - _ROLLOUT
             )
             if before["server"] == run["server"] or is_replacement:
-                yield from ((run, difference) for difference in _compare(before, run))
+                yield from ((run, difference) for difference in changed_settings(before, run))
         last[run["server"]] = last[None] = run
-
-
-def _compare(before: Row, after: Row) -> Iterator[tuple[str, str | None, str | None]]:
-    for name in ("version", "model"):
-        if before[name] and after[name] and before[name] != after[name]:
-            yield name, before[name], after[name]
-    old, new = json.loads(before["args"] or "{}"), json.loads(after["args"] or "{}")
-    # A run that died while starting has logged only some of its settings.
-    names = old.keys() | new.keys() if old and new and before["up_at"] and after["up_at"] else old.keys() & new.keys()
-    for name in sorted(names - {"version", "model", "model_tag"}):
-        if old.get(name) != new.get(name):
-            yield name, _shown(old.get(name)), _shown(new.get(name))
-
-
-def _shown(value: Any) -> str | None:
-    return value if value is None or isinstance(value, str) else json.dumps(value)

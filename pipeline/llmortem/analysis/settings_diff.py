@@ -1,0 +1,50 @@
+"""The version and launch settings that differ between two server runs."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+# These tell replicas apart, or follow from other settings.
+_INCIDENTAL = {
+    "host", "port", "random_seed", "nccl_port", "served_model_name", "dispatch_function", "data_parallel_rank",
+    "model_tag",
+}  # fmt: skip
+# The engine logs these later than the launch arguments, so a run that died while starting may lack them.
+_LOGGED_LATE = {
+    "dtype", "checkpoint_dtype", "max_model_len", "max_num_seqs", "kv_cache_dtype", "tensor_parallel_size",
+    "pipeline_parallel_size", "data_parallel_size", "enforce_eager", "enable_prefix_caching",
+    "structured_outputs_backend",
+}  # fmt: skip
+
+
+class SettingChange(NamedTuple):
+    name: str
+    before: str | None
+    """None is the default."""
+    after: str | None
+
+
+def changed_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[SettingChange]:
+    """Both are rows of `server_runs`. What a run did not log is unknown, and is not counted as a change."""
+    old, new = _settings(before), _settings(after)
+
+    def is_known(name: str, run: Mapping[str, Any], settings: dict[str, Any]) -> bool:
+        if name in settings:
+            return True
+        is_default = run["args"] and name not in ("version", "model")
+        return bool(is_default and (run["ready_at"] or name not in _LOGGED_LATE))
+
+    return [
+        SettingChange(name, _text(old.get(name)), _text(new.get(name)))
+        for name in sorted((old.keys() | new.keys()) - _INCIDENTAL)
+        if old.get(name) != new.get(name) and is_known(name, before, old) and is_known(name, after, new)
+    ]
+
+
+def _settings(run: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = json.loads(run["args"] or "{}")
+    return settings | {name: run[name] for name in ("version", "model") if run[name]}
+
+
+def _text(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value)
