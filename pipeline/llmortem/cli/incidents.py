@@ -21,7 +21,7 @@ class TextFormat(StrEnum):
 
 
 def _known_cause(cause: str) -> str:
-    from llmortem.diagnose.registry import CAUSES
+    from llmortem.catalog import CAUSES
 
     if cause not in CAUSES:
         close = difflib.get_close_matches(cause, CAUSES, n=1)
@@ -153,7 +153,7 @@ def causes(
     lake: LakeOption = None,
 ) -> None:
     """List the causes that llmortem knows, with how each is recognised, confirmed and fixed."""
-    from llmortem.diagnose.registry import CAUSES
+    from llmortem.catalog import CAUSES
     from llmortem.render.causes_page import as_page
     from llmortem.render.terminal import print_blocks
     from llmortem.views.causes import describe

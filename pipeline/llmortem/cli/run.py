@@ -55,7 +55,7 @@ def run(
             "Give a file or folder to read, or list sources in llmortem.toml (`llmortem init` writes one)."
         )
     from llmortem.batch import open_batch, require_inputs
-    from llmortem.diagnose.registry import CAUSES
+    from llmortem.catalog import CAUSES
     from llmortem.notes import load_notes
 
     if unknown := set(fail_on or []) - {*_CONDITIONS, *CAUSES}:

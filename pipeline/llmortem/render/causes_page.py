@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from llmortem.diagnose.cause import Cause
+from llmortem.catalog import Cause
 from llmortem.views.causes import describe
 
 _INTRODUCTION = """# Causes

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from datetime import timedelta
 
-from llmortem.diagnose.registry import CAUSES
+from llmortem.catalog import CAUSES
 from llmortem.report.model import Background, CauseTotal, Episode, Excluded, Stop, Trend
 from llmortem.report.period import Span
 from llmortem.report.scope import Row, Scope, noted_exclusion, spends_budget, title_of
@@ -22,7 +22,7 @@ def harm(item: CauseTotal | Episode) -> tuple[bool, float, float, int]:
 
 
 def _stops_servers(cause: str) -> bool:
-    return cause in CAUSES and CAUSES[cause].family in ("Process", "Start-up")
+    return CAUSES[cause].takes_server_down
 
 
 def _fix(cause: str) -> str:
@@ -151,7 +151,7 @@ def _episode(group: IncidentGroup) -> Episode:
 def _led_to(incident: Row, stop: Stop) -> bool:
     return bool(
         stop.server == incident["server"]
-        and (_stops_servers(incident["cause"]) or incident["cause"] == "unknown")
+        and (_stops_servers(incident["cause"]) or CAUSES[incident["cause"]].is_unexplained)
         and incident["started_at"] - _STOP_SLACK <= stop.stopped_at <= incident["ended_at"] + _STOP_SLACK
     )
 

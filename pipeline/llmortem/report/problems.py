@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from datetime import timedelta
 
-from llmortem.diagnose.registry import CAUSES
+from llmortem.catalog import CAUSES
 from llmortem.report.model import CauseTotal, Detail, Episode, Evidence, Problem, Reading
 from llmortem.report.period import Span
 from llmortem.report.scope import Scope, title_of
@@ -44,7 +44,7 @@ def _detail(scope: Scope, episode: Episode) -> Detail:
     excerpts = []
     cause = CAUSES.get(episode.cause)
     # The half of a sound answer that a timeout or a crash leaves would only mislead.
-    if scope.settings.store_text != "none" and cause and cause.family in ("Output", "Grammar", "Fallback"):
+    if scope.settings.store_text != "none" and cause and cause.may_spoil_answers:
         excerpts = scope.rows("excerpt", incident_id=episode.incident_id, **edges)
     return Detail(
         mechanism=cause.mechanism if cause else "",

@@ -6,7 +6,7 @@ from typing import Any
 
 import duckdb
 
-from llmortem.diagnose.registry import CAUSES
+from llmortem.catalog import CAUSES
 from llmortem.lake.engine import literal, sql_text
 from llmortem.notes import Exclusion, Notes
 from llmortem.report.period import Period, Span
@@ -25,7 +25,7 @@ def fetch(connection: duckdb.DuckDBPyConnection, name: str, **parameters: Any) -
 
 
 def spends_budget(cause: str) -> bool:
-    return cause not in CAUSES or CAUSES[cause].family != "Client"
+    return not CAUSES[cause].is_callers_fault
 
 
 def title_of(cause: str) -> str:

@@ -1,6 +1,6 @@
 """A cause in full: how it happens, how it is recognised, and how it is confirmed and fixed."""
 
-from llmortem.diagnose.cause import Cause
+from llmortem.catalog import Cause
 from llmortem.views.document import Block, Item
 
 

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from llmortem.diagnose.known_issues import known_issues
-from llmortem.diagnose.registry import CAUSES
-from llmortem.diagnose.run import Run
-from llmortem.diagnose.symptoms import SYMPTOMS
+from llmortem.catalog import CAUSES, Run
+from llmortem.catalog.symptoms import SYMPTOMS
 from llmortem.lake import tables as t
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
@@ -81,7 +79,9 @@ def explain_incident(lake: Lake, incident: Row, notes: Notes, zone: str, *, is_p
         ),
         Block(
             "Is it the load?",
-            list(_load_items(rows_in(t.LOAD_EFFECTS), has_victims=bool(victims), family=cause.family)),
+            list(_load_items(rows_in(t.LOAD_EFFECTS), has_victims=bool(victims)))
+            if not cause.takes_server_down
+            else [],
         ),
         Block(
             "Which requests?",
@@ -107,7 +107,7 @@ def explain_incident(lake: Lake, incident: Row, notes: Notes, zone: str, *, is_p
             "Known issues that may apply",
             [
                 Item(f"{issue.advice} ({issue.certainty.capitalize()}.)", source=issue.url, kind="link")
-                for issue in known_issues(cause.id, run)
+                for issue in cause.known_issues_for(run)
             ],
         ),
     ]
@@ -118,9 +118,7 @@ def explain_incident(lake: Lake, incident: Row, notes: Notes, zone: str, *, is_p
     return [block for block in blocks if block.items]
 
 
-def _load_items(effects: list[Row], *, has_victims: bool, family: str) -> Iterator[Item]:
-    if family in ("Process", "Start-up"):
-        return
+def _load_items(effects: list[Row], *, has_victims: bool) -> Iterator[Item]:
     if has_victims and not effects:
         yield Item(
             "No gauges cover these requests, so it cannot be said. The server log or Prometheus scrapes would show."

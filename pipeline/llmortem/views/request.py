@@ -6,8 +6,8 @@ from zoneinfo import ZoneInfo
 
 import polars as pl
 
-from llmortem.diagnose.registry import CAUSES
-from llmortem.diagnose.symptoms import SYMPTOMS
+from llmortem.catalog import CAUSES
+from llmortem.catalog.symptoms import SYMPTOMS
 from llmortem.lake import tables as t
 from llmortem.lake.days import MARGIN
 from llmortem.lake.store import Lake

@@ -5,7 +5,7 @@ from math import inf
 
 import polars as pl
 
-from llmortem.diagnose.registry import CAUSES
+from llmortem.catalog import CAUSES
 from llmortem.lake import tables as t
 from llmortem.lake.store import Lake
 from llmortem.notes import Notes
@@ -53,7 +53,7 @@ def verdict(lake: Lake, incidents: pl.DataFrame, covered: pl.DataFrame, notes: N
 
 def _harm(group: IncidentGroup) -> float:
     """A crash whose requests no source counts is not harmless."""
-    if group.failed_requests is None and CAUSES[group.cause].family in ("Process", "Start-up"):
+    if group.failed_requests is None and CAUSES[group.cause].takes_server_down:
         return inf
     return (group.failed_requests or 0) + (group.slowed_requests or 0) / 10
 
