@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import pipeline_rows, reader_rows, table
+from tests.benchmarks import pipeline_rows, reader_rows, recorder_rows, table
 from tests.benchmarks.bench import Bench
 from tests.benchmarks.datasets import SERVER_DAYS
 from tests.benchmarks.measure import BenchmarkError
@@ -29,6 +29,7 @@ ROWS = {
     "size": pipeline_rows.lake_size,
     "dask": pipeline_rows.dask,
     "memory": pipeline_rows.memory,
+    "recorder": recorder_rows.recorder,
 }
 SMALLEST_SCALE = 0.01
 

@@ -20,7 +20,7 @@ PEER_JOBS = ("drain3", "degen_guard")
 
 class Bench:
     def __init__(self, work: Path, scale: float, servers: int, repeats: int) -> None:
-        self.work, self.repeats = work.resolve(), repeats
+        self.work, self.scale, self.repeats = work.resolve(), scale, repeats
         self.data = Datasets(self.work, scale, servers)
         self.scratch = self.work / f"scratch-{scale:g}"
         self.scratch.mkdir(exist_ok=True)

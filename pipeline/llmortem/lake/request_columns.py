@@ -17,6 +17,7 @@ ASKED = (
 
 ANSWERED = (
     Column("error", TEXT, "The error that the client saw, in the body, in the stream or from its own library."),
+    Column("has_client_left", FLAG, "Whether a proxy saw the client close its connection before the answer ended."),
     Column("stop_token_id", INT, "The token id that ended the answer: vLLM's numeric `stop_reason`. No error code."),
     Column("stop_string", TEXT, "The stop string that ended the answer."),
     Column("reasoning_tokens", INT, "Tokens of reasoning, where the usage gives them."),

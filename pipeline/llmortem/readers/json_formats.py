@@ -14,6 +14,7 @@ from llmortem.readers.traces.apis import Json
 from llmortem.readers.traces.exchanges import Exchange
 from llmortem.readers.traces.otlp import span_rows, stage_spans
 from llmortem.readers.traces.records import is_request_body
+from llmortem.words import count
 
 _MODEL_FILE_KEYS = ("added_tokens_decoder", "eos_token", "eos_token_id", "chat_template")
 Contents = tuple[Parsed, list[Exchange]]
@@ -64,7 +65,15 @@ def _read_model_file(value: Json, line: int, _: Chunk) -> Parsed:
     return parsed
 
 
+def _read_dropped_count(value: Json, line: int, _: Chunk) -> Parsed:
+    """`llmortem record` writes this line once it can write again."""
+    dropped = count(int(value["dropped_records"]), "request")
+    reason = f"the recorder dropped {dropped} before this line ({str(value['reason'])[:100]}), so counts are too low"
+    return Parsed(rejects=[(line, reason)])
+
+
 JSON_FORMATS = (
+    _rows(lambda value: value.keys() == {"dropped_records", "before", "reason"}, _read_dropped_count),
     _rows(
         lambda value: _query_data(value).get("resultType") == "streams",
         lambda value, line, chunk: read_loki(_query_data(value), line, chunk),

@@ -4,7 +4,17 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from llmortem.rules.terms import ERROR, FINISH, HOW_IT_FAILED, IS_CLIENT_ERROR, IS_REAL_PROMPT, STATUS, RequestRule, say
+from llmortem.rules.terms import (
+    ERROR,
+    FINISH,
+    HAS_CLIENT_LEFT,
+    HOW_IT_FAILED,
+    IS_CLIENT_ERROR,
+    IS_REAL_PROMPT,
+    STATUS,
+    RequestRule,
+    say,
+)
 from llmortem.settings import Thresholds
 
 _TIMEOUT = r"(?i)time[-_ ]?out|timed out|deadline|curl: \(28\)"
@@ -25,7 +35,7 @@ def request_rules(_: Thresholds) -> Iterator[RequestRule]:
     # Without gauges, an overloaded server would look the same.
     yield RequestRule("timeout", has_timed_out & pl.col("peak_waiting").is_not_null(), "likely", statement)
     yield RequestRule("timeout", has_timed_out, "suspected", statement)
-    is_aborted = (FINISH == "abort") & ~pl.col("has_client_record") & IS_REAL_PROMPT
+    is_aborted = (FINISH == "abort") & (~pl.col("has_client_record") | HAS_CLIENT_LEFT) & IS_REAL_PROMPT
     # Log times are whole seconds, so one deadline shows as two neighbouring ages.
     alike = pl.max_horizontal(is_aborted.sum().over("server", (age + shift) // 2) for shift in (0, 1))
     is_deadline = (

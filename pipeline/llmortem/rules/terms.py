@@ -33,6 +33,7 @@ IS_UNFINISHED = FINISH.ne_missing("stop") & FINISH.ne_missing("tool_calls")
 HAS_FAILED = (ERROR.is_not_null() | (STATUS >= 400) | (FINISH == "error")).fill_null(False)
 OVERLOAD_STATUSES = (408, 429, 499)
 """These say that the server was too slow or too busy. Every other 4xx is the request's own fault."""
+HAS_CLIENT_LEFT = pl.col("has_client_left").fill_null(False)
 IS_CLIENT_ERROR = (STATUS.is_between(400, 499) & ~STATUS.is_in(OVERLOAD_STATUSES)).fill_null(False)
 HAS_NO_ANSWER = (pl.col("content_chars") == 0) & (pl.col("tool_calls").fill_null(0) == 0)
 HAS_NO_TEXT = HAS_NO_ANSWER & (pl.col("reasoning_chars") == 0)

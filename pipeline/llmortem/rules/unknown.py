@@ -8,6 +8,7 @@ from llmortem.rules.readings import IS_QUEUED, stretches
 from llmortem.rules.terms import (
     ERROR,
     FINISH,
+    HAS_CLIENT_LEFT,
     HAS_FAILED,
     HOW_IT_FAILED,
     IS_REAL_PROMPT,
@@ -40,9 +41,8 @@ def request_rules(_: Thresholds) -> Iterator[RequestRule]:
     yield RequestRule("connection_lost", ERROR.str.contains(_LOST), "suspected", statement)
     yield RequestRule("server_error", HAS_FAILED, "suspected", statement)
     is_aborted = (FINISH == "abort") & IS_REAL_PROMPT
-    yield RequestRule(
-        "aborted", is_aborted & pl.col("has_client_record"), "suspected", say("ended with finish_reason=abort")
-    )
+    is_servers_abort = is_aborted & pl.col("has_client_record") & ~HAS_CLIENT_LEFT
+    yield RequestRule("aborted", is_servers_abort, "suspected", say("ended with finish_reason=abort"))
     yield RequestRule("aborted", is_aborted, "suspected", say("was aborted"), needs_support=True)
     yield RequestRule(
         "early_stop",

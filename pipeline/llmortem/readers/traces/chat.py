@@ -109,6 +109,9 @@ class Record(Shape):
     request: _Request | None = None
     response: _Event | None = None
     chunks: list[_Event] | None = None
+    client_left: bool | None = None
+    omitted_chars: Int = 0
+    omitted_reasoning_chars: Int = 0
 
 
 class _Prompts(Shape):
@@ -166,6 +169,9 @@ class Row(Shape):
     are_tool_arguments_broken: bool | None = None
     zero_tail_tokens: int | None = None
     has_nan_logprobs: bool = False
+    has_client_left: bool | None = None
+    omitted_chars: int = 0
+    omitted_reasoning_chars: int = 0
 
 
 _decode, _decode_prompt = Decoder(Record), Decoder(_PromptRecord)
@@ -191,6 +197,9 @@ def flat_row(text: bytes) -> Row:
         _add_events(row, record.chunks)
     elif record.response:
         _add_events(row, [record.response])
+    row.omitted_chars, row.omitted_reasoning_chars = record.omitted_chars, record.omitted_reasoning_chars
+    if record.client_left:
+        row.has_client_left, row.finish_reason = True, row.finish_reason or "abort"
     return row
 
 

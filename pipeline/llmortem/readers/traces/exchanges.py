@@ -122,7 +122,9 @@ def stage_rows(parsed: Parsed, parts: list[pl.DataFrame], chunk: Chunk) -> None:
         error=_error_message(pl.col("error")),
         is_from_log=False,
     )
-    rows = add_features(rows, chunk.settings)
+    rows = add_features(rows, chunk.settings).with_columns(
+        pl.col("content_chars") + pl.col("omitted_chars"), pl.col("reasoning_chars") + pl.col("omitted_reasoning_chars")
+    )
     if (rows["choices"] > 1).any():
         is_worst = severity().rank("ordinal", descending=True).over("line", "exchange") == 1
         rows = rows.filter(is_worst)

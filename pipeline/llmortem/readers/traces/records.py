@@ -124,6 +124,7 @@ def from_record(record: Json, line: int, mapping: dict[str, str]) -> Exchange | 
     exchange.record |= {
         "request": request or exchange.record.get("request"), "error": error, "status": status,
         "request_id": recorded_id if is_id else None, "caller": fields.get("caller"), "url": fields.get("url"),
+        "client_left": record.get("client_left"),
     }  # fmt: skip
     _add_timings(exchange, fields)
     return exchange
