@@ -32,10 +32,10 @@ def query(lake, sql):
 
 
 def contents(lake):
-    """Every table's sorted rows, paths and line numbers aside."""
+    """Every table's sorted rows, but for paths, line numbers and former ids."""
     tables = {}
     for name, table in TABLES.items():
-        if name not in ABOUT_FILES:
+        if name not in (*ABOUT_FILES, "replaced_incidents"):
             rows = Lake(Path(lake)).scan(table, published=True).drop(PROVENANCE, strict=False).collect()
             tables[name] = rows.sort(rows.columns)
     return tables

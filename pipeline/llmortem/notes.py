@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, model_validator
 
 from llmortem.lake.store import Lake
+from llmortem.lake.tables import REPLACED_INCIDENTS
 from llmortem.settings import CauseId, SettingsTable, load_toml
 
 NOTES_NAME = "notes.toml"
@@ -68,5 +69,11 @@ class Notes(SettingsTable):
 
 
 def load_notes(lake: Lake) -> Notes:
+    """A note on an id that has been replaced moves to the new id, and gives way to a note on the new id itself."""
     path = lake.root / NOTES_NAME
-    return load_toml(path, Notes) if path.exists() else Notes()
+    notes = load_toml(path, Notes) if path.exists() else Notes()
+    if not notes.incident:
+        return notes
+    new_ids = dict(lake.read(REPLACED_INCIDENTS, columns=["incident_id", "replaced_by"]).drop_nulls().iter_rows())
+    moved = [note.model_copy(update={"id": new_ids[note.id]}) for note in notes.incident if note.id in new_ids]
+    return notes.model_copy(update={"incident": moved + [note for note in notes.incident if note.id not in new_ids]})

@@ -1,5 +1,6 @@
 """A lake as the first release wrote it. The archive is never written again: later releases must open it as it is."""
 
+from llmortem.lake.announcements import Ledger
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import TABLES
 from llmortem.upkeep import mark_everything
@@ -55,3 +56,8 @@ def test_it_takes_new_data(lake, tmp_path):
     sql = analyse(lake, save_trace(tmp_path / "new/trace.jsonl", [exchange(0, "!" * 50, "length")]))
     assert set(sql(INCIDENTS)) > set(FOUND)
     assert row_counts(lake)["requests"] == ROWS["requests"] + 1
+
+
+def test_it_announces_what_is_new_and_not_its_past(lake, tmp_path):
+    analyse(lake, save_trace(tmp_path / "new/trace.jsonl", [exchange(0, "!" * 50, "length")]))
+    assert [due.incident["affected_requests"] for due in Ledger(Lake(lake), "anyone").due()] == [1]

@@ -4,11 +4,13 @@ import shutil
 
 import duckdb
 import polars as pl
+import pytest
 
 from llmortem.lake.catalog import export_catalog
+from llmortem.lake.manifest import FORMAT_VERSION
 from llmortem.lake.staged import PLACEMENTS
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import ENGINE_STATS, INCIDENTS, REQUESTS, RUN_CHANGES
+from llmortem.lake.tables import ENGINE_STATS, INCIDENTS, REQUESTS, RUN_CHANGES, TABLES
 from llmortem.upkeep import mark_everything
 from tests.lake.test_format_1 import FOUND, ROWS, row_counts
 from tests.lakes import analyse, query
@@ -68,3 +70,24 @@ def test_such_a_lake_is_rebuilt_with_the_same_incidents(lake):
         mark_everything(Lake(lake))
     assert analyse(lake)("select incident_id, cause, affected_requests from incidents order by started_at") == FOUND
     assert row_counts(lake)["requests"] == ROWS["requests"]
+
+
+def test_an_upgrade_that_dies_is_finished_by_the_next_writer(lake, monkeypatch):
+    make_older(lake)
+    store, publish = Lake(lake), Lake.publish
+
+    def die_after_one(self, table, files):
+        publish(self, table, files)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Lake, "publish", die_after_one)
+        with store.writing():
+            pass
+    assert (store.manifest().format_version, row_counts(lake)) == (1, ROWS)
+    with store.writing():
+        assert (store.manifest().format_version, row_counts(lake)) == (FORMAT_VERSION, ROWS)
+    for name, table in TABLES.items():
+        assert pl.read_parquet(lake / f"tables/{name}/*.parquet").columns == table.names
+    with duckdb.connect(lake / "catalog.duckdb", read_only=True) as connection:
+        assert connection.sql("select replaced_by from replaced_incidents").fetchall() == []

@@ -1,6 +1,8 @@
 """The servers that alignment has found so far, and their names."""
 
+import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from llmortem.align.names import deployment_of, is_distinctive, names_a_server
@@ -58,25 +60,66 @@ class Fleet:
         above = {s: len(home) for s, folders in homes.items() for home in folders if stream.home.startswith(home + "/")}
         return here or below or [server for server, depth in above.items() if depth == max(above.values())]
 
-    def name_servers(self) -> None:
-        """Data from another folder never renames a server, since incident ids are made from the name."""
+    def name_servers(self, earlier: Mapping[str, list[str]]) -> None:
+        """`earlier` has the names that each source's servers had until now.
+
+        Incident ids are made from the name, so a server keeps it when others arrive. Only its own data or a setting
+        can rename it.
+        """
         per_home = Counter(server.streams[0].home for server in self.servers)
-        taken: Counter[str] = Counter()
-        for server in sorted(self.servers, key=lambda server: server.setting is None):
-            name, deployment = _natural_names(server, has_neighbours=per_home[server.streams[0].home] > 1)
-            if server.setting:
-                name, deployment = server.setting.name, server.setting.deployment or deployment
-            taken[name] += 1
-            server.name = name if taken[name] == 1 else f"{name}#{taken[name]}"
+        taken: set[str] = set()
+        numbers: Counter[str] = Counter()
+
+        def assign(server: Server, name: str, deployment: str) -> None:
+            server.name = name
+            while server.name in taken:
+                numbers[name] += 1
+                server.name = f"{name}#{numbers[name] + 1}"
             server.deployment = deployment or server.name
+            taken.add(server.name)
+
+        def natural_names(server: Server) -> tuple[str, str]:
+            has_neighbours = per_home[server.streams[0].home] > 1
+            return _names_from(server, _naming_streams(server)[0], has_neighbours=has_neighbours)
+
+        for server in self.servers:
+            if server.setting:
+                assign(server, server.setting.name, server.setting.deployment or natural_names(server)[1])
+        # A trace may have moved to another server, so a name goes with the log if there is one.
+        for roles in (("log",), ("metrics",), ("requests", "spans")):
+            for server in (server for server in self.servers if not server.name):
+                names = [n for s in server.of_role(*roles) for source in s.sources for n in earlier.get(source, [])]
+                fitting = _fitting_names(server) if names else {}
+                if kept := next((n for n in names if n not in taken and _unnumbered(n) in fitting), None):
+                    assign(server, kept, fitting[_unnumbered(kept)])
+        for server in self.servers:
+            if not server.name:
+                assign(server, *natural_names(server))
 
 
-def _natural_names(server: Server, *, has_neighbours: bool) -> tuple[str, str]:
-    first = (server.of_role("log") or server.of_role("metrics") or server.streams)[0]
-    origin = "" if first.role == "spans" else first.origin or ""
-    folder, stem = first.home.rpartition("/")[2], first.stem if first.role == "log" else ""
-    is_given = len(first.home) == len(first.root) and names_a_server(folder)
-    folder = folder if len(first.home) > len(first.root) or is_given else ""
+def _unnumbered(name: str) -> str:
+    return re.sub(r"#\d+$", "", name)
+
+
+def _naming_streams(server: Server) -> list[Stream]:
+    return server.of_role("log") or server.of_role("metrics") or server.streams
+
+
+def _fitting_names(server: Server) -> dict[str, str]:
+    """Each name that the server's data could give it, whoever its neighbours are, with the deployment."""
+    return dict(
+        _names_from(server, stream, has_neighbours=has_neighbours)
+        for stream in reversed(_naming_streams(server))
+        for has_neighbours in (False, True)
+    )
+
+
+def _names_from(server: Server, stream: Stream, *, has_neighbours: bool) -> tuple[str, str]:
+    """The server's name and its deployment's: from its pod, its file, its folder or its model, in that order."""
+    origin = "" if stream.role == "spans" else stream.origin or ""
+    folder, stem = stream.home.rpartition("/")[2], stream.stem if stream.role == "log" else ""
+    is_given = len(stream.home) == len(stream.root) and names_a_server(folder)
+    folder = folder if len(stream.home) > len(stream.root) or is_given else ""
     model = short_model(server.models[0]) if server.models else ""
     pod = origin or (stem if has_neighbours or deployment_of(stem) else "") or folder
     name = pod or model or (stem if is_distinctive(stem) else "server")

@@ -18,8 +18,10 @@ _OFFSETS = pl.Schema({"segment": pl.Int64, "offset_us": pl.Int64, "clock_basis":
 _REFERENCE_COLUMNS = ("hour", "first_at", "last_at", "clock", "load", "traffic", "shift_us")
 
 
-def place(segments: pl.DataFrame, lifecycle: pl.DataFrame, manifest: Manifest, settings: Settings) -> pl.DataFrame:
-    """Add `server`, `deployment`, `offset_us`, `clock_basis` and `shift_us`."""
+def place(
+    segments: pl.DataFrame, lifecycle: pl.DataFrame, before: pl.DataFrame, manifest: Manifest, settings: Settings
+) -> pl.DataFrame:
+    """Add `server`, `deployment`, `offset_us`, `clock_basis` and `shift_us`. `before` is the last placements."""
     records = (
         lifecycle.join(segments.select("segment", "stream", "year_shift"), on="segment")
         .with_columns(wall=pl.col("written_at").cast(pl.Int64) + pl.col("year_shift"))
@@ -33,6 +35,8 @@ def place(segments: pl.DataFrame, lifecycle: pl.DataFrame, manifest: Manifest, s
         for rows in segments.partition_by("stream")
     ]
     fleet = find_servers(streams, _id_links(segments), settings)
+    named = before.drop_nulls("server").group_by("source").agg(pl.col("server").unique().sort())
+    fleet.name_servers(dict(named.iter_rows()))
     owners: list[tuple[int, str | None, str | None]] = [
         (stream.id, server.name, server.deployment) for server in fleet.servers for stream in server.streams
     ]

@@ -34,7 +34,6 @@ def find_servers(streams: list[Stream], id_links: dict[int, set[int]], settings:
             _share(fleet, stream, _servers_of_trace(fleet, stream, id_links.get(stream.id, set())))
         else:
             _share(fleet, stream, _servers_of_side_data(fleet, stream))
-    fleet.name_servers()
     return fleet
 
 

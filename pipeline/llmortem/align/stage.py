@@ -42,7 +42,7 @@ def align(lake: Lake, settings: Settings) -> dict[str, int]:
     lifecycle = lake.read_staged(LIFECYCLE, *lifecycle_segments["file"].unique()).join(
         lifecycle_segments.select("segment"), on="segment"
     )
-    placed = place(segments, lifecycle, manifest, settings)
+    placed = place(segments, lifecycle, before, manifest, settings)
     records = lifecycle.join(placed.select(*_PLACE, "source", "role", "stream"), on="segment").with_columns(
         at=pl.col("written_at").cast(pl.Int64) + pl.col("shift_us")
     )

@@ -157,6 +157,10 @@ class Stream:
         return True in self._values("is_engine")
 
     @cached_property
+    def sources(self) -> list[str]:
+        return self.segments["source"].unique(maintain_order=True).to_list()
+
+    @cached_property
     def pids(self) -> set[int]:
         return self._values("pid")
 

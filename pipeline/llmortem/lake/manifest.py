@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WHOLE_FILES = "files"
 """Stands among the unchecked days for the checks of whole files."""
 Stage = Literal["correlate", "diagnose", "publish"]
@@ -89,6 +89,8 @@ class Manifest:
     """A digest of the rule settings that the lake was diagnosed with."""
     correlated: str | None = None
     """A digest of the metrics catalogue and the models that the lake's days were correlated with."""
+    table_widths: dict[str, int] = field(default_factory=dict)
+    """How many columns all the files of each published table have. Columns are only ever added."""
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Manifest":

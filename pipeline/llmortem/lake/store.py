@@ -5,6 +5,7 @@ staged/         immutable Parquet from the readers and from alignment
 pending/        day files that are worked out but not yet published
 findings/       what the rules saw, one file per day
 tables/         the published tables: one file per UTC day, or one in all
+announced/      what each listener has been told
 scratch/        files being written
 """
 
@@ -28,6 +29,7 @@ from llmortem.lake import locks
 from llmortem.lake.manifest import FORMAT_VERSION, Manifest
 from llmortem.lake.schema import Table
 from llmortem.lake.tables import TABLES
+from llmortem.lake.upgrade import table_widths, upgrade
 
 if TYPE_CHECKING:
     import polars as pl
@@ -103,6 +105,12 @@ class Lake:
 
     def read_staged(self, table: Table, *names: str | None) -> pl.DataFrame:
         return self.scan_staged(table, *names).collect()
+
+    @staticmethod
+    def is_readable(path: Path) -> bool:
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            return is_whole_parquet(file)
+        return False
 
     def require(self) -> None:
         """Fail clearly unless this is a lake that this release can open. Reads only the manifest's first bytes."""
@@ -256,8 +264,9 @@ class Lake:
                 first.parent.mkdir(exist_ok=True)
                 self.install(self.write(table, table.frame()), first)
         if not self.manifest_path.exists():
-            self.commit(Manifest())
+            self.commit(Manifest(table_widths=table_widths()))
         manifest = self.manifest()
+        upgrade(self, manifest)
         self.collect_garbage(manifest)
         if manifest.is_resolved:
             for path in (self.root / "pending").iterdir():

@@ -199,6 +199,16 @@ INCIDENTS = Table("incidents", "One row per cause, on one server, over one stret
     Column("next_step", TEXT, "What to do, in terms of this server's flags."),
 ), key=("incident_id",))  # fmt: skip
 
+REPLACED_INCIDENTS = Table("replaced_incidents", "One row per id that `incidents` once had, and has no longer.", (
+    Column("incident_id", TEXT, "The old id."),
+    Column("replaced_by", TEXT, "The id of the incident that took its place; null if none did."),
+    Column("server", TEXT, "The server that it was on."),
+    Column("deployment", TEXT, "That server's deployment."),
+    Column("cause", TEXT, "The cause that it had."),
+    Column("started_at", INSTANT, "When it began."),
+    Column("ended_at", INSTANT, "When it ended."),
+), key=("incident_id",))  # fmt: skip
+
 EVIDENCE = Table("evidence", "One row per fact for or against an incident's cause.", (
     INCIDENT,
     Column("rank", INT, "Its place in the telling, from 1."),
@@ -269,6 +279,6 @@ TABLES = {
     table.name: table
     for table in (
         FILES, REJECTS, SOURCES, SERVER_RUNS, MODEL_TOKENS, LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, REQUESTS,
-        TIMELINE, INCIDENTS, EVIDENCE, *ANALYSES, CHECKS,
+        TIMELINE, INCIDENTS, REPLACED_INCIDENTS, EVIDENCE, *ANALYSES, CHECKS,
     )
 }  # fmt: skip

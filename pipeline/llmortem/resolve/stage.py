@@ -26,6 +26,7 @@ from llmortem.resolve.controls import apply_controls
 from llmortem.resolve.crashes import explain_crashes, shutdowns, stopped_starts
 from llmortem.resolve.episodes import number_episodes, summarise
 from llmortem.resolve.evidence import gather, signs_of, stop_token_facts, tally
+from llmortem.resolve.replacements import publish_replacements
 from llmortem.resolve.verdicts import publish_verdicts
 from llmortem.settings import Settings, Thresholds
 from llmortem.words import count
@@ -63,6 +64,7 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> dict[str, int
     tables[INCIDENTS], tables[EVIDENCE] = _describe(
         incidents, findings, runs, lake.read(MODEL_TOKENS), tables[CAPACITY_LIMITS]
     )
+    publish_replacements(lake, tables[INCIDENTS], findings)
     for table, rows in tables.items():
         lake.publish_whole(table, rows)
     export_catalog(lake)
