@@ -6,23 +6,13 @@ from datetime import timedelta
 from llmortem.catalog import CAUSES
 from llmortem.report.model import Background, CauseTotal, Episode, Excluded, Stop, Trend
 from llmortem.report.period import Span
-from llmortem.report.scope import Row, Scope, noted_exclusion, spends_budget, title_of
+from llmortem.report.scope import Row, Scope, noted_exclusion, title_of
 from llmortem.report.traffic import Tally
-from llmortem.views.groups import IncidentGroup, known_sum, merge_replicas
+from llmortem.views.groups import IncidentGroup, known_sum, merge_replicas, worst_first
+from llmortem.views.harm import harm, is_callers_fault, takes_server_down
 
 # A dying server goes on logging for a while after the last sign of the cause.
 _STOP_SLACK = timedelta(minutes=2)
-
-
-def harm(item: CauseTotal | Episode) -> tuple[bool, float, float, int]:
-    """A sort key. Client errors come last, and a server that died with its requests uncounted comes first."""
-    is_uncounted_death = item.failed_requests is None and _stops_servers(item.cause)
-    failed = float("inf") if is_uncounted_death else item.failed_requests or 0
-    return not spends_budget(item.cause), -failed, -item.downtime_s, -(item.slowed_requests or 0)
-
-
-def _stops_servers(cause: str) -> bool:
-    return CAUSES[cause].takes_server_down
 
 
 def _fix(cause: str) -> str:
@@ -40,10 +30,7 @@ class Failures:
         self._excluded_incidents: dict[str, set[str]] = defaultdict(set)
         self._untraced: Counter[str] = Counter()
         """For each cause, the failures that incidents count and no row of `requests` shows."""
-        incidents = sorted(self._incidents(stops), key=lambda incident: -(incident["affected_requests"] or 0))
-        self.episodes = sorted(
-            map(_episode, merge_replicas(incidents, scope.notes)), key=lambda e: (harm(e), e.started_at)
-        )
+        self.episodes = [_episode(group) for group in worst_first(merge_replicas(self._incidents(stops), scope.notes))]
 
     @property
     def causes(self) -> set[str]:
@@ -69,7 +56,7 @@ class Failures:
         return CauseTotal(
             cause=cause,
             title=title_of(cause),
-            spends_budget=spends_budget(cause),
+            spends_budget=not is_callers_fault(cause),
             incidents=len(episodes),
             failed_requests=self.failed(cause),
             background_requests=sum(count for (_, other), count in self.background().items() if other == cause),
@@ -151,7 +138,7 @@ def _episode(group: IncidentGroup) -> Episode:
 def _led_to(incident: Row, stop: Stop) -> bool:
     return bool(
         stop.server == incident["server"]
-        and (_stops_servers(incident["cause"]) or CAUSES[incident["cause"]].is_unexplained)
+        and (takes_server_down(incident["cause"]) or incident["cause"] == "unknown")
         and incident["started_at"] - _STOP_SLACK <= stop.stopped_at <= incident["ended_at"] + _STOP_SLACK
     )
 

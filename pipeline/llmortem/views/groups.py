@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from llmortem.notes import IncidentNote, Notes
+from llmortem.views.harm import harm
 from llmortem.views.rows import Row
 
 
@@ -20,7 +21,7 @@ class IncidentGroup:
     cause: str
     """As the operator's notes correct it, else as diagnosed."""
     members: list[Row]
-    """Rows of `incidents`. The report adds `downtime_s` to them."""
+    """Rows of `incidents`, the worst first. The report adds `downtime_s` to them."""
     notes: list[IncidentNote]
 
     @property
@@ -73,4 +74,13 @@ def merge_replicas(incidents: Iterable[Row], notes: Notes) -> list[IncidentGroup
         key = incident["group_id"], (note and note.cause) or incident["cause"]
         members[key].append(incident)
         noted[key] += [note] if note else []
-    return [IncidentGroup(key[1], rows, noted[key]) for key, rows in members.items()]
+    groups = []
+    for key, rows in members.items():
+        alone = worst_first(IncidentGroup(key[1], [row], []) for row in rows)
+        groups.append(IncidentGroup(key[1], [group.lead for group in alone], noted[key]))
+    return groups
+
+
+def worst_first(groups: Iterable[IncidentGroup]) -> list[IncidentGroup]:
+    """Where the harm is equal or unknown, the longer incident comes first, and then the earlier."""
+    return sorted(groups, key=lambda group: (harm(group), group.started_at - group.ended_at, group.started_at))

@@ -1,7 +1,6 @@
 """What `run` prints first: each incident with its time, its main facts and the next step."""
 
 from collections.abc import Iterator
-from math import inf
 
 import polars as pl
 
@@ -10,7 +9,7 @@ from llmortem.lake import tables as t
 from llmortem.lake.store import Lake
 from llmortem.notes import Notes
 from llmortem.views.document import Block, Item, cited, stretch
-from llmortem.views.groups import IncidentGroup, merge_replicas
+from llmortem.views.groups import IncidentGroup, merge_replicas, worst_first
 from llmortem.views.incident import note_items
 from llmortem.views.rows import SLACK, rows_of, span_of
 from llmortem.words import count
@@ -39,7 +38,7 @@ def verdict(lake: Lake, incidents: pl.DataFrame, covered: pl.DataFrame, notes: N
     headline = (
         f"{count(len(groups), 'incident')}{where}{when}" if groups else f"No incidents in what was read{where}{when}"
     )
-    told = sorted(sorted(groups, key=_harm, reverse=True)[:_MOST_TOLD], key=lambda group: group.started_at)
+    told = worst_first(groups)[:_MOST_TOLD]
     blocks = [Block(headline, list(_background(lake, covered)), "plain" if groups else "good")]
     blocks += [describe_group(lake, group, zone, f"{number}. ") for number, group in enumerate(told, 1)]
     if len(groups) > len(told):
@@ -49,13 +48,6 @@ def verdict(lake: Lake, incidents: pl.DataFrame, covered: pl.DataFrame, notes: N
             )
         )
     return blocks
-
-
-def _harm(group: IncidentGroup) -> float:
-    """A crash whose requests no source counts is not harmless."""
-    if group.failed_requests is None and CAUSES[group.cause].takes_server_down:
-        return inf
-    return (group.failed_requests or 0) + (group.slowed_requests or 0) / 10
 
 
 def describe_group(lake: Lake, group: IncidentGroup, zone: str, prefix: str = "") -> Block:
