@@ -5,11 +5,11 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from llmortem import words
 from llmortem.diagnose.registry import CAUSES
 from llmortem.render import charts
 from llmortem.render.report import as_markdown
 from llmortem.render.report_files import write_run_report
-from llmortem.report import words
 from llmortem.settings import Settings
 from tests.report.lakes import at, incident, make_lake, report_on, request
 

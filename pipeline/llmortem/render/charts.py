@@ -12,7 +12,7 @@ import vl_convert
 
 from llmortem.report.model import Detail, Episode, Report
 from llmortem.report.period import Span
-from llmortem.report.words import duration, target
+from llmortem.words import duration, target
 
 Spec = dict[str, Any]
 Point = tuple[float, float]

@@ -10,11 +10,12 @@ from zoneinfo import ZoneInfo
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
+from llmortem import words
 from llmortem.render import charts
-from llmortem.report import grids, summary, words
+from llmortem.report import grids, summary
+from llmortem.report.clock import Clock
 from llmortem.report.model import Report
 from llmortem.text import markdown_block, markdown_text, plain
-from llmortem.words import count
 
 _ROLES = {"consequence": "Consequence", "against": "Against", "missing": "Not in the data"}
 _CODE = re.compile(r"`([^`\n]+)`")
@@ -79,7 +80,7 @@ def _render(template: str, report: Report, filters: dict[str, Any], **escaping: 
         loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, **escaping
     )
     environment.filters |= filters
-    clock = words.Clock(ZoneInfo(report.timezone), has_seconds=report.until - report.since < timedelta(hours=6))
+    clock = Clock(ZoneInfo(report.timezone), has_seconds=report.until - report.since < timedelta(hours=6))
     return environment.get_template(template).render(
         report=report,
         clock=clock,
@@ -87,6 +88,5 @@ def _render(template: str, report: Report, filters: dict[str, Any], **escaping: 
         grids=grids,
         summary=summary,
         words=words,
-        count=count,
         roles=_ROLES,
     )

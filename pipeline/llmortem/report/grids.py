@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
+from llmortem.report.clock import Clock
 from llmortem.report.model import Episode, Percentiles, Problem, Report, Service
-from llmortem.report.words import MISSING, Clock, duration, number, percent, points, seconds, share, some
-from llmortem.words import count
+from llmortem.words import MISSING, count, duration, number, percent, points, seconds, share, some
 
 _MOST_ROWS = 12
 _MOST_SERVERS = 40

@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
+from llmortem.report.clock import Clock
 from llmortem.report.grids import when
 from llmortem.report.model import CauseTotal, Detail, Episode, Evidence, Objective, Problem, Report
-from llmortem.report.words import Clock, duration, number, percent, points, share, some, target
-from llmortem.words import count
+from llmortem.words import count, duration, number, percent, points, share, some, target
 
 Tone = Literal["good", "bad", "plain"]
 DEFINITIONS = (
