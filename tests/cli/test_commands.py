@@ -49,9 +49,9 @@ def test_run_prints_the_verdict_first_and_then_what_was_not_read(first_run):
     assert done.returncode == 0
     assert text.startswith("2 incidents on smollm2-135m")
     order = [
+        "kv_cache_exhaustion (confirmed)",
         "numerical_corruption (likely)",
         "[data/server.log:148]",
-        "kv_cache_exhaustion (confirmed)",
         "Not read",
         "[data/photo.png]",
         "[data/more.jsonl:2]",

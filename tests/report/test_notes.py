@@ -1,6 +1,6 @@
 import pytest
 
-from llmortem.diagnose.registry import CAUSES
+from llmortem.catalog import CAUSES
 from llmortem.errors import LlmortemError
 from llmortem.notes import load_notes
 from llmortem.render.report import as_html, as_markdown

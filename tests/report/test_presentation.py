@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from llmortem import words
-from llmortem.diagnose.registry import CAUSES
+from llmortem.catalog import CAUSES
 from llmortem.render import charts
 from llmortem.render.report import as_markdown
 from llmortem.render.report_files import write_run_report

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from llmortem.analysis.settings_diff import changed_settings
-from llmortem.diagnose.registry import CAUSES
+from llmortem.catalog import CAUSES
 
 
 def run_changes(incidents: list[dict[str, Any]], runs: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -36,7 +36,7 @@ def _is_clean(run: dict[str, Any], failing: dict[str, Any], incidents: list[dict
     until = run["end"] or 2**62
     was_hit = any(i["place"] == run["server"] and i["start"] <= until and i["end"] >= run["start"] for i in incidents)
     # Only responses can show that a run's output was sound.
-    shown = run["answers"] if CAUSES[incidents[0]["cause"]].family == "Output" else run["requests"] or run["access"]
+    shown = run["answers"] if CAUSES[incidents[0]["cause"]].shows_in_answers else run["requests"] or run["access"]
     return bool(
         is_comparable and not was_hit and run is not failing and (shown or failing["end_reason"] == "startup_failure")
     )

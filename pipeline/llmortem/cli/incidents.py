@@ -151,6 +151,7 @@ def causes(
         TextFormat, typer.Option("--format", help="markdown gives every cause in full.")
     ] = TextFormat.text,
     lake: LakeOption = None,
+    config: ConfigOption = None,
 ) -> None:
     """List the causes that llmortem knows, with how each is recognised, confirmed and fixed."""
     from llmortem.catalog import CAUSES
@@ -158,6 +159,8 @@ def causes(
     from llmortem.render.terminal import print_blocks
     from llmortem.views.causes import describe
 
+    # Reading the settings adds the user's own causes.
+    open_project(lake, config)
     chosen = [CAUSES[_known_cause(cause)]] if cause else list(CAUSES.values())
     if format == TextFormat.markdown:
         print(as_page(chosen), end="")

@@ -2,10 +2,6 @@
 
 import polars as pl
 
-from llmortem.catalog.run import Run
-
-__all__ = ["Run", "with_runs"]
-
 
 def with_runs(rows: pl.LazyFrame, runs: pl.DataFrame, at: str, *columns: str) -> pl.LazyFrame:
     """Add `run_<column>` from the run that each row falls in. A row before a server's first run takes that run."""

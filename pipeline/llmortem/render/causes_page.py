@@ -7,7 +7,7 @@ from llmortem.views.causes import describe
 
 _INTRODUCTION = """# Causes
 
-Generated from `pipeline/llmortem/diagnose/causes/` by `llmortem causes --format markdown`.
+Generated from `pipeline/llmortem/catalog/causes/` by `llmortem causes --format markdown`.
 [diagnosis.md](diagnosis.md) tells how findings become incidents.
 """
 

@@ -6,17 +6,13 @@ from datetime import timedelta
 from llmortem.catalog import CAUSES
 from llmortem.report.model import Background, CauseTotal, Episode, Excluded, Stop, Trend
 from llmortem.report.period import Span
-from llmortem.report.scope import Row, Scope, noted_exclusion, title_of
+from llmortem.report.scope import Row, Scope, noted_exclusion
 from llmortem.report.traffic import Tally
 from llmortem.views.groups import IncidentGroup, known_sum, merge_replicas, worst_first
-from llmortem.views.harm import harm, is_callers_fault, takes_server_down
+from llmortem.views.harm import harm
 
 # A dying server goes on logging for a while after the last sign of the cause.
 _STOP_SLACK = timedelta(minutes=2)
-
-
-def _fix(cause: str) -> str:
-    return CAUSES[cause].fix if cause in CAUSES else ""
 
 
 class Failures:
@@ -55,8 +51,8 @@ class Failures:
             trend = "gone" if cause not in self.causes else "recurring" if cause in previous.causes else "new"
         return CauseTotal(
             cause=cause,
-            title=title_of(cause),
-            spends_budget=not is_callers_fault(cause),
+            title=CAUSES[cause].title,
+            spends_budget=not CAUSES[cause].is_callers_fault,
             incidents=len(episodes),
             failed_requests=self.failed(cause),
             background_requests=sum(count for (_, other), count in self.background().items() if other == cause),
@@ -65,7 +61,7 @@ class Failures:
             downtime_s=sum(episode.downtime_s for episode in episodes),
             previous_failed_requests=previous.failed(cause) if previous else None,
             trend=trend,
-            fix=episodes[0].fix if episodes else _fix(cause),
+            fix=episodes[0].fix if episodes else CAUSES[cause].fix,
         )
 
     def excluded(self) -> list[Excluded]:
@@ -129,7 +125,7 @@ def _episode(group: IncidentGroup) -> Episode:
         slowed_requests=group.slowed_requests,
         downtime_s=group.downtime_s,
         summary=lead["summary"] or "",
-        fix=(group.cause == lead["cause"] and lead["next_step"]) or _fix(group.cause),
+        fix=(group.cause == lead["cause"] and lead["next_step"]) or CAUSES[group.cause].fix,
         ticket=group.ticket,
         note=group.note,
     )
@@ -138,7 +134,7 @@ def _episode(group: IncidentGroup) -> Episode:
 def _led_to(incident: Row, stop: Stop) -> bool:
     return bool(
         stop.server == incident["server"]
-        and (takes_server_down(incident["cause"]) or incident["cause"] == "unknown")
+        and (CAUSES[incident["cause"]].takes_server_down or CAUSES[incident["cause"]].is_unexplained)
         and incident["started_at"] - _STOP_SLACK <= stop.stopped_at <= incident["ended_at"] + _STOP_SLACK
     )
 
@@ -158,5 +154,5 @@ def background_rates(current: Failures, previous: Failures | None, tally: Tally)
         earlier = requests(tally.previous, deployment)
         rate = count / max(count, requests(tally.current, deployment))
         previous_rate = before[deployment, cause] / earlier if earlier else None
-        rates.append(Background(deployment, cause, title_of(cause), count, rate, previous_rate))
+        rates.append(Background(deployment, CAUSES[cause].title, count, rate, previous_rate))
     return sorted(rates, key=lambda row: (-row.failed_requests, row.deployment, row.cause))

@@ -7,7 +7,7 @@ from datetime import timedelta
 from llmortem.catalog import CAUSES
 from llmortem.report.model import CauseTotal, Detail, Episode, Evidence, Problem, Reading
 from llmortem.report.period import Span
-from llmortem.report.scope import Scope, title_of
+from llmortem.report.scope import Scope
 from llmortem.views.groups import known_sum
 
 _MOST_DETAILED = 8
@@ -26,7 +26,7 @@ def group_problems(scope: Scope, episodes: list[Episode], causes: list[CauseTota
     return [
         Problem(
             cause=members[0].cause,
-            title=title_of(members[0].cause),
+            title=CAUSES[members[0].cause].title,
             deployment=members[0].deployment,
             failed_requests=known_sum(member.failed_requests for member in members),
             episodes=members,
@@ -42,16 +42,16 @@ def _detail(scope: Scope, episode: Episode) -> Detail:
     step_s, edges = window.step_s(_MOST_READINGS), window._asdict()
     readings = scope.rows("readings", server=episode.servers[0], step_s=step_s, **edges) if episode.is_dated else []
     excerpts = []
-    cause = CAUSES.get(episode.cause)
+    cause = CAUSES[episode.cause]
     # The half of a sound answer that a timeout or a crash leaves would only mislead.
-    if scope.settings.store_text != "none" and cause and cause.may_spoil_answers:
+    if scope.settings.store_text != "none" and cause.may_spoil_answers:
         excerpts = scope.rows("excerpt", incident_id=episode.incident_id, **edges)
     return Detail(
-        mechanism=cause.mechanism if cause else "",
-        chain=list(cause.chain) if cause else [],
+        mechanism=cause.mechanism,
+        chain=list(cause.chain),
         evidence=[Evidence(**row) for row in scope.rows("evidence", incident_id=episode.incident_id)],
         excerpt=_shortened(excerpts[0]["excerpt"]) if excerpts else None,
-        will_not_help=(cause and cause.will_not_help) or "",
+        will_not_help=cause.will_not_help,
         step_s=step_s,
         readings=[Reading(**row) for row in readings],
     )

@@ -12,7 +12,6 @@ from llmortem.notes import Exclusion, Notes
 from llmortem.report.period import Period, Span
 from llmortem.rules.terms import OVERLOAD_STATUSES
 from llmortem.settings import Settings
-from llmortem.views.harm import is_callers_fault
 
 Row = dict[str, Any]
 _FEWEST_STEPS, _MOST_STEPS = 12, 90
@@ -23,10 +22,6 @@ def fetch(connection: duckdb.DuckDBPyConnection, name: str, **parameters: Any) -
     result = connection.execute(sql_text(f"report/{name}"), parameters or None)
     names = [column[0] for column in result.description or []]
     return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
-
-
-def title_of(cause: str) -> str:
-    return CAUSES[cause].title if cause in CAUSES else cause
 
 
 @dataclass
@@ -45,7 +40,7 @@ class Scope:
             "step_us": self.step_s * 1_000_000,
             "ttft_limit_s": self.settings.objectives.ttft_s or float("inf"),
             "latency_limit_s": self.settings.objectives.latency_s or float("inf"),
-            "client_causes": [cause for cause in CAUSES if is_callers_fault(cause)],
+            "client_causes": CAUSES.having("is_callers_fault"),
             "overload_statuses": list(OVERLOAD_STATUSES),
         }
         for name, value in variables.items():

@@ -25,6 +25,10 @@ class Block:
     tone: Tone = "plain"
 
 
+def with_text(*items: Item) -> list[Item]:
+    return [item for item in items if item.text]
+
+
 def cited(row: dict[str, Any], path: str = "path", line: str = "line") -> str:
     """`file:line`, without the working folder."""
     if not row.get(path):

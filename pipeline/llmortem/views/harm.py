@@ -3,7 +3,7 @@
 from math import inf
 from typing import Protocol
 
-from llmortem.diagnose.registry import CAUSES
+from llmortem.catalog import CAUSES
 
 _SLOW_ANSWERS_PER_FAILURE = 10
 
@@ -19,19 +19,11 @@ class Harmful(Protocol):
     def downtime_s(self) -> float: ...
 
 
-def is_callers_fault(cause: str) -> bool:
-    """A stored incident may name a cause from a file that the user has since removed."""
-    return cause in CAUSES and CAUSES[cause].family == "Client"
-
-
-def takes_server_down(cause: str) -> bool:
-    return cause in CAUSES and CAUSES[cause].family in ("Process", "Start-up")
-
-
 def harm(item: Harmful) -> tuple[bool, float, float]:
     """A sort key, worst first. A crash whose requests no source counts leads, and callers' own errors come last."""
-    if item.failed_requests is None and takes_server_down(item.cause):
+    cause = CAUSES[item.cause]
+    if item.failed_requests is None and cause.takes_server_down:
         requests = inf
     else:
         requests = (item.failed_requests or 0) + (item.slowed_requests or 0) / _SLOW_ANSWERS_PER_FAILURE
-    return is_callers_fault(item.cause), -requests, -item.downtime_s
+    return cause.is_callers_fault, -requests, -item.downtime_s

@@ -11,7 +11,7 @@ from llmortem.lake import tables as t
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
 from llmortem.notes import IncidentNote, Notes
-from llmortem.views.document import Block, Item, cited, stretch
+from llmortem.views.document import Block, Item, cited, stretch, with_text
 from llmortem.views.rows import Row, rows_of, run_at
 
 _ROLES = {
@@ -97,11 +97,11 @@ def explain_incident(lake: Lake, incident: Row, notes: Notes, zone: str, *, is_p
         ),
         Block(
             "What to do",
-            [
-                Item(cause.experiment, "Confirm"),
+            with_text(
+                Item(cause.experiment_for(run), "Confirm"),
                 Item(incident["next_step"], "Fix"),
-                *([Item(cause.will_not_help, "No use")] if cause.will_not_help else []),
-            ],
+                Item(cause.will_not_help_for(run), "No use"),
+            ),
         ),
         Block(
             "Known issues that may apply",

@@ -1,3 +1,0 @@
-from llmortem.catalog import Cause
-
-__all__ = ["Cause"]

@@ -1,3 +1,0 @@
-from llmortem.catalog import CAUSES
-
-__all__ = ["CAUSES"]

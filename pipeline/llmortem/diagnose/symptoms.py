@@ -1,3 +1,0 @@
-from llmortem.catalog.symptoms import DEGENERATE, SYMPTOMS
-
-__all__ = ["DEGENERATE", "SYMPTOMS"]
