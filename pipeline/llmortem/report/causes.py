@@ -154,5 +154,5 @@ def background_rates(current: Failures, previous: Failures | None, tally: Tally)
         earlier = requests(tally.previous, deployment)
         rate = count / max(count, requests(tally.current, deployment))
         previous_rate = before[deployment, cause] / earlier if earlier else None
-        rates.append(Background(deployment, CAUSES[cause].title, count, rate, previous_rate))
+        rates.append(Background(deployment, cause, CAUSES[cause].title, count, rate, previous_rate))
     return sorted(rates, key=lambda row: (-row.failed_requests, row.deployment, row.cause))
