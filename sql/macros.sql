@@ -13,12 +13,12 @@ create macro _extrapolated(rise, first_value, sampled_s, spacing_s, before_s, af
 rise / sampled_s * (
     sampled_s
     -- A counter is never extended back below zero.
-    + _reach(if(rise > 0 and first_value >= 0, least(before_s, sampled_s * first_value / rise), before_s), spacing_s)
+    + least(_reach(before_s, spacing_s), if(rise > 0 and first_value >= 0, sampled_s * first_value / rise, null))
     + _reach(after_s, spacing_s)
 );
 
 -- PromQL's increase() and rate() for each series and window: server, labels, ended_at, increase, per_s.
--- `metric` is a name or a meaning. Windows end at multiples of `step`, include both edges, and need two samples.
+-- `metric` is a name or a meaning. Windows end at multiples of `step`, exclude their start, and need two samples.
 create macro counter_rate(metric, step) as table
 with windowed as (
     select
@@ -28,10 +28,7 @@ with windowed as (
         sampled_at,
         value,
         epoch(step::interval) as window_s,
-        unnest(list_distinct([
-            time_bucket(step::interval, sampled_at, to_timestamp(0)),
-            time_bucket(step::interval, sampled_at - interval 1 microsecond, to_timestamp(0))
-        ])) + step::interval as ended_at
+        time_bucket(step::interval, sampled_at - interval 1 microsecond, to_timestamp(0)) + step::interval as ended_at
     from metric_samples
     where metric in (name, meaning) and not isnan(value)
 ),

@@ -16,6 +16,7 @@ SERIES = {
     ("steady_total", ""): "100 110 120 130 140 150 160 170 180",
     ("reset_total", ""): "100 130 160 5 25 45 2 10 30",
     ("young_total", ""): "_ _ 1 21 41 61 _ _ _",
+    ("late_total", ""): "_ _ 14 34 54 _ _ _ _",
     ("gappy_total", ""): "_ 50 _ _ 80 _ 95 _ 140",
     ("lone_total", ""): "_ _ 7 _ _ _ _ _ _",
     ("wait_bucket", "0.5"): "0 2 5 9 10 0 1 1 3",
@@ -26,12 +27,12 @@ SERIES = {
 # A metric or a quantile, with its value in the minutes that end at 60 s and 120 s.
 RATES = {
     "steady_total": (5 / 7, 5 / 7),
-    "reset_total": (85 / 56, 5 / 7),
+    "reset_total": (55 / 42, 5 / 7),
     "young_total": (0.7785714285714285, None),
     "gappy_total": (5 / 7, 45 / 28),
     "lone_total": (None, None),
 }
-QUANTILES = {0.1: (0.175, 0.3586666666666667), 0.5: (1.203125, 1.4965753424657535), 0.95: (8.444444444444445, 10.0)}
+QUANTILES = {0.1: (0.175, 0.3586666666666667), 0.5: (1.20625, 1.4965753424657535), 0.95: (8.456585365853657, 10.0)}
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +68,15 @@ def test_metric_quantile(connection, q):
     assert by_minute(connection, query) == pytest.approx(QUANTILES[q])
 
 
-def test_a_sample_on_a_windows_edge_belongs_to_both_windows(connection):
+def test_a_sample_on_an_edge_belongs_to_the_window_that_ends_there(connection):
     query = "select increase from counter_rate('reset_total', '56 seconds') order by ended_at limit 2"
-    assert connection.execute(query).fetchall() == [(85,), (50,)]
+    assert [increase for (increase,) in connection.execute(query).fetchall()] == pytest.approx([55 * 56 / 42, 40])
+
+
+def test_a_late_series_reaches_back_half_a_scrape_at_most(connection):
+    """It would reach zero 9.8 s before its first sample, and Prometheus 2 goes that far."""
+    query = "select epoch(ended_at), increase from counter_rate('late_total', '1 minute')"
+    assert by_minute(connection, query)[0] == pytest.approx(40 / 28 * (7 + 28 + 4))
 
 
 def test_exact_increases_survive_resets(connection):
@@ -106,11 +113,14 @@ def test_prometheus_gives_the_same_values(tmp_path):
         samples = [] if value is None else [{"labels": "{}", "value": round(value * 1e6)}]
         return {"expr": f"round(sum({expression}) * 1e6)", "eval_time": f"{at_s}s", "exp_samples": samples}
 
-    series = [{"series": f'{name}{{le="{le}"}}' if le else name, "values": v} for (name, le), v in SERIES.items()]
+    # Prometheus 2 would include the first sample, which is on the first window's start.
+    series = [
+        {"series": f'{name}{{le="{le}"}}' if le else name, "values": "_ " + values.partition(" ")[2]}
+        for (name, le), values in SERIES.items()
+    ]
     minutes = {f"rate({metric}[1m])": values for metric, values in RATES.items()}
     minutes |= {f"histogram_quantile({q}, rate(wait_bucket[1m]))": values for q, values in QUANTILES.items()}
     cases = [case(text, 60 * n, value) for text, values in minutes.items() for n, value in enumerate(values, 1)]
-    cases += [case("increase(reset_total[56s])", 56, 85), case("increase(reset_total[56s])", 112, 50)]
     for name, (buckets, q, expected) in BUCKETS.items():
         series += [{"series": f'{name}{{le="{le}"}}', "values": str(count)} for le, count in buckets.items()]
         cases.append(case(f"histogram_quantile({q}, {name})", 0, expected))
