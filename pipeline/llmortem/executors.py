@@ -2,9 +2,11 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from llmortem.errors import LlmortemError
 MAX_LOCAL_TASKS = 8
 CONNECT_TIMEOUT_S = 15
 WORKER_TIMEOUT_S = 120
+_LOOK_EVERY_S = 1
 
 
 def open_executor(scheduler: str | None, shared: Path | None = None) -> AbstractContextManager[Executor]:
@@ -46,14 +49,56 @@ def _cluster(scheduler: str, shared: Path | None) -> Iterator[Executor]:
         raise LlmortemError(f"Cannot reach the Dask scheduler at {scheduler}: {error}") from None
     with client:
         _require_workers(client, scheduler, shared)
+        executor = _WatchedExecutor(client)
         try:
-            yield client.get_executor(pure=False)
+            yield executor
         except distributed.KilledWorker:
             raise LlmortemError(
                 "Several Dask workers died on the same task; they may need more memory. The next run resumes."
             ) from None
         except CancelledError:
+            if executor.has_lost_workers:
+                raise LlmortemError(f"{_no_workers(scheduler)} The next run resumes.") from None
             raise LlmortemError(f"Lost the Dask scheduler at {scheduler}. The next run resumes.") from None
+        finally:
+            executor.shutdown()
+
+
+class _WatchedExecutor(Executor):
+    """Cancels tasks that have no worker left. Dask would keep them for ever, and the run would keep the lake's lock."""
+
+    def __init__(self, client: Any) -> None:
+        self._client, self._tasks = client, client.get_executor(pure=False)
+        self._waiting: set[Future[Any]] = set()
+        self._is_closed = threading.Event()
+        self.has_lost_workers = False
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = self._tasks.submit(fn, *args, **kwargs)
+        self._waiting.add(future)
+        future.add_done_callback(self._waiting.discard)
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._is_closed.set()
+
+    def _watch(self) -> None:
+        last_well = time.monotonic()
+        # A lost scheduler cancels the tasks by itself.
+        with suppress(OSError, CancelledError):
+            while not self._is_closed.wait(_LOOK_EVERY_S):
+                # An adaptive cluster has no workers while it has no tasks.
+                if not self._waiting or self._client.nthreads():
+                    last_well = time.monotonic()
+                elif time.monotonic() - last_well > WORKER_TIMEOUT_S:
+                    self.has_lost_workers = True
+                    for future in self._waiting.copy():
+                        future.cancel()
+
+
+def _no_workers(scheduler: str) -> str:
+    return f"The Dask scheduler at {scheduler} has had no workers for {WORKER_TIMEOUT_S} s."
 
 
 def _require_workers(client: Any, scheduler: str, shared: Path | None) -> None:
@@ -61,7 +106,7 @@ def _require_workers(client: Any, scheduler: str, shared: Path | None) -> None:
     try:
         client.wait_for_workers(1, timeout=WORKER_TIMEOUT_S)
     except TimeoutError:
-        raise LlmortemError(f"The Dask scheduler at {scheduler} has had no workers for {WORKER_TIMEOUT_S} s.") from None
+        raise LlmortemError(_no_workers(scheduler)) from None
     if shared:
         answers = client.run(os.path.isdir, str(shared), on_error="ignore")
         if blind := sorted(worker for worker, sees_it in answers.items() if not sees_it):

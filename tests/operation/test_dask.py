@@ -11,6 +11,7 @@ from llmortem.errors import LlmortemError
 from llmortem.lake.store import Lake
 from llmortem.settings import Settings
 from tests.lakes import analyse, assert_same_contents, command
+from tests.operation.servers import eventually
 from tests.operation.telemetry import MINUTE, across_midnight
 
 distributed = pytest.importorskip("distributed")
@@ -38,9 +39,14 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def address(folder):
+def running(folder):
     with cluster(2, folder) as running:
-        yield running.scheduler_address
+        yield running
+
+
+@pytest.fixture(scope="module")
+def address(running):
+    return running.scheduler_address
 
 
 def test_the_command_gives_the_tables_of_a_local_run(folder, address):
@@ -93,3 +99,17 @@ def test_an_empty_cluster_and_a_stopped_one_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(executors, "CONNECT_TIMEOUT_S", 0.5)
     with pytest.raises(LlmortemError, match="Cannot reach the Dask scheduler"), executors.open_executor(address):
         pass
+
+
+def test_a_run_whose_workers_all_vanish_ends_and_frees_the_lake(folder, running, monkeypatch):
+    """The last test here, since it empties the cluster."""
+    lake = Lake(folder / "deserted")
+    with (
+        pytest.raises(LlmortemError, match=r"no workers for 0.5 s. The next run resumes"),
+        open_batch(lake, Settings(), [str(folder / "in")], scheduler=running.scheduler_address) as batch,
+    ):
+        monkeypatch.setattr(executors, "WORKER_TIMEOUT_S", 0.5)
+        running.scale(0)
+        eventually(lambda: not running.scheduler.workers, "the workers to go")
+        batch.ingest()
+    assert not lake.is_being_written()

@@ -24,7 +24,7 @@ def find_settings() -> Settings:
 class BatchResource(dg.ConfigurableResource[Batch]):
     """The lake of llmortem.toml, locked for the length of a run."""
 
-    wait_s: float = Field(6 * 3600, description="How long to wait while another run is writing to the lake.")
+    wait_s: float = Field(default=6 * 3600, description="How long to wait while another run is writing to the lake.")
 
     @contextmanager
     def yield_for_execution(self, context: dg.InitResourceContext) -> Generator[Batch, None, None]:
