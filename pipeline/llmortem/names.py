@@ -4,17 +4,31 @@ import os
 import re
 from pathlib import Path
 
+from llmortem.errors import LlmortemError
+
 TURN_END = (
     r"<\|(?:eot_id|eom_id|im_end|end|endoftext|end_of_text|end_of_turn|END_OF_TURN_TOKEN|return|user)\|>"
     r"|<end_of_turn>|<｜end▁of▁sentence｜>"
 )
 
 
+def expanded(path: str | Path) -> Path:
+    """The path with its `~` or `~user` spelled out. A file whose name only starts with `~` is left alone."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        if Path(path).exists():
+            return Path(path)
+        raise LlmortemError(f"{path}: {Path(path).parts[0]} is nobody's home folder. Write the path in full.") from None
+
+
 def public_name(location: str) -> str:
-    """A path or URL as the lake records it."""
+    """A path or URL as the lake records it: absolute, and without credentials."""
     if "://" in location:
-        return re.sub(r"://[^/@]*@", "://", location).split("?")[0].rstrip("/")
-    return os.fsencode(os.path.abspath(Path(location).expanduser())).decode(errors="replace")  # noqa: PTH100
+        # In an object store's address, a `?` that starts no query is a wildcard.
+        query = r"\?.*" if location.startswith("http") else r"\?[^?/]*=.*"
+        return re.sub(query, "", re.sub(r"://[^/@]*@", "://", location)).rstrip("/")
+    return os.fsencode(os.path.abspath(expanded(location))).decode(errors="replace")  # noqa: PTH100
 
 
 def short_model(model: str) -> str:

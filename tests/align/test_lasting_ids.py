@@ -3,6 +3,9 @@
 from datetime import timedelta
 from zoneinfo import ZoneInfo
 
+from typer.testing import CliRunner
+
+from llmortem.cli.app import app
 from llmortem.lake.announcements import Ledger
 from llmortem.lake.store import Lake
 from llmortem.notes import load_notes
@@ -66,6 +69,9 @@ def test_an_id_follows_a_corrected_cause(tmp_path):
     ledger = announced(lake)
     sql = analyse(lake, log, settings=Settings(signatures=[{"pattern": "sideways", "cause": "gpu_hardware_fault"}]))
     assert sql(REPLACED) == [(first, sql(INCIDENTS)[0][0])]
+    told = CliRunner().invoke(app, ["explain", first[:6], "--lake", str(lake)], catch_exceptions=False).stdout
+    assert told.startswith(f"{first} was {cause} on model. It has been replaced by {sql(INCIDENTS)[0][0]}.")
+    assert "gpu_hardware_fault" in told
     assert [(s.news, s.said.cause, s.incident["cause"]) for s in ledger.standings()] == [
         ("changed", cause, "gpu_hardware_fault")
     ]

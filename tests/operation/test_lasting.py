@@ -6,6 +6,7 @@ from datetime import UTC, date, datetime
 
 import pytest
 
+from llmortem.cli.alerts import Alerts
 from llmortem.lake.store import Lake
 from llmortem.settings import Settings
 from llmortem.upkeep import mark_everything, prune
@@ -56,6 +57,9 @@ def assert_kept(lake, expected):
 
 def test_a_run_with_nothing_new_changes_nothing(original, lake, tmp_path):
     (tmp_path / "llmortem.toml").write_text(f'lake = "lake"\n[[sources]]\npath = "{original / "in"}"')
+    alerts = Alerts(Lake(lake), ["incident"])
+    alerts.record_printed()
+    alerts.record_failing()
     before = file_states(lake)
     result = command("run", "--fail-on", "incident", cwd=tmp_path)
     assert (result.returncode, result.stderr) == (0, "Nothing is new since the last run.\n")

@@ -105,29 +105,22 @@ def explain(
     """Tell one incident or one request: what happened, why, the evidence, and what to do."""
     import polars as pl
 
-    from llmortem.lake.tables import INCIDENTS, REQUESTS
+    from llmortem.lake.tables import REQUESTS
     from llmortem.notes import load_notes
     from llmortem.readers.request_ids import client_id
     from llmortem.render.markdown import as_markdown
     from llmortem.render.terminal import print_blocks
     from llmortem.views.incident import explain_incident
+    from llmortem.views.lookup import find_incident
     from llmortem.views.request import explain_request
     from llmortem.views.rows import rows_of
 
     store, settings = open_project(lake, config)
     store.require()
     zone, is_public = settings.report_timezone, format == TextFormat.markdown
-    found = (
-        rows_of(store, INCIDENTS, pl.col("incident_id").str.starts_with(id_) & pl.lit(len(id_) >= 3))
-        .collect()
-        .to_dicts()
-    )
-    if len(found) > 1:
-        raise LlmortemError(
-            f"{id_!r} could be {' or '.join(row['incident_id'] for row in found[:4])}. Give more of the id."
-        )
-    if found:
-        blocks = explain_incident(store, found[0], load_notes(store), zone, is_public=is_public)
+    incident, blocks = find_incident(store, id_)
+    if incident:
+        blocks += explain_incident(store, incident, load_notes(store), zone, is_public=is_public)
     else:
         # The id may have been copied from the engine's log, which adds to it.
         spellings = [id_, *(pl.select(client_id(pl.lit(id_), pl.lit(has_tail))).item() for has_tail in (False, True))]

@@ -1,11 +1,14 @@
 """`llmortem run` and `llmortem rebuild`."""
 
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from llmortem.cli.alerts import CONDITIONS, FOUND_EXIT, Alerts, conditions_met, say, unless_closed
+from llmortem.cli.interrupts import stopping_cleanly
 from llmortem.cli.options import ConfigOption, LakeOption, SchedulerOption, WaitOption, open_project
 from llmortem.errors import LlmortemError
 from llmortem.text import one_line
@@ -14,13 +17,14 @@ if TYPE_CHECKING:
     import polars as pl
 
     from llmortem.batch import Batch
+    from llmortem.views.document import Block
 
-FOUND_EXIT = 3
-_CONDITIONS = ("incident", "likely", "confirmed", "unread", "check", "quiet")
+
+_STOPPED = "stopped. The files that were read are kept: run the same command again to finish."
 
 
 def _progress(message: str) -> None:
-    print(f"{one_line(message)}…", file=sys.stderr, flush=True)
+    say(f"{one_line(message)}…")
 
 
 def run(
@@ -39,7 +43,8 @@ def run(
             metavar="WHAT",
             help=f"Exit with {FOUND_EXIT} on: any `incident`, one that is at least `likely` or `confirmed`, a "
             "cause's id, "
-            "`unread` input, a failed `check`, or a `quiet` source. May be repeated.",
+            "`unread` input, a failed `check`, or a `quiet` source. Without a PATH, an incident counts only when it "
+            "is new or has grown. May be repeated.",
         ),
     ] = None,
     scheduler: SchedulerOption = None,
@@ -58,11 +63,11 @@ def run(
     from llmortem.catalog import CAUSES
     from llmortem.notes import load_notes
 
-    if unknown := set(fail_on or []) - {*_CONDITIONS, *CAUSES}:
-        raise LlmortemError(f"--fail-on does not know {min(unknown)!r}. Use {', '.join(_CONDITIONS)} or a cause's id.")
+    if unknown := set(fail_on or []) - {*CONDITIONS, *CAUSES}:
+        raise LlmortemError(f"--fail-on does not know {min(unknown)!r}. Use {', '.join(CONDITIONS)} or a cause's id.")
     require_inputs(store, paths)
     load_notes(store)
-    with open_batch(store, settings, paths, wait_s=wait, scheduler=scheduler) as batch:
+    with stopping_cleanly(_STOPPED), open_batch(store, settings, paths, wait_s=wait, scheduler=scheduler) as batch:
         batch.progress = _progress
         if batch.has_work():
             batch.prepare_checks()
@@ -70,28 +75,48 @@ def run(
 
             materialize(batch)
         else:
-            print("Nothing is new since the last run.", file=sys.stderr)
-        found = _tell(batch)
-    if batch.ingested.problems:
-        raise LlmortemError(" ".join(batch.ingested.problems))
-    if failures := found & set(fail_on or []):
-        print(f"llmortem: failing on {', '.join(sorted(failures))}, as asked.", file=sys.stderr)
-        raise typer.Exit(FOUND_EXIT)
+            say("Nothing is new since the last run.")
+        # Named paths are judged whole, however often they are given.
+        alerts = None if paths else Alerts(store, fail_on or [])
+        failures = _tell(batch, alerts) & set(fail_on or [])
+    problems = " ".join(batch.ingested.problems)
+    if not failures:
+        if problems:
+            raise LlmortemError(problems)
+        return
+    if problems:
+        say(f"llmortem: {one_line(problems)}")
+    say(f"llmortem: failing on {', '.join(sorted(failures))}, as asked.")
+    if alerts:
+        # If this cannot be written, the next run fails on the same incidents again.
+        with suppress(OSError):
+            alerts.record_failing()
+    raise typer.Exit(FOUND_EXIT)
 
 
-def _covered(batch: "Batch", sources: "pl.DataFrame") -> "pl.DataFrame":
-    """Named paths are judged whole. A scheduled batch tells only of the time that it added."""
+def _news(batch: "Batch", sources: "pl.DataFrame", alerts: Alerts) -> "list[Block]":
+    """A scheduled batch tells of the time that it added, and of all incidents that are due, whoever found them."""
     import polars as pl
 
-    if batch.paths:
-        return sources
-    span = batch.new_span()
-    if span is None:
-        return sources.clear()
-    return sources.filter(pl.col("last_at") >= span[0]).with_columns(pl.col("first_at", "last_at").clip(*span))
+    from llmortem.lake.tables import INCIDENTS, SOURCES
+    from llmortem.notes import load_notes
+    from llmortem.views.document import Block
+    from llmortem.views.verdict import covered_incidents, verdict
+
+    lake, span = batch.lake, batch.new_span()
+    due = lake.read(INCIDENTS).filter(pl.col("incident_id").is_in(alerts.incident_ids)).sort("started_at", "cause")
+    edges = [*(span or ()), *due["started_at"], *due["ended_at"]]
+    if not edges:
+        return []
+    sources = lake.read(SOURCES) if due.height else sources
+    covered = sources.filter(pl.col("last_at") >= min(edges), pl.col("first_at") <= max(edges))
+    covered = covered.with_columns(pl.col("first_at", "last_at").clip(min(edges), max(edges)))
+    if due.is_empty() and covered_incidents(lake, covered).height:
+        return [Block("No incident is new, or has grown. `llmortem incidents` lists the earlier ones.", [])]
+    return verdict(lake, due, covered, load_notes(lake), batch.settings.report_timezone)
 
 
-def _tell(batch: "Batch") -> set[str]:
+def _tell(batch: "Batch", alerts: Alerts | None) -> set[str]:
     """Print the verdict, and return the conditions of --fail-on that hold."""
     import polars as pl
 
@@ -107,31 +132,27 @@ def _tell(batch: "Batch") -> set[str]:
     if batch.paths and not any(entry.status == "read" for entry in entries):
         more = f" ({len(entries) - 1} more in the `files` table)" if len(entries) > 1 else ""
         raise LlmortemError(f"Nothing could be read. {entries[0].path}: {entries[0].reason}{more}")
-    covered, paths = _covered(batch, sources), [entry.path for entry in entries]
-    incidents = covered_incidents(lake, covered)
+    paths = [entry.path for entry in entries]
+    if alerts:
+        blocks, met = _news(batch, sources, alerts), alerts.conditions
+    else:
+        incidents = covered_incidents(lake, sources)
+        blocks = verdict(lake, incidents, sources, load_notes(lake), settings.report_timezone)
+        met = {condition for incident in incidents.iter_rows(named=True) for condition in conditions_met(incident)}
     quiet = [] if batch.paths else quiet_sources(lake, settings, datetime.now(UTC))
-    blocks = (
-        verdict(lake, incidents, covered, load_notes(lake), settings.report_timezone)
-        if batch.paths or covered.height
-        else []
-    )
     blocks += coverage(lake, paths, sources) if blocks or batch.ingested.changed else []
     blocks += [Block("Quiet sources", [Item(line) for line in quiet], "warning")] if quiet else []
-    print_blocks([*blocks, closing(lake, batch.report_path)] if blocks else [])
-    is_of_batch = pl.col("path").is_in(paths)
-    confidences = set(incidents["confidence"])
+    with unless_closed(sys.stdout):
+        print_blocks([*blocks, closing(lake, batch.report_path)] if blocks else [])
+        if alerts:
+            alerts.record_printed()
+    is_of_batch, is_unread = pl.col("path").is_in(paths), (pl.col("status") == "refused") | (pl.col("rejected") > 0)
     holds = {
-        "incident": bool(confidences),
-        "likely": bool(confidences & {"likely", "confirmed"}),
-        "confirmed": "confirmed" in confidences,
-        "unread": lake.read(FILES)
-        .filter(is_of_batch, (pl.col("status") == "refused") | (pl.col("rejected") > 0))
-        .height
-        > 0,
+        "unread": lake.read(FILES).filter(is_of_batch, is_unread).height > 0,
         "check": lake.read(CHECKS).filter(is_of_batch, ~pl.col("passed")).height > 0,
         "quiet": bool(quiet),
     }
-    return {name for name, is_so in holds.items() if is_so} | set(incidents["cause"])
+    return met | {name for name, is_so in holds.items() if is_so}
 
 
 def rebuild(
@@ -146,7 +167,7 @@ def rebuild(
 
     store, settings = open_project(lake, config)
     store.require()
-    with open_batch(store, settings, [], wait_s=wait, scheduler=scheduler) as batch:
+    with stopping_cleanly(_STOPPED), open_batch(store, settings, [], wait_s=wait, scheduler=scheduler) as batch:
         batch.progress = _progress
         batch.validator.start()
         before = set(store.read(INCIDENTS)["incident_id"])

@@ -10,6 +10,7 @@ import typer
 
 from llmortem.cli.options import ConfigOption, LakeOption, WaitOption, open_project
 from llmortem.errors import LlmortemError
+from llmortem.names import expanded
 from llmortem.settings import CONFIG_NAME, MIB
 from llmortem.settings_template import settings_template
 from llmortem.words import count
@@ -47,7 +48,7 @@ def init(
     """Write a commented llmortem.toml and a Dagster home. Files that exist are kept."""
     folder = folder.absolute()
     text = settings_template(
-        [path if "://" in path else str(Path(path).expanduser().absolute()) for path in source or []],
+        [path if "://" in path else str(expanded(path).absolute()) for path in source or []],
         str(lake.absolute()) if lake else None,
     )
     files = {CONFIG_NAME: text, "workspace.yaml": _WORKSPACE_YAML, "dagster_home/dagster.yaml": DAGSTER_YAML}

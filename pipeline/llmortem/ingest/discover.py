@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import shutil
 import stat
 import time
@@ -13,7 +14,7 @@ from typing import IO, Any
 
 from llmortem.errors import LlmortemError
 from llmortem.lake.store import Lake
-from llmortem.names import public_name
+from llmortem.names import expanded, public_name
 from llmortem.settings import CONFIG_NAME
 
 STANDARD_INPUT = "-"
@@ -53,13 +54,15 @@ def discover(location: str, lake: Lake) -> list[Found]:
     """Every file at or under a path, glob or URL, in a fixed order."""
     if "://" in location:
         return _remote(location)
-    path = Path(os.path.abspath(Path(location).expanduser()))  # noqa: PTH100
+    path = Path(os.path.abspath(expanded(location)))  # noqa: PTH100
     if path.exists():
         return list(_walk(path, path if path.is_dir() else path.parent, lake, set(), is_named=True))
     if not glob.has_magic(location):
         raise LlmortemError(f"{location} does not exist. Give a file or folder of logs, scrapes or traces.")
     root = next(parent for parent in path.parents if not glob.has_magic(str(parent)))
     matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
+    if not matches:
+        raise LlmortemError(f"Nothing matches {location}. Check the pattern.")
     return [found for match in matches for found in _walk(Path(match), root, lake, set())]
 
 
@@ -114,14 +117,21 @@ def _filesystem(url: str) -> tuple[Any, str]:
 
 def _remote(url: str) -> list[Found]:
     filesystem, path = _filesystem(url)
+    # Before the first slash, brackets hold an IPv6 address. In a web address, `?` starts the query.
+    wildcard = re.compile(r"[*\[]" if url.startswith("http") else r"[*\[?]")
+    address = url.partition("?")[0] if url.startswith("http") else url
+    first_wildcard = wildcard.search(address, address.find("/", address.index("://") + 3))
     try:
-        listing = filesystem.glob(path, detail=True) if "*" in path else filesystem.find(path, detail=True)
+        listing = filesystem.glob(path, detail=True) if first_wildcard else {}
+        # A name may really hold a bracket.
+        listing = listing or ({} if "*" in path else filesystem.find(path, detail=True))
     # Each storage library raises errors of its own.
     except Exception as error:
         raise LlmortemError(
             f"Cannot list {public_name(url)}: {error}. Check the address and the credentials."
         ) from None
-    root, found = public_name(url).split("*")[0].rstrip("/"), []
+    tail = url[first_wildcard.start() :] if first_wildcard else ""
+    root, found = public_name(url.removesuffix(tail)), []
     for name, info in sorted(listing.items()):
         if info["type"] == "file":
             changed = next(
@@ -129,8 +139,12 @@ def _remote(url: str) -> list[Found]:
             )
             changed = datetime.fromisoformat(changed) if isinstance(changed, str) else changed
             modified = changed.timestamp() if isinstance(changed, datetime) else float(changed or time.time())
-            location = url if name == path else url[: url.rindex(path.split("*")[0].rstrip("/"))] + name
+            location = (
+                url if name == path else url[: url.rindex(path.removesuffix(tail.rstrip("/")).rstrip("/"))] + name
+            )
             # An object that is uploaded again unchanged gets a new date, and keeps its ETag.
             signature = f"{info['size']}:{info.get('ETag') or changed}"
             found.append(Found(public_name(location), root, location, info["size"], modified, signature))
+    if not found:
+        raise LlmortemError(f"There are no files at {public_name(url)}. Check the bucket, the prefix and the pattern.")
     return found

@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -72,7 +73,10 @@ def _count_lines(data: bytes) -> int:
 class SourceReader:
     """Feeds a stream to its reader in chunks of whole lines, and keeps the source's bookmarks."""
 
-    def __init__(self, source: Source, stager: Stager, settings: Settings, chunk_bytes: int = CHUNK_BYTES) -> None:
+    def __init__(
+        self, source: Source, stager: Stager, settings: Settings, chunk_bytes: int, before_chunk: Callable[[], None]
+    ) -> None:
+        self._before_chunk = before_chunk
         self.source = replace(source, provisional_records=0, provisional_rejected=0, notes=list(source.notes))
         self._stager, self._settings, self._chunk_bytes = stager, settings, chunk_bytes
         self._format = FORMATS[source.reader]
@@ -124,6 +128,7 @@ class SourceReader:
         return min(max(self._chunk_bytes, len(pending)), max(room, 0) + 1)
 
     def _more(self, stream: Stream, size: int) -> bytes:
+        self._before_chunk()
         data = stream.read(size)
         self.source.length += len(data)
         self.source.crc = zlib.crc32(data, self.source.crc)

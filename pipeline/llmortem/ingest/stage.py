@@ -3,7 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future, wait
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from llmortem.words import count
 TASK_BYTES = 16 * MIB
 TASK_FILES = 500
 _RETRY = "retry"
+_STOP_WAIT_S = 10
 
 
 @dataclass
@@ -92,8 +93,18 @@ def ingest(
         progress(
             f"Reading {count(len(changed), 'file')}, {max(sum(file.size for file in changed) / MIB, 0.1):,.1f} MiB"
         )
-        tasks = [Task(lake, settings, files, candidates, chunk_bytes) for files in _grouped(changed)]
-        results = [future.result() for future in [executor.submit(task) for task in tasks]]
+        stop_file = lake.scratch(".stop")
+        tasks = [Task(lake, settings, files, candidates, stop_file, chunk_bytes) for files in _grouped(changed)]
+        futures = [executor.submit(task) for task in tasks]
+        try:
+            results = [future.result() for future in futures]
+        except Exception:
+            raise
+        except BaseException:
+            # Ctrl-C or SIGTERM, under whichever name Dagster gives it.
+            stop_file.touch()
+            intake.keep_finished(changed, candidates, futures)
+            raise
         # Two files may both continue one source. The one that loses is read again, as a source of its own.
         changed, candidates = intake.accept(changed, results), []
     cursors = dict(manifest.cursors)
@@ -176,6 +187,22 @@ class _Intake:
             segments = result.segments.filter(pl.col("source").is_in(list(accepted)))
             self._new.append(segments.with_columns(pl.col("source").replace(accepted)))
         return retries
+
+    def keep_finished(self, files: list[Found], candidates: list[Source], futures: list[Future[TaskResult]]) -> None:
+        """Commit the files that were read whole before the tasks were stopped."""
+        done, _ = wait([future for future in futures if not future.cancel()], _STOP_WAIT_S)
+        results = [future.result() for future in futures if future in done and not future.exception()]
+        outcomes = {path: read for result in results for path, read in result.outcomes.items()}
+        # A rotated log's old content may be in a file that was not reached. Its new content must wait for that one,
+        # or the next run would not look for the old source under another name.
+        waiting = {
+            path
+            for source in candidates
+            if (path := source.current_path.split("!/")[0]) in outcomes
+            and not any(outcome.source and outcome.source.id == source.id for outcome in outcomes[path])
+        }
+        self.accept([file for file in files if file.path in outcomes and file.path not in waiting], results)
+        self.commit()
 
     def _accept_source(self, outcome: Outcome, contents: dict[object, Source], accepted: dict[str, str]) -> None:
         source, sources = outcome.source, self._manifest.sources

@@ -3,7 +3,9 @@
 import errno
 import traceback
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import polars as pl
 
@@ -20,6 +22,10 @@ from llmortem.readers.formats import SNIFF_BYTES, recognise
 from llmortem.settings import Settings
 
 READER_FAULT = "llmortem failed on this file"
+
+
+class _Stopped(BaseException):
+    """Not an `Exception`, which would count as a fault of the file."""
 
 
 @dataclass
@@ -45,12 +51,24 @@ class Task:
     files: list[Found]
     candidates: list[Source]
     """Sources whose own file has changed or gone, and which any of these files may continue."""
+    stop_file: Path
+    """Once this exists, the task returns the files that it has finished. A file reaches Dask's workers too."""
     chunk_bytes: int = CHUNK_BYTES
 
     def __call__(self) -> TaskResult:
         stager = Stager(self.lake)
-        outcomes = {found.path: self._read_file(found, Budget(self.settings.limits), stager) for found in self.files}
+        outcomes = {}
+        with suppress(_Stopped):
+            for found in self.files:
+                outcomes[found.path] = self._read_file(found, Budget(self.settings.limits), stager)
         return TaskResult(outcomes, stager.files, stager.close())
+
+    def _reader(self, source: Source, stager: Stager) -> SourceReader:
+        def stop_if_asked() -> None:
+            if self.stop_file.exists():
+                raise _Stopped
+
+        return SourceReader(source, stager, self.settings, self.chunk_bytes, stop_if_asked)
 
     def _read_file(self, found: Found, budget: Budget, stager: Stager) -> list[Outcome]:
         outcomes: list[Outcome] = []
@@ -101,13 +119,13 @@ class Task:
             with unpacked(found, budget) as (again, _):
                 again = as_utf8(again)
                 if (ends := skip_known(again, known, is_same_file=is_same_file)) is not None:
-                    reader = SourceReader(replace(known, id=read_id), stager, self.settings, self.chunk_bytes)
+                    reader = self._reader(replace(known, id=read_id), stager)
                     return self._outcome(found, replace(reader.read(again, *ends), id=known.id), head, read_id)
         if stream.peek(SNIFF_BYTES) == b"" and stream.damage:
             raise RefusedError(f"the compressed data is damaged ({stream.damage[0]}). Copy the file again.")
         reader_name = recognise(stream.peek(SNIFF_BYTES))
         source = Source(read_id, found.path, found.root, found.path, reader_name, "", found.modified)
-        source = SourceReader(source, stager, self.settings, self.chunk_bytes).read(stream)
+        source = self._reader(source, stager).read(stream)
         has_records = source.records + source.provisional_records > 0
         if not has_records and not source.format and not source.rejected + source.provisional_rejected:
             raise SkippedError("no log records, metrics or requests in it; docs/inputs.md lists what is read")

@@ -30,6 +30,7 @@ from llmortem.lake.manifest import FORMAT_VERSION, Manifest
 from llmortem.lake.schema import Table
 from llmortem.lake.tables import TABLES
 from llmortem.lake.upgrade import table_widths, upgrade
+from llmortem.names import expanded
 
 if TYPE_CHECKING:
     import polars as pl
@@ -59,7 +60,13 @@ class Lake:
     root: Path
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "root", self.root.expanduser().resolve())
+        # `Path` has made one slash of a URL's two.
+        if scheme := re.match(r"([a-z][a-z0-9+]+):(?:/|$)", str(self.root)):
+            raise LlmortemError(
+                f"The lake cannot be at a URL ({scheme[1]}://…), since it needs locks and renames. "
+                "Give a local or mounted folder. Only sources may be URLs."
+            )
+        object.__setattr__(self, "root", expanded(self.root).resolve())
 
     @property
     def manifest_path(self) -> Path:

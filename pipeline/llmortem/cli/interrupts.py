@@ -1,0 +1,40 @@
+"""Ctrl-C and SIGTERM: one line, and the exit code that a shell would give."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import typer
+
+from llmortem.cli.alerts import say
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextmanager
+def stopping_cleanly(message: str) -> Iterator[None]:
+    """Let either signal unwind the work, whatever error Dagster, DuckDB or a child process then makes of it."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    # Dagster swaps in handlers of its own, which forget the signal. Python writes its number here under any handler.
+    received, sent = os.pipe()
+    for end in (received, sent):
+        os.set_blocking(end, False)
+    earlier_descriptor = signal.set_wakeup_fd(sent)
+    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler)
+        signal.set_wakeup_fd(earlier_descriptor)
+        numbers = []
+        with suppress(BlockingIOError):
+            numbers = [number for number in os.read(received, 4096) if number in _SIGNALS]
+        os.close(received)
+        os.close(sent)
+        if numbers:
+            say(f"llmortem: {message}")
+            raise typer.Exit(128 + numbers[0]) from None
