@@ -22,8 +22,6 @@ from llmortem.lake.store import Lake
 from llmortem.lake.tables import CHECKS, REQUESTS, SOURCES
 from llmortem.quality.stage import run_checks
 from llmortem.quality.validator import Validator
-from llmortem.render.charts import warm_up
-from llmortem.render.report_files import write_run_report
 from llmortem.resolve.stage import resolve
 from llmortem.settings import Settings
 from llmortem.upkeep import finish_pruning
@@ -124,6 +122,7 @@ class Batch:
         return days
 
     def resolve(self) -> dict[str, int]:
+        self.progress("Grouping findings into incidents")
         return resolve(self.lake, self.settings, self.executor)
 
     def check(self) -> pl.DataFrame:
@@ -131,6 +130,8 @@ class Batch:
         if self.lake.manifest().unchecked:
             self.progress("Checking quality")
             if self.ingested.new_segments:
+                from llmortem.render.charts import warm_up
+
                 # After a small batch the validator is still loading, and the report can use that time.
                 warm_up()
             self.checked = pl.concat([self.checked, run_checks(self.lake, self.validator)])
@@ -159,6 +160,8 @@ class Batch:
         """The report on what this batch read. It lists failed checks, so those come first."""
         self.check()
         if span := self.new_span():
+            from llmortem.render.report_files import write_run_report
+
             self.progress("Writing the report")
             self.report_path = write_run_report(self.lake, self.settings, *span)
         return self.report_path

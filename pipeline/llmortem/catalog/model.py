@@ -143,6 +143,8 @@ class Cause(Entry, frozen=True, kw_only=True):
     rule: str = ""
     """How it is recognised, in words."""
     chain: tuple[str, ...] = ()
+    steps_without_failures: int | None = None
+    """How many steps of the chain to tell where no request is known to have failed. Unset, all."""
     experiment_text: Text = field(default="", name="experiment")
     fix_text: Text = field(name="fix")
     """The fix where no advice fits."""

@@ -7,24 +7,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llmortem.cli.alerts import CONDITIONS, FOUND_EXIT, Alerts, conditions_met, say, unless_closed
+from llmortem.cli.alerts import CONDITIONS, FOUND_EXIT, Alerts, say, unless_closed
 from llmortem.cli.interrupts import stopping_cleanly
 from llmortem.cli.options import ConfigOption, LakeOption, SchedulerOption, WaitOption, open_project
 from llmortem.errors import LlmortemError
 from llmortem.text import one_line
 
 if TYPE_CHECKING:
-    import polars as pl
-
     from llmortem.batch import Batch
-    from llmortem.views.document import Block
+    from llmortem.cli.batch_outcome import Outcome
 
 
 _STOPPED = "stopped. The files that were read are kept: run the same command again to finish."
-
-
-def _progress(message: str) -> None:
-    say(f"{one_line(message)}…")
 
 
 def run(
@@ -68,17 +62,8 @@ def run(
     require_inputs(store, paths)
     load_notes(store)
     with stopping_cleanly(_STOPPED), open_batch(store, settings, paths, wait_s=wait, scheduler=scheduler) as batch:
-        batch.progress = _progress
-        if batch.has_work():
-            batch.prepare_checks()
-            from llmortem.orchestration.jobs import materialize
-
-            materialize(batch)
-        else:
-            say("Nothing is new since the last run.")
-        # Named paths are judged whole, however often they are given.
-        alerts = None if paths else Alerts(store, fail_on or [])
-        failures = _tell(batch, alerts) & set(fail_on or [])
+        outcome = _analyse(batch, fail_on or [])
+        failures = _finish(batch, outcome) & set(fail_on or [])
     problems = " ".join(batch.ingested.problems)
     if not failures:
         if problems:
@@ -87,72 +72,58 @@ def run(
     if problems:
         say(f"llmortem: {one_line(problems)}")
     say(f"llmortem: failing on {', '.join(sorted(failures))}, as asked.")
-    if alerts:
+    if outcome.alerts:
         # If this cannot be written, the next run fails on the same incidents again.
         with suppress(OSError):
-            alerts.record_failing()
+            outcome.alerts.record_failing()
     raise typer.Exit(FOUND_EXIT)
 
 
-def _news(batch: "Batch", sources: "pl.DataFrame", alerts: Alerts) -> "list[Block]":
-    """A scheduled batch tells of the time that it added, and of all incidents that are due, whoever found them."""
-    import polars as pl
+def _analyse(batch: "Batch", fail_on: list[str]) -> "Outcome":
+    """Do the batch's work. The verdict is printed as soon as it is known, before the checks and the report."""
+    from llmortem.cli.batch_outcome import Outcome
+    from llmortem.cli.progress import shown_progress
+    from llmortem.render.terminal import print_blocks
 
-    from llmortem.lake.tables import INCIDENTS, SOURCES
-    from llmortem.notes import load_notes
-    from llmortem.views.document import Block
-    from llmortem.views.verdict import covered_incidents, verdict
+    outcomes = []
+    with shown_progress(batch) as hide_bar:
 
-    lake, span = batch.lake, batch.new_span()
-    due = lake.read(INCIDENTS).filter(pl.col("incident_id").is_in(alerts.incident_ids)).sort("started_at", "cause")
-    edges = [*(span or ()), *due["started_at"], *due["ended_at"]]
-    if not edges:
-        return []
-    sources = lake.read(SOURCES) if due.height else sources
-    covered = sources.filter(pl.col("last_at") >= min(edges), pl.col("first_at") <= max(edges))
-    covered = covered.with_columns(pl.col("first_at", "last_at").clip(min(edges), max(edges)))
-    if due.is_empty() and covered_incidents(lake, covered).height:
-        return [Block("No incident is new, or has grown. `llmortem incidents` lists the earlier ones.", [])]
-    return verdict(lake, due, covered, load_notes(lake), batch.settings.report_timezone)
+        def print_verdict() -> None:
+            hide_bar()
+            # Named paths are judged whole, however often they are given.
+            outcome = Outcome(batch, None if batch.paths else Alerts(batch.lake, fail_on))
+            outcomes.append(outcome)
+            with unless_closed(sys.stdout):
+                print_blocks(outcome.verdict)
+                if outcome.alerts:
+                    outcome.alerts.record_printed()
+
+        if batch.has_work():
+            batch.prepare_checks()
+            from llmortem.orchestration.jobs import materialize
+
+            materialize(batch, on_verdict=print_verdict)
+        else:
+            say("Nothing is new since the last run.")
+            print_verdict()
+    return outcomes[0]
 
 
-def _tell(batch: "Batch", alerts: Alerts | None) -> set[str]:
-    """Print the verdict, and return the conditions of --fail-on that hold."""
-    import polars as pl
-
-    from llmortem.lake.tables import CHECKS, FILES
-    from llmortem.notes import load_notes
+def _finish(batch: "Batch", outcome: "Outcome") -> set[str]:
+    """Print what was read and written, and return the conditions of --fail-on that hold."""
     from llmortem.quality.freshness import quiet_sources
     from llmortem.render.terminal import print_blocks
-    from llmortem.views.coverage import closing, coverage
+    from llmortem.views.coverage import closing
     from llmortem.views.document import Block, Item
-    from llmortem.views.verdict import covered_incidents, verdict
 
-    lake, settings, entries, sources = batch.lake, batch.settings, batch.entries(), batch.sources()
-    if batch.paths and not any(entry.status == "read" for entry in entries):
-        more = f" ({len(entries) - 1} more in the `files` table)" if len(entries) > 1 else ""
-        raise LlmortemError(f"Nothing could be read. {entries[0].path}: {entries[0].reason}{more}")
-    paths = [entry.path for entry in entries]
-    if alerts:
-        blocks, met = _news(batch, sources, alerts), alerts.conditions
-    else:
-        incidents = covered_incidents(lake, sources)
-        blocks = verdict(lake, incidents, sources, load_notes(lake), settings.report_timezone)
-        met = {condition for incident in incidents.iter_rows(named=True) for condition in conditions_met(incident)}
-    quiet = [] if batch.paths else quiet_sources(lake, settings, datetime.now(UTC))
-    blocks += coverage(lake, paths, sources) if blocks or batch.ingested.changed else []
+    quiet = [] if batch.paths else quiet_sources(batch.lake, batch.settings, datetime.now(UTC))
+    blocks = outcome.coverage()
     blocks += [Block("Quiet sources", [Item(line) for line in quiet], "warning")] if quiet else []
-    with unless_closed(sys.stdout):
-        print_blocks([*blocks, closing(lake, batch.report_path)] if blocks else [])
-        if alerts:
-            alerts.record_printed()
-    is_of_batch, is_unread = pl.col("path").is_in(paths), (pl.col("status") == "refused") | (pl.col("rejected") > 0)
-    holds = {
-        "unread": lake.read(FILES).filter(is_of_batch, is_unread).height > 0,
-        "check": lake.read(CHECKS).filter(is_of_batch, ~pl.col("passed")).height > 0,
-        "quiet": bool(quiet),
-    }
-    return met | {name for name, is_so in holds.items() if is_so}
+    if outcome.verdict or blocks:
+        with unless_closed(sys.stdout):
+            print(end="\n" if outcome.verdict else "")
+            print_blocks([*blocks, closing(batch.lake, batch.report_path)])
+    return outcome.conditions() | ({"quiet"} if quiet else set())
 
 
 def rebuild(
@@ -160,6 +131,7 @@ def rebuild(
 ) -> None:
     """Diagnose everything again from the lake alone, as after an upgrade. No raw file is read."""
     from llmortem.batch import open_batch
+    from llmortem.cli.progress import shown_progress
     from llmortem.lake.tables import INCIDENTS
     from llmortem.orchestration.jobs import materialize
     from llmortem.upkeep import mark_everything
@@ -167,8 +139,11 @@ def rebuild(
 
     store, settings = open_project(lake, config)
     store.require()
-    with stopping_cleanly(_STOPPED), open_batch(store, settings, [], wait_s=wait, scheduler=scheduler) as batch:
-        batch.progress = _progress
+    with (
+        stopping_cleanly(_STOPPED),
+        open_batch(store, settings, [], wait_s=wait, scheduler=scheduler) as batch,
+        shown_progress(batch),
+    ):
         batch.validator.start()
         before = set(store.read(INCIDENTS)["incident_id"])
         mark_everything(store)

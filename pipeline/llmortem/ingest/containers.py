@@ -20,6 +20,7 @@ from llmortem.errors import RefusedError, SkippedError
 from llmortem.ingest.discover import Found
 from llmortem.ingest.encodings import UNICODE, encoding_of
 from llmortem.lake.store import Lake
+from llmortem.reading_positions import watched
 from llmortem.settings import MIB, Limits
 
 DAMAGE = (
@@ -137,7 +138,7 @@ class Budget:
 @contextmanager
 def unpacked(found: Found, budget: Budget) -> Iterator[tuple[Stream, Budget]]:
     """The file's bytes without their compression."""
-    with found.open() as file:
+    with found.open() as file, watched(found.path, file):
         stream = Stream(file.read, [], file)
         while layer := next((c for magic, c in _COMPRESSIONS.items() if stream.peek(8).startswith(magic)), None):
             budget = budget.deeper()

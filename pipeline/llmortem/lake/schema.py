@@ -45,7 +45,7 @@ class Table:
     def dtypes(self) -> "pl.Schema":
         import polars as pl
 
-        return pl.DataFrame(self.schema.empty_table()).schema
+        return pl.Schema(self.schema)
 
     def frame(self, rows: list[dict[str, Any]] | None = None) -> "pl.DataFrame":
         """Rows as a frame of this table's columns. Absent keys are null."""

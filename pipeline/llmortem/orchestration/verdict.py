@@ -21,7 +21,8 @@ def latest_verdict(batch: Batch) -> str:
     if covered.is_empty():
         return "Nothing has been read yet."
     incidents = covered_incidents(lake, covered)
-    return as_markdown(verdict(lake, incidents, covered, load_notes(lake), batch.settings.report_timezone))
+    paths, zone = [entry.path for entry in batch.entries()], batch.settings.report_timezone
+    return as_markdown(verdict(lake, incidents, covered, load_notes(lake), zone, paths=paths))
 
 
 def new_incident_lines(batch: Batch, known_ids: set[str]) -> list[str]:

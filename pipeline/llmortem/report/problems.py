@@ -8,6 +8,7 @@ from llmortem.catalog import CAUSES
 from llmortem.report.model import CauseTotal, Detail, Episode, Evidence, Problem, Reading
 from llmortem.report.period import Span
 from llmortem.report.scope import Scope
+from llmortem.views.causes import chain_so_far
 from llmortem.views.groups import known_sum
 
 _MOST_DETAILED = 8
@@ -48,7 +49,7 @@ def _detail(scope: Scope, episode: Episode) -> Detail:
         excerpts = scope.rows("excerpt", incident_id=episode.incident_id, **edges)
     return Detail(
         mechanism=cause.mechanism,
-        chain=list(cause.chain),
+        chain=list(chain_so_far(cause, episode.failed_requests)),
         evidence=[Evidence(**row) for row in scope.rows("evidence", incident_id=episode.incident_id)],
         excerpt=_shortened(excerpts[0]["excerpt"]) if excerpts else None,
         will_not_help=cause.will_not_help,

@@ -4,6 +4,11 @@ from llmortem.catalog import Cause
 from llmortem.views.document import Block, Item
 
 
+def chain_so_far(cause: Cause, failed_requests: int | None) -> tuple[str, ...]:
+    """The chain of events, only as far as an incident is known to have gone."""
+    return cause.chain if failed_requests else cause.chain[: cause.steps_without_failures]
+
+
 def describe(cause: Cause) -> Block:
     parts = [
         ("Mechanism", cause.mechanism),

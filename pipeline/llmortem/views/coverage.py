@@ -27,8 +27,15 @@ _BLIND_SPOTS = {
 }
 
 
-def coverage(lake: Lake, paths: list[str], sources: pl.DataFrame) -> list[Block]:
-    """What became of these files."""
+def unread_files(lake: Lake, paths: list[str]) -> int:
+    """How many of these files gave nothing, or lost most of their records. Hidden files were not asked for."""
+    is_hidden = pl.col("path").str.contains(r"/\.[^/]*$") & (pl.col("status") == "skipped")
+    is_unread = (pl.col("status") != "read") | (pl.col("rejected") > pl.col("records"))
+    return lake.read(t.FILES).filter(pl.col("path").is_in(paths), is_unread, ~is_hidden).height
+
+
+def file_outcomes(lake: Lake, paths: list[str], sources: pl.DataFrame, *, names_tables: bool) -> list[Block]:
+    """What became of these files. With `names_tables`, a list that is cut short says where the rest is."""
     files = lake.read(t.FILES).filter(pl.col("path").is_in(paths))
     is_read = pl.col("status") == "read"
     read = (
@@ -56,15 +63,15 @@ def coverage(lake: Lake, paths: list[str], sources: pl.DataFrame) -> list[Block]
                 for row in read.iter_rows(named=True)
             ],
         ),
-        Block("Not read", _shortened(unread, "the `files` and `rejects` tables"), "warning"),
+        Block("Not read", _shortened(unread, " in the `files` and `rejects` tables" * names_tables), "warning"),
         Block(
             "Warnings",
             _shortened(
-                list(_warnings(lake, files.filter(is_read), sources)), "the `files`, `sources` and `checks` tables"
+                list(_warnings(lake, files.filter(is_read), sources)),
+                " in the `files`, `sources` and `checks` tables" * names_tables,
             ),
             "warning",
         ),
-        Block("Not covered", list(_blind_spots(lake, sources))),
     ]
     return [block for block in blocks if block.items]
 
@@ -73,7 +80,7 @@ def _shortened(items: list[Item], where: str) -> list[Item]:
     return (
         items
         if len(items) <= _MOST_LISTED
-        else [*items[:_MOST_LISTED], Item(f"{len(items) - _MOST_LISTED} more are in {where}.", "")]
+        else [*items[:_MOST_LISTED], Item(f"There are {len(items) - _MOST_LISTED} more{where}.", "")]
     )
 
 
@@ -114,7 +121,12 @@ def _warnings(lake: Lake, files: pl.DataFrame, sources: pl.DataFrame) -> Iterato
         yield Item(row["text"], source=cited(row) + (f" and {row['len'] - 1} more" if row["len"] > 1 else ""))
 
 
-def _blind_spots(lake: Lake, sources: pl.DataFrame) -> Iterator[Item]:
+def blind_spots(lake: Lake, sources: pl.DataFrame) -> list[Block]:
+    items = list(_missing_kinds(lake, sources))
+    return [Block("Not covered", items)] if items else []
+
+
+def _missing_kinds(lake: Lake, sources: pl.DataFrame) -> Iterator[Item]:
     """Sources that the lake got in earlier runs count too, and so do answers that a server logged."""
     if sources.is_empty():
         return

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import polars as pl
 
@@ -11,15 +12,18 @@ from llmortem.lake import tables as t
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
 from llmortem.notes import IncidentNote, Notes
+from llmortem.views.causes import chain_so_far
 from llmortem.views.document import Block, Item, cited, stretch, with_text
+from llmortem.views.groups import IncidentGroup
 from llmortem.views.rows import Row, rows_of, run_at
+from llmortem.words import some
 
 _ROLES = {
-    "for": "Evidence for",
-    "consequence": "What followed",
-    "against": "Evidence against",
-    "ruled_out": "Look-alikes ruled out",
-    "missing": "What would tell more",
+    "for": ("Evidence for", "Why", True),
+    "consequence": ("What followed", "Effect", True),
+    "against": ("Evidence against", "Against", True),
+    "ruled_out": ("Look-alikes ruled out", "Ruled out", False),
+    "missing": ("What would tell more", "Missing", False),
 }
 _VICTIMS = 3
 
@@ -32,90 +36,108 @@ def note_items(note: IncidentNote | None) -> Iterator[Item]:
 
 def explain_incident(lake: Lake, incident: Row, notes: Notes, zone: str, *, is_public: bool) -> list[Block]:
     """With `is_public`, it is a bug report: it gains the launch settings, and holds no user's text or name."""
-    id_, cause = incident["incident_id"], CAUSES[incident["cause"]]
-    during = (incident["started_at"], incident["ended_at"])
-
-    def rows_in(table: Table) -> list[Row]:
-        return rows_of(lake, table, pl.col("incident_id") == id_).collect().to_dicts()
-
-    victims = (
-        rows_of(lake, t.REQUESTS, pl.col("incident_id") == id_, during=during)
-        .sort("started_at")
-        .head(_VICTIMS)
-        .collect()
-        .to_dicts()
-    )
-    run = Run(run_at(lake, incident["server"], during[0]) or {"model": victims[0]["model"] if victims else None})
-    others = rows_of(
-        lake, t.INCIDENTS, pl.col("group_id") == incident["group_id"], pl.col("incident_id") != id_
-    ).collect()
-    overlaps = (pl.col("started_at") <= during[1]) & (pl.col("ended_at") >= during[0])
-    beside = rows_of(
-        lake, t.INCIDENTS, overlaps, pl.col("server") == incident["server"], pl.col("incident_id") != id_
-    ).collect()
-    about = " ".join(filter(None, (run.get(name) for name in ("engine", "version", "model"))))
+    id_, account = incident["incident_id"], _Account(lake, incident, zone, is_public=is_public)
+    others = rows_of(lake, t.INCIDENTS, pl.col("incident_id") != id_)
+    replicas = others.filter(pl.col("group_id") == incident["group_id"]).collect()
+    overlaps = (pl.col("started_at") <= incident["ended_at"]) & (pl.col("ended_at") >= incident["started_at"])
+    beside = others.filter(overlaps, pl.col("server") == incident["server"]).collect()
     head = [
-        Item(f"{cause.id} ({incident['confidence']})", "Cause"),
-        Item(stretch(*during, zone, is_dated=incident["is_dated"]), "When"),
-        Item(incident["server"] + (f" ({about})" if about else ""), "Server"),
+        Item(f"{incident['cause']} ({incident['confidence']})", "Cause"),
+        Item(stretch(incident["started_at"], incident["ended_at"], zone, is_dated=incident["is_dated"]), "When"),
+        Item(account.server, "Server"),
+        *(Item("{server} (incident {incident_id})".format_map(row), "Also on") for row in replicas.to_dicts()),
         *(
-            Item(f"{server} (incident {other})", "Also on")
-            for server, other in others.select("server", "incident_id").iter_rows()
-        ),
-        *(
-            Item(f"{other_cause} (incident {other_id}), a separate cause", "Meanwhile")
-            for other_cause, other_id in beside.select("cause", "incident_id").iter_rows()
+            Item("{cause} (incident {incident_id}), a separate cause".format_map(row), "Meanwhile")
+            for row in beside.to_dicts()
         ),
         *note_items(notes.for_incident(id_, incident["group_id"])),
     ]
-    evidence = rows_in(t.EVIDENCE)
-    factors = [row for row in rows_in(t.FAILURE_FACTORS) if not is_public or row["factor"] != "caller"]
-    blocks = [
-        Block(f"Incident {id_}: {incident['summary']}", head),
-        Block("What happened", [Item(text) for text in (" → ".join(cause.chain), cause.mechanism) if text]),
-        *(
-            Block(heading, [Item(r["statement"], source=cited(r)) for r in evidence if r["role"] == role])
-            for role, heading in _ROLES.items()
-        ),
-        Block(
-            "Is it the load?",
-            list(_load_items(rows_in(t.LOAD_EFFECTS), has_victims=bool(victims)))
-            if not cause.takes_server_down
-            else [],
-        ),
-        Block(
-            "Which requests?",
-            [*(Item(row["statement"]) for row in factors), *_victim_items(victims, zone, is_public=is_public)],
-        ),
-        Block("What changed?", list(_change_items(rows_in(t.RUN_CHANGES), zone))),
-        Block(
-            "How much fits?",
-            [
-                Item(row["statement"] + " Use this one." * (row["is_advice"] and row["kind"] != "max_tokens"))
-                for row in rows_in(t.CAPACITY_LIMITS)
-            ],
-        ),
-        Block(
-            "What to do",
-            with_text(
-                Item(cause.experiment_for(run), "Confirm"),
-                Item(incident["next_step"], "Fix"),
-                Item(cause.will_not_help_for(run), "No use"),
-            ),
-        ),
-        Block(
-            "Known issues that may apply",
-            [
-                Item(f"{issue.advice} ({issue.certainty.capitalize()}.)", source=issue.url, kind="link")
-                for issue in cause.known_issues_for(run)
-            ],
-        ),
-    ]
-    if is_public and run.args:
-        blocks.append(
-            Block("Launch settings", [Item(json.dumps(run.args, indent=1, ensure_ascii=False), kind="verbatim")])
+    blocks = [Block(f"Incident {id_}: {incident['summary']}", head)]
+    blocks += [Block(topic.heading, topic.items) for topic in account.topics()]
+    if is_public and account.run.args:
+        settings = json.dumps(account.run.args, indent=1, ensure_ascii=False)
+        blocks.append(Block("Launch settings", [Item(settings, kind="verbatim")]))
+    return blocks
+
+
+def whole_account(lake: Lake, group: IncidentGroup, zone: str) -> list[Item]:
+    """What `explain` says, as the lines of one block: the evidence and the fix first, and no incident ids."""
+    account = _Account(lake, group.lead, zone, is_public=False)
+    items = with_text(
+        Item(stretch(group.started_at, group.ended_at, zone) if group.lead["is_dated"] else "", "When"),
+        Item(account.server, "Server"),
+        Item(some(group.servers[1:], 6), "Also on"),
+    )
+    for topic in sorted(account.topics(), key=lambda topic: not topic.is_essential):
+        for place, item in enumerate(topic.items):
+            items.append(item._replace(label="" if place else topic.label) if item.label == "-" else item)
+    return items
+
+
+class _Topic(NamedTuple):
+    heading: str
+    label: str
+    """The heading in a word or two."""
+    items: list[Item]
+    is_essential: bool = False
+
+
+class _Account:
+    """Everything that the lake holds on one incident."""
+
+    def __init__(self, lake: Lake, incident: Row, zone: str, *, is_public: bool) -> None:
+        self._lake, self._incident, self._zone, self._is_public = lake, incident, zone, is_public
+        self._is_its = pl.col("incident_id") == incident["incident_id"]
+        requests = rows_of(lake, t.REQUESTS, self._is_its, during=(incident["started_at"], incident["ended_at"]))
+        self._victims = requests.sort("started_at").head(_VICTIMS).collect().to_dicts()
+        run = run_at(lake, incident["server"], incident["started_at"])
+        self.run = Run(run or {"model": self._victims[0]["model"] if self._victims else None})
+        about = " ".join(filter(None, (self.run.get(name) for name in ("engine", "version", "model"))))
+        self.server: str = incident["server"] + (f" ({about})" if about else "")
+
+    def topics(self) -> list[_Topic]:
+        incident, run, zone = self._incident, self.run, self._zone
+        cause, evidence = CAUSES[incident["cause"]], self._rows(t.EVIDENCE)
+        factors = [row for row in self._rows(t.FAILURE_FACTORS) if not self._is_public or row["factor"] != "caller"]
+        load = _load_items(self._rows(t.LOAD_EFFECTS), has_victims=bool(self._victims))
+        requests = [Item(row["statement"]) for row in factors]
+        requests += _victim_items(self._victims, zone, is_public=self._is_public)
+        advice = with_text(
+            Item(incident["next_step"], "Fix"),
+            Item(cause.experiment_for(run), "Confirm"),
+            Item(cause.will_not_help_for(run), "No use"),
         )
-    return [block for block in blocks if block.items]
+        known_issues = [
+            Item(f"{issue.advice} ({issue.certainty.capitalize()}.)", source=issue.url, kind="link")
+            for issue in cause.known_issues_for(run)
+        ]
+        chain = " → ".join(chain_so_far(cause, incident["affected_requests"]))
+        topics = [
+            _Topic("What happened", "How", with_text(Item(chain), Item(cause.mechanism))),
+            *(
+                _Topic(heading, label, _fact_items(evidence, role), is_essential)
+                for role, (heading, label, is_essential) in _ROLES.items()
+            ),
+            _Topic("Is it the load?", "Load", [] if cause.takes_server_down else list(load)),
+            _Topic("Which requests?", "Requests", requests),
+            _Topic("What changed?", "Changed", list(_change_items(self._rows(t.RUN_CHANGES), zone))),
+            _Topic("How much fits?", "Capacity", _limit_items(self._rows(t.CAPACITY_LIMITS))),
+            _Topic("What to do", "Fix", advice, is_essential=True),
+            _Topic("Known issues that may apply", "See also", known_issues, is_essential=True),
+        ]
+        return [topic for topic in topics if topic.items]
+
+    def _rows(self, table: Table) -> list[Row]:
+        return rows_of(self._lake, table, self._is_its).collect().to_dicts()
+
+
+def _fact_items(evidence: list[Row], role: str) -> list[Item]:
+    return [Item(row["statement"], source=cited(row)) for row in evidence if row["role"] == role]
+
+
+def _limit_items(limits: list[Row]) -> list[Item]:
+    has_choice = len(limits) > 1
+    return [Item(row["statement"] + " Use this one." * (has_choice and row["is_advice"])) for row in limits]
 
 
 def _load_items(effects: list[Row], *, has_victims: bool) -> Iterator[Item]:

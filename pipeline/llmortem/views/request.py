@@ -124,7 +124,7 @@ def _verdict(lake: Lake, request: Row) -> Iterator[Item]:
         .to_dicts()
     )
     if not incidents:
-        yield Item("It is part of a steady trickle of such failures, and of no incident.", "Scope")
+        yield Item("Such failures occur at a low, steady rate here, so it belongs to no incident.", "Scope")
     for incident in incidents:
         yield Item(f"{incident['summary']} See `llmortem explain {incident['incident_id']}`.", "Incident")
     yield Item(incidents[0]["next_step"] if incidents else cause.fix, "Fix")

@@ -1,5 +1,6 @@
 """What `run` prints first: each incident with its time, its main facts and the next step."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import polars as pl
@@ -8,9 +9,10 @@ from llmortem.catalog import CAUSES
 from llmortem.lake import tables as t
 from llmortem.lake.store import Lake
 from llmortem.notes import Notes
+from llmortem.views.coverage import unread_files
 from llmortem.views.document import Block, Item, cited, stretch
 from llmortem.views.groups import IncidentGroup, merge_replicas, worst_first
-from llmortem.views.incident import note_items
+from llmortem.views.incident import note_items, whole_account
 from llmortem.views.rows import SLACK, rows_of, span_of
 from llmortem.words import count
 
@@ -29,25 +31,44 @@ def covered_incidents(lake: Lake, covered: pl.DataFrame) -> pl.DataFrame:
     ).sort("started_at", "cause")
 
 
-def verdict(lake: Lake, incidents: pl.DataFrame, covered: pl.DataFrame, notes: Notes, zone: str) -> list[Block]:
-    groups = merge_replicas(incidents.to_dicts(), notes)
+def verdict(
+    lake: Lake,
+    incidents: pl.DataFrame,
+    covered: pl.DataFrame,
+    notes: Notes,
+    zone: str,
+    *,
+    paths: list[str] | None = None,
+    in_full: bool = False,
+) -> list[Block]:
+    """`paths` are the files that were given. `in_full` is for a reader who cannot ask `explain` afterwards."""
+    groups = worst_first(merge_replicas(incidents.to_dicts(), notes))
+    unread = unread_files(lake, paths) if paths else 0
+    blocks = [_headline(len(groups), unread, covered, zone)]
+    blocks[0].items += _background(lake, covered)
+    for number, group in enumerate(groups[:_MOST_TOLD], 1):
+        block = describe_group(lake, group, zone, f"{number}. ")
+        if in_full:
+            block.items = whole_account(lake, group, zone)
+        blocks.append(block)
+    if rest := groups[_MOST_TOLD:]:
+        causes = ", ".join(f"{n:,} {cause}" for cause, n in Counter(group.cause for group in rest).items())
+        remedy = "`llmortem run` keeps them for `llmortem explain`." if in_full else "`llmortem incidents` lists all."
+        blocks.append(Block(f"{count(len(rest), 'smaller incident')} not shown: {causes}. {remedy}", tone="aside"))
+    return blocks
+
+
+def _headline(incidents: int, unread: int, covered: pl.DataFrame, zone: str) -> Block:
     servers = covered["server"].drop_nulls().unique().sort()
     where = f" on {servers[0]}" if len(servers) == 1 else f" on {len(servers)} servers" if len(servers) else ""
     dated = covered.filter(pl.col("clock_basis") != "file_date")
     when = "" if dated.is_empty() else ", " + stretch(*span_of(dated), zone)
-    headline = (
-        f"{count(len(groups), 'incident')}{where}{when}" if groups else f"No incidents in what was read{where}{when}"
-    )
-    told = worst_first(groups)[:_MOST_TOLD]
-    blocks = [Block(headline, list(_background(lake, covered)), "plain" if groups else "good")]
-    blocks += [describe_group(lake, group, zone, f"{number}. ") for number, group in enumerate(told, 1)]
-    if len(groups) > len(told):
-        blocks.append(
-            Block(
-                f"{len(groups) - len(told)} smaller ones are not shown. `llmortem incidents` lists all.", tone="aside"
-            )
-        )
-    return blocks
+    if incidents:
+        return Block(f"{count(incidents, 'incident')}{where}{when}")
+    if unread:
+        rest = Item(f"The rest shows no incident{where}{when}.")
+        return Block(f"Incomplete: {count(unread, 'file')} could not be read, as listed below", [rest], "warning")
+    return Block(f"No incidents in what was read{where}{when}", tone="good")
 
 
 def describe_group(lake: Lake, group: IncidentGroup, zone: str, prefix: str = "") -> Block:
@@ -93,11 +114,10 @@ def _background(lake: Lake, covered: pl.DataFrame) -> Iterator[Item]:
     counts = (
         rows.group_by(cause=pl.when(pl.col("incident_id").is_null()).then("cause")).len().collect(engine="streaming")
     )
-    trickle = counts.drop_nulls().sort("len", "cause", descending=[True, False])
-    if not trickle.is_empty():
+    steady = counts.drop_nulls().sort("len", "cause", descending=[True, False])
+    if not steady.is_empty():
         total = sum(counts["len"])
-        causes = ", ".join(f"{number:,} {cause}" for cause, number in trickle.iter_rows())
-        yield Item(
-            f"{sum(trickle['len']) / total:.1%} of {total:,} requests failed in a steady trickle: {causes}.",
-            "Background",
-        )
+        causes = ", ".join(f"{number:,} {cause}" for cause, number in steady.iter_rows())
+        share = sum(steady["len"]) / total
+        text = f"{share:.1%} of {total:,} requests failed at a low, steady rate, outside any incident: {causes}."
+        yield Item(text, "Background")

@@ -1,0 +1,72 @@
+"""What one batch found, for `run` and `triage`."""
+
+import polars as pl
+
+from llmortem.batch import Batch
+from llmortem.catalog import CAUSES
+from llmortem.cli.alerts import Alerts, conditions_met
+from llmortem.errors import LlmortemError
+from llmortem.lake.tables import CHECKS, FILES, INCIDENTS, SOURCES
+from llmortem.notes import load_notes
+from llmortem.views.coverage import blind_spots, file_outcomes
+from llmortem.views.document import Block
+from llmortem.views.verdict import covered_incidents, verdict
+
+
+class Outcome:
+    def __init__(self, batch: Batch, alerts: Alerts | None = None, *, is_kept: bool = True) -> None:
+        """A scheduled batch has `alerts`. `is_kept` tells whether the lake stays for `explain` and `sql`."""
+        entries = batch.entries()
+        if batch.paths and not any(entry.status == "read" for entry in entries):
+            more = f" ({len(entries) - 1} more{' in the `files` table' * is_kept})" if len(entries) > 1 else ""
+            raise LlmortemError(f"Nothing could be read. {entries[0].path}: {entries[0].reason}{more}")
+        self.alerts = alerts
+        self._batch, self._is_kept, self._sources = batch, is_kept, batch.sources()
+        self._paths = [entry.path for entry in entries]
+        if alerts:
+            self._incidents = batch.lake.read(INCIDENTS).filter(pl.col("incident_id").is_in(alerts.incident_ids))
+            self.verdict = self._news()
+        else:
+            self._incidents = covered_incidents(batch.lake, self._sources)
+            self.verdict = self._verdict_on(self._sources)
+
+    def coverage(self) -> list[Block]:
+        lake = self._batch.lake
+        if not (self.verdict or self._batch.ingested.changed):
+            return []
+        blocks = file_outcomes(lake, self._paths, self._sources, names_tables=self._is_kept)
+        # Someone who asks why a server died has no use for advice on tracing its answers.
+        causes = self._incidents["cause"].unique()
+        has_only_crashes = len(causes) > 0 and all(CAUSES[cause].takes_server_down for cause in causes)
+        return blocks if has_only_crashes else blocks + blind_spots(lake, self._sources)
+
+    def conditions(self) -> set[str]:
+        """The conditions of --fail-on that hold, apart from `quiet`."""
+        lake, is_of_batch = self._batch.lake, pl.col("path").is_in(self._paths)
+        is_unread = (pl.col("status") == "refused") | (pl.col("rejected") > 0)
+        holds = {
+            "unread": lake.read(FILES).filter(is_of_batch, is_unread).height > 0,
+            "check": lake.read(CHECKS).filter(is_of_batch, ~pl.col("passed")).height > 0,
+        }
+        met = {name for name, is_so in holds.items() if is_so}
+        if self.alerts:
+            return met | self.alerts.conditions
+        return met.union(*map(conditions_met, self._incidents.iter_rows(named=True)))
+
+    def _verdict_on(self, covered: pl.DataFrame) -> list[Block]:
+        lake, zone = self._batch.lake, self._batch.settings.report_timezone
+        notes = load_notes(lake)
+        return verdict(lake, self._incidents, covered, notes, zone, paths=self._paths, in_full=not self._is_kept)
+
+    def _news(self) -> list[Block]:
+        """A scheduled batch tells of the time that it added, and of all incidents that are due, whoever found them."""
+        lake, due = self._batch.lake, self._incidents
+        edges = [*(self._batch.new_span() or ()), *due["started_at"], *due["ended_at"]]
+        if not edges:
+            return []
+        sources = lake.read(SOURCES) if due.height else self._sources
+        covered = sources.filter(pl.col("last_at") >= min(edges), pl.col("first_at") <= max(edges))
+        covered = covered.with_columns(pl.col("first_at", "last_at").clip(min(edges), max(edges)))
+        if due.is_empty() and covered_incidents(lake, covered).height:
+            return [Block("No incident is new, or has grown. `llmortem incidents` lists the earlier ones.")]
+        return self._verdict_on(covered)

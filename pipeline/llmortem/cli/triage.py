@@ -1,0 +1,48 @@
+"""`llmortem triage`."""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from llmortem.cli.interrupts import stopping_cleanly
+from llmortem.cli.options import ConfigOption
+
+
+def triage(
+    paths: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[FILE]...",
+            help="Logs, pastes, scrapes, traces or folders of them. Default: standard input, which is also -.",
+            show_default=False,
+        ),
+    ] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Say what went wrong and what to do, in full, and keep nothing."""
+    if not paths and sys.stdin.isatty():
+        print("Paste the error or the log, then press Ctrl-D on a line of its own.", file=sys.stderr)
+    from llmortem.batch import open_batch, require_inputs
+    from llmortem.cli.batch_outcome import Outcome
+    from llmortem.cli.progress import shown_progress
+    from llmortem.lake.store import Lake
+    from llmortem.render.terminal import print_blocks
+    from llmortem.settings import load_settings
+
+    paths = paths or ["-"]
+    # A cluster's workers could not see the temporary lake.
+    settings = load_settings(config).model_copy(update={"scheduler": None})
+    with stopping_cleanly("stopped."), tempfile.TemporaryDirectory(prefix="llmortem-") as folder:
+        lake = Lake(Path(folder))
+        require_inputs(lake, paths)
+        with open_batch(lake, settings, paths) as batch:
+            with shown_progress(batch, names_stages=False):
+                batch.ingest()
+                batch.align()
+                batch.catch_up()
+                batch.resolve()
+            outcome = Outcome(batch, is_kept=False)
+            print_blocks([*outcome.verdict, *outcome.coverage()])

@@ -1,0 +1,56 @@
+"""`llmortem triage`, and what the verdict says of input that it could not use."""
+
+import os
+import tempfile
+
+import pytest
+from typer.testing import CliRunner
+
+from llmortem.cli.app import app
+from llmortem.errors import LlmortemError
+from tests.lakes import command
+from tests.telemetry import Log
+
+OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
+PHOTO = b"\x89PNG\r\n\x1a\n" + bytes(range(32)) * 40
+
+
+def triage(*paths):
+    result = CliRunner().invoke(app, ["triage", *map(str, paths)], catch_exceptions=False)
+    assert result.exit_code == 0
+    return " ".join(result.stdout.split())
+
+
+def test_a_paste_on_stdin_gets_the_whole_account_and_leaves_nothing(tmp_path):
+    paste = Log().launch().stats(10, 50).crash(50, OOM).save(tmp_path / "server.log").read_text()
+    (empty := tmp_path / "empty").mkdir()
+    watched = {"TMPDIR": str(empty), "HOME": str(empty), "PYTHONPROFILEIMPORTTIME": "1"}
+    done = command("triage", input=paste, cwd=empty, env=os.environ | watched)
+    text = " ".join(done.stdout.split())
+    assert done.returncode == 0
+    for part in ("1. gpu_oom (confirmed)", "Tried to allocate 2.00 GiB", "[stdin:", " Fix ", " Confirm ", " No use "):
+        assert part in text
+    assert "llmortem explain" not in text
+    assert list(empty.iterdir()) == []
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "polars" in imported
+    assert not imported & {"dagster", "great_expectations", "pandas", "jinja2", "vl_convert"}
+
+
+def test_an_unread_file_keeps_no_incidents_out_of_the_headline(tmp_path):
+    Log().launch().stats(10, 50).save(tmp_path / "server.log")
+    (tmp_path / ".DS_Store").write_bytes(PHOTO)
+    assert triage(tmp_path).startswith("No incidents")
+    (tmp_path / "worker.log").write_bytes(PHOTO)
+    text = triage(tmp_path)
+    assert text.startswith("Incomplete: 1 file could not be read")
+    assert "No incidents" not in text and "worker.log]" in text
+
+
+def test_a_failure_leaves_nothing_either(tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    (tmp_path / "photo.png").write_bytes(PHOTO)
+    with pytest.raises(LlmortemError, match=r"Nothing could be read. \S+photo.png"):
+        triage(tmp_path / "photo.png")
+    assert list(scratch.iterdir()) == []
