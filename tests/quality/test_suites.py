@@ -17,7 +17,7 @@ FAULTS = {
     ("files", "unread_share", "torn.jsonl", 1 / 3),
     ("log_events", "time_order", "pasted.log", 6),
     ("metric_samples", "counter_range", "negative.txt", 2),
-    ("engine_stats", "kv_usage_range", "percent.txt", 2),
+    ("metric_samples", "kv_usage_range", "percent.txt", 2),
     ("engine_stats", "count_range", "negative.txt", 2),
     ("requests", "unique_ids", "reused.jsonl", 1),
     ("requests", "time_order", "units.jsonl", 1),

@@ -24,6 +24,8 @@ class Metric:
     """What SGLang and TensorRT-LLM call it, without their prefix."""
     titles: tuple[str, ...] = ()
     """Column titles and panel names that mean it, in lower case with underscores."""
+    exporters: tuple[str, ...] = ()
+    """For a metric of the machine: its full names in DCGM, `nvidia-smi` or cAdvisor."""
 
     def spellings(self, name: str) -> Iterator[tuple[str, str]]:
         """Each way to write a series of this metric under `name`, with the meaning that it has."""
@@ -50,6 +52,9 @@ class Metrics:
         self._vllm: dict[str, Meaning] = {}
         self._other_engines: dict[str, Meaning] = {}
         self._titles: dict[str, Meaning] = {}
+        self._exporters = {name.lower(): Meaning(metric.name) for metric in self.entries for name in metric.exporters}
+        self.of_machine = {metric.name for metric in self.entries if metric.exporters}
+        """The meanings that describe a GPU or a container, and do not show that an engine is there."""
         for metric in self.entries:
             current = _index(metric, metric.name)
             old = _index(metric, *metric.old_names, is_old_name=True)
@@ -63,6 +68,8 @@ class Metrics:
         if labels and any(labels.get(rank, "0") != "0" for rank in ("tp_rank", "pp_rank")):
             return Meaning(None)
         name = name.strip().lower()
+        if name in self._exporters:
+            return self._exporters[name]
         prefix = _ENGINE_PREFIX.match(name)
         bare = re.sub(r"[\s.-]+", "_", name[prefix.end() :] if prefix else name)
         if not prefix:

@@ -12,17 +12,20 @@ import polars as pl
 from llmortem.catalog.metrics import METRICS
 from llmortem.correlate.parts import Part, cut
 from llmortem.correlate.series import described_series
+from llmortem.correlate.signals import engine_signals, log_versions, write_signals
 from llmortem.lake.days import MARGIN, ROW_GROUP_ROWS, DayDatabase, day_bounds, open_day
 from llmortem.lake.staged import LOGS, PLACEMENTS, RECORDS, SAMPLES, SEGMENTS, SERIES, SPANS
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, METRIC_SAMPLES, REQUESTS, SERVER_RUNS
+from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, METRIC_SAMPLES, REQUESTS, SERVER_RUNS, SIGNALS
 
 _FIRST, _LAST = pl.col("first_at"), pl.col("last_at")
+# Raise this when a change to sql/models must reach the days of existing lakes.
+_MODELS_VERSION = 2
 
 
 def correlate_key() -> str:
     """Changes when days that an earlier release correlated would now come out differently."""
-    return METRICS.digest
+    return f"{_MODELS_VERSION}/{METRICS.digest}"
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class DayTask:
     """The placements within the margin of the day, with their `file` and `is_overlapped`."""
     series: pl.DataFrame
     ports: pl.DataFrame
+    versions: pl.DataFrame
     tasks: int
 
     def __call__(self) -> dict[str, tuple[Path, int]]:
@@ -40,8 +44,13 @@ class DayTask:
         parts = cut(whole)
         with self._opened(whole) as database:
             written = {table.name: database.write(table) for table in (LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS)}
-            if len(parts) == 1:
-                return written | {REQUESTS.name: _join_requests(database)}
+            engines = engine_signals(database, self.versions)
+            requests = _join_requests(database) if len(parts) == 1 else None
+        requests = requests or self._join_in_parts(parts)
+        signals = write_signals(self.lake, whole.bounds, engines, self.placed, requests[0], self.tasks)
+        return written | {REQUESTS.name: requests, SIGNALS.name: signals}
+
+    def _join_in_parts(self, parts: list[Part]) -> tuple[Path, int]:
         drafts = []
         for part in parts:
             with self._opened(part) as database:
@@ -51,7 +60,7 @@ class DayTask:
         rows.sink_parquet(path, compression="lz4", row_group_size=ROW_GROUP_ROWS)
         for draft, _ in drafts:
             draft.unlink()
-        return written | {REQUESTS.name: (path, sum(count for _, count in drafts))}
+        return path, sum(count for _, count in drafts)
 
     @contextmanager
     def _opened(self, part: Part) -> Iterator[DayDatabase]:
@@ -63,7 +72,7 @@ class DayTask:
                 # A line may hold several requests, so a staged row is known by its place in its file.
                 columns = "*, hash(segment, file_row_number) as file_row" if table is RECORDS else "*"
                 database.attach(f"staged_{table.name}", table, [self.lake.staged(name) for name in files], columns)
-            database.run("placed", "logs", "samples", "readings")
+            database.run("placed", "logs", "samples", "measures", "readings")
             yield database
 
 
@@ -83,9 +92,10 @@ def correlate(lake: Lake, days: list[str], executor: Executor) -> dict[str, int]
     series = described_series(lake, [name for name, kind in manifest.staged.items() if kind == SERIES.name])
     runs = lake.read_staged(SERVER_RUNS, manifest.runs)
     ports = runs.select("server", "deployment", port=pl.col("args").str.json_path_match("$.port")).drop_nulls().unique()
-    tasks = [DayTask(lake, day, _around(placements, day), series, ports, len(days)) for day in days]
+    versions = log_versions(runs)
+    tasks = [DayTask(lake, day, _around(placements, day), series, ports, versions, len(days)) for day in days]
     results = dict(zip(days, [future.result() for future in [executor.submit(task) for task in tasks]], strict=True))
-    for table in (LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS):
+    for table in (LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, SIGNALS):
         lake.publish(table, {day: written[table.name][0] for day, written in results.items()})
     rows: Counter[str] = Counter()
     for day, written in results.items():

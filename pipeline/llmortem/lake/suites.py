@@ -39,11 +39,14 @@ _DECLARED = (
     Suite(tables.METRIC_SAMPLES, (
         required("sampled_at", "name"),
         in_range("counter_range", "A counter is negative. Export raw counters, not differences.", "counter", low=0),
-    ), derived={"counter": pl.when(pl.col("meaning").str.ends_with("_total")).then("value")}),
+        in_range("kv_usage_range", "KV usage is outside 0 to 1. A series that stays within 100 was read as a "
+                 "percentage, and other such samples were ignored. Export the ratio.", "kv_usage", low=0, high=1.001),
+    ), derived={
+        "counter": pl.when(pl.col("meaning").str.ends_with("_total")).then("value"),
+        "kv_usage": pl.when((pl.col("meaning") == "kv_cache_usage_perc") & pl.col("value").is_finite()).then("value"),
+    }),
 
     Suite(tables.ENGINE_STATS, (
-        in_range("kv_usage_range", "KV usage is outside 0 to 1. Export the ratio, not a percentage.",
-                 "kv_usage_ratio", low=0, high=1.001),
         in_range("count_range", "A count of requests is negative.", "running", "waiting", low=0),
     )),
 

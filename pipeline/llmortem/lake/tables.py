@@ -1,5 +1,6 @@
 """The published tables. Users' SQL depends on these names: add columns, never rename or drop one."""
 
+from llmortem.lake import signal_columns
 from llmortem.lake.request_columns import ANSWERED, ASKED, FEATURES
 from llmortem.lake.schema import FLAG, FLOAT, INSTANT, INT, TEXT, Column, Table
 
@@ -101,7 +102,8 @@ METRIC_SAMPLES = Table("metric_samples", "One row per Prometheus sample. All ser
     Column("sampled_at", INSTANT, "When it was scraped."),
     Column("name", TEXT, "The metric's name as written."),
     Column("meaning", TEXT, "Its current vLLM name without the prefix, the same for every spelling and engine. "
-           "Null for other exporters, and for an old name that is exported beside its successor."),
+           "The GPU and CPU metrics that llmortem uses have one too. Null for the rest, and for an old name that is "
+           "exported beside its successor."),
     Column("labels", TEXT, "Its labels as a JSON object: `labels ->> 'le'`."),
     Column("value", FLOAT, "Its value."),
     PATH, LINE,
@@ -117,6 +119,9 @@ ENGINE_STATS = Table("engine_stats", "One row per reading of one engine's gauges
     Column("preemptions", INT, "Preemptions since the reading before. Most V1 logs cannot show them."),
     Column("corrupted_requests", INT, "Requests with NaN logits since the reading before, where vLLM counts them."),
     Column("is_asleep", FLAG, "Whether the engine was put to sleep."),
+    Column("deferred", INT, "Waiting requests that need an adapter slot or a KV transfer, where vLLM says so."),
+    Column("adapters", INT, "LoRA adapters that running and waiting requests use."),
+    Column("adapter_slots", INT, "How many of them fit in one batch."),
     PATH, LINE,
 ), is_daily=True)  # fmt: skip
 
@@ -179,6 +184,13 @@ TIMELINE = Table("timeline", "One row per server and 10 seconds that have data. 
     Column("latency_p50_s", FLOAT, "Median of their latency."),
     Column("latency_p95_s", FLOAT, "95th percentile of their latency."),
 ), is_daily=True, key=("server", "started_at"))  # fmt: skip
+
+SIGNALS = Table("signals", "One row per server and 10 seconds: its work and its speed, from any source.", (
+    Column("server", TEXT, "The server; null for requests whose replica is unknown."),
+    DEPLOYMENT,
+    Column("started_at", INSTANT, "The start of the 10 seconds."),
+    *signal_columns.SUMS, *signal_columns.GAUGES, *signal_columns.OTHERS,
+), is_daily=True, key=("deployment", "server", "started_at"))  # fmt: skip
 
 INCIDENTS = Table("incidents", "One row per cause, on one server, over one stretch of time.", (
     Column("incident_id", TEXT, "Made from its server, cause and first finding, so a rerun keeps it."),
@@ -279,6 +291,6 @@ TABLES = {
     table.name: table
     for table in (
         FILES, REJECTS, SOURCES, SERVER_RUNS, MODEL_TOKENS, LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, REQUESTS,
-        TIMELINE, INCIDENTS, REPLACED_INCIDENTS, EVIDENCE, *ANALYSES, CHECKS,
+        TIMELINE, SIGNALS, INCIDENTS, REPLACED_INCIDENTS, EVIDENCE, *ANALYSES, CHECKS,
     )
 }  # fmt: skip

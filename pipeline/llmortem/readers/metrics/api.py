@@ -11,6 +11,8 @@ from llmortem.readers.times import epoch_instant
 from llmortem.readers.traces.otlp import attributes
 from llmortem.redact import without_secrets
 
+# A collector marks the points of a failed scrape with this flag.
+_NO_RECORDED_VALUE = 1
 Points = list[tuple[Any, Any]]
 
 
@@ -60,6 +62,8 @@ def read_otlp_metrics(export: dict[str, Any], line: int) -> Parsed:
 
 
 def _otlp_values(point: dict[str, Any]) -> list[tuple[str, dict[str, str], Any]]:
+    if int(point.get("flags", 0)) & _NO_RECORDED_VALUE:
+        return []
     if "count" not in point:
         return [("", {}, point.get("asDouble", point.get("asInt", 0)))]
     values: list[tuple[str, dict[str, str], Any]] = [("_count", {}, point["count"]), ("_sum", {}, point.get("sum", 0))]

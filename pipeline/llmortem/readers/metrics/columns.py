@@ -1,17 +1,19 @@
 """A table with a time column and one column per metric, as Grafana and polling scripts write it."""
 
 import re
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 import polars as pl
 
-from llmortem.catalog.metrics import KV_USAGE, meaning_of
+from llmortem.catalog.metrics import KV_USAGE, METRICS, meaning_of
 from llmortem.errors import SkippedError
 from llmortem.readers.base import Chunk, Parsed
 from llmortem.readers.metrics.series import REPLICA_LABELS, Series, add_samples, make_series, split_series
 from llmortem.readers.sheets import Sheet
 
-_LABELS = {"__name__", "metric", "name", "engine", "le", "model_name", *map(str.lower, REPLICA_LABELS)}
+_LABELS = {"__name__", "metric", "name", "engine", "le", "gpu", "model_name", *map(str.lower, REPLICA_LABELS)}
+_GPU_TITLES = ("index", "gpu", "uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id")
 _UNIT = re.compile(r"\s*[(\[][^)\]]*[)\]]$")
 
 
@@ -26,6 +28,23 @@ def series_of(title: str, path: str, labels: dict[str, str]) -> Series:
     return make_series(name or title, labels | title_labels, is_title=True)
 
 
+def _nvidia_smi_sheet(sheet: Sheet, time_title: str) -> Sheet:
+    """`nvidia-smi --query-gpu=... --format=csv` writes units into its cells, and bit masks in hexadecimal."""
+    numbers = [
+        pl.coalesce(
+            cell.str.extract(r"^0x([0-9A-Fa-f]+)$").str.to_integer(base=16, strict=False).cast(pl.String),
+            cell.str.extract(r"^([\d.]+)(?: ?(?:MHz|MiB|W|%))?$"),
+        )
+        for cell in (pl.col(title) for title in sheet.titles if title != time_title)
+    ]
+    gpu = next((title for title in _GPU_TITLES if title in sheet.titles), None)
+    labels = {title: sheet.rows[title] for title in sheet.titles if title.lower() in _LABELS - {"name", "gpu"}}
+    labels |= {"gpu": sheet.rows[gpu]} if gpu else {}
+    rows = sheet.rows.with_columns(numbers).drop(_GPU_TITLES, strict=False).with_columns(**labels)
+    titles = [title for title in rows.columns if title != "line" and rows[title].count()]
+    return replace(sheet, titles=titles, rows=rows)
+
+
 def read_metric_columns(sheet: Sheet, chunk: Chunk) -> Parsed:
     parsed = Parsed(format="metrics csv")
     time_title = sheet.time_title()
@@ -33,11 +52,13 @@ def read_metric_columns(sheet: Sheet, chunk: Chunk) -> Parsed:
         raise SkippedError(
             "a table without a time column; name one `time`, or map its columns under [[trace_mappings]]"
         )
+    if any(meaning_of(_UNIT.sub("", title)).name in METRICS.of_machine for title in sheet.titles):
+        sheet = _nvidia_smi_sheet(sheet, time_title)
     rows = sheet.rows.with_columns(sheet.times(time_title, parsed))
     parsed.reject_all(rows.filter(pl.col("written_at").is_null())["line"], f"{time_title!r} is not a time")
     sheet = sheet.with_rows(rows.drop_nulls("written_at"))
     titles = [title for title in sheet.titles if title != time_title]
-    text_titles = [title for title in titles if not sheet.is_numeric(title) or title.lower() in ("engine", "le")]
+    text_titles = [title for title in titles if not sheet.is_numeric(title) or title.lower() in ("engine", "le", "gpu")]
     # Other text is a label only where it tells the rows of one instant apart. A remark would cut a series in two.
     has_shared_times = sheet.rows["written_at"].is_duplicated().any()
     label_titles = [

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from llmortem.catalog.metrics import RUNNING, WAITING, meaning_of
+from llmortem.catalog.metrics import METRICS, RUNNING, WAITING, meaning_of
 from llmortem.lake.staged import SERIES
 from llmortem.readers.base import Parsed
 from llmortem.redact import MASK, SECRET_NAME, without_secrets
@@ -19,7 +19,10 @@ SERIES_TEXT = rf'(?:{_NAME})?[ \t]*\{{(?:[^"}}]|{QUOTED})*\}}|{_NAME}'
 _SERIES = re.compile(rf"({_NAME})?\s*(?:\{{(.*)\}})?", re.DOTALL)
 _LABEL = re.compile(rf"\s*([A-Za-z_][\w.]*|{QUOTED})\s*(?:=\s*({QUOTED})\s*)?(?:,\s*|$)")
 _ESCAPES = {"n": "\n", '"': '"', "\\": "\\"}
-REPLICA_LABELS = ("pod", "pod_name", "kubernetes_pod_name", "k8s_pod_name", "ReplicaId", "replica", "instance")
+# Prometheus renames an exporter's own `pod` label, which names the workload, and puts the exporter's pod in its place.
+REPLICA_LABELS = (
+    "exported_pod", "pod", "pod_name", "kubernetes_pod_name", "k8s_pod_name", "ReplicaId", "replica", "instance",
+)  # fmt: skip
 
 
 class Series(NamedTuple):
@@ -84,7 +87,7 @@ def make_series(name: str, labels: dict[str, str], *, is_title: bool = False) ->
 @lru_cache(maxsize=4)
 def _described(series: tuple[Series, ...]) -> pl.DataFrame:
     known = pl.DataFrame(list(series), schema=_SCHEMA, orient="row")
-    is_engine = pl.col("meaning").is_not_null()
+    is_engine = (~pl.col("meaning").is_in(METRICS.of_machine)).fill_null(False)
     if known.filter(is_engine & pl.col("origin").is_null())["model"].drop_nulls().n_unique() > 1:
         known = known.with_columns(origin=pl.coalesce("origin", "model"))
     known = known.with_columns(

@@ -1,0 +1,287 @@
+-- engine_signals: what each server's metrics and log say about each 10 s. Metrics win where both have a figure.
+-- A count belongs to the time since the reading before, and is shared out evenly over the steps of that time.
+create macro steps_of(since_s, until_s) as generate_series(floor(since_s / 10)::bigint, ceil(until_s / 10)::bigint - 1);
+
+create macro overlap_s(step, since_s, until_s) as least(until_s, step * 10 + 10) - greatest(since_s, step * 10);
+
+create table counted as
+with scrapes as (
+    select
+        server,
+        epoch(sampled_at) - step_s as since_s,
+        epoch(sampled_at) as until_s,
+        bool_or(value < previous) as is_reset,
+        bool_or(is_sglang) as is_sglang,
+        sum(increase) filter (measure in ('request_success_total', 'num_requests_total')) as requests,
+        sum(increase) filter (measure = 'prompt_tokens_total') as prompt_tokens,
+        sum(increase) filter (measure = 'generation_tokens_total') as generated,
+        sum(increase) filter (measure = 'realtime_decode_total') as realtime_generated,
+        sum(increase) filter (measure = 'prompt_tokens_cached_total') as cached_tokens,
+        sum(increase) filter (measure = 'prefix_cache_queries_total') as prefix_queries,
+        sum(increase) filter (measure = 'prefix_cache_hits_total') as prefix_hits,
+        sum(increase) filter (measure = 'spec_decode_num_draft_tokens_total') as draft_tokens,
+        sum(increase) filter (measure = 'spec_decode_num_accepted_tokens_total') as accepted_tokens,
+        sum(increase) filter (measure = 'num_preemptions_total') as preemptions,
+        sum(increase) filter (measure = 'e2e_request_latency_seconds_count') as latency_count,
+        sum(increase) filter (measure = 'e2e_request_latency_seconds_sum') as latency_sum_s,
+        sum(increase) filter (measure = 'time_to_first_token_seconds_count') as ttft_count,
+        sum(increase) filter (measure = 'time_to_first_token_seconds_sum') as ttft_sum_s,
+        sum(increase) filter (measure = 'inter_token_latency_seconds_count') as token_gaps,
+        sum(increase) filter (measure = 'inter_token_latency_seconds_sum') as decoding_s,
+        sum(increase) filter (measure = 'request_queue_time_seconds_count') as phase_count,
+        sum(increase) filter (measure = 'request_queue_time_seconds_sum') as queue_sum_s,
+        sum(increase) filter (measure = 'request_prefill_time_seconds_sum') as prefill_sum_s,
+        sum(increase) filter (measure = 'request_decode_time_seconds_sum') as decode_sum_s,
+        sum(increase) filter (measure = 'request_generation_tokens_count') as size_count,
+        sum(increase) filter (measure = 'request_prompt_tokens_sum') as prompt_sum_tokens,
+        sum(increase) filter (measure = 'request_generation_tokens_sum') as output_sum_tokens,
+        sum(increase) filter (measure in ('nixl_xfer_time_seconds_count', 'kv_transfer_latency_ms_count')) as kv_transfer_count,
+        sum(increase / if(measure like '%_ms_sum', 1000, 1))
+            filter (measure in ('nixl_xfer_time_seconds_sum', 'kv_transfer_latency_ms_sum')) as kv_transfer_sum_s,
+        sum(increase) filter (measure = 'cpu_periods_total') as cpu_periods,
+        sum(increase) filter (measure = 'cpu_throttled_periods_total') as cpu_throttled_periods
+    from measures
+    join measured_series using (series_id)
+    where increase >= 0 and is_dated and upper_bound is null
+    group by server, sampled_at, step_s
+),
+
+spread as (
+    select
+        * exclude (since_s),
+        -- After a reset, nothing says how much of a long gap the new process has seen.
+        if(is_reset, greatest(since_s, until_s - 300), since_s) as from_s,
+        unnest(steps_of(from_s, until_s)) as step
+    from scrapes
+),
+
+summed as (
+    select
+        server,
+        step,
+        max(until_s - from_s) as resolution_s,
+        bool_or(is_reset and until_s <= step * 10 + 10) as is_counter_reset,
+        bool_or(is_sglang) as is_sglang,
+        sum(
+            columns(* exclude (server, step, from_s, until_s, is_reset, is_sglang))
+            * overlap_s(step, from_s, until_s) / (until_s - from_s)
+        )
+    from spread
+    group by server, step
+)
+
+select
+    * exclude (is_sglang, generated, realtime_generated, token_gaps, cached_tokens) replace (
+        coalesce(requests, latency_count) as requests,
+        coalesce(prefix_queries, if(cached_tokens is not null, prompt_tokens, null)) as prefix_queries,
+        coalesce(prefix_hits, cached_tokens) as prefix_hits,
+        coalesce(size_count, if(is_sglang, requests, null)) as size_count,
+        coalesce(prompt_sum_tokens, if(is_sglang, prompt_tokens, null)) as prompt_sum_tokens,
+        coalesce(output_sum_tokens, if(is_sglang, generated, null)) as output_sum_tokens
+    ),
+    -- SGLang books `generated` when a request ends, and counts a gap for each token as it goes.
+    if(is_sglang, coalesce(realtime_generated, token_gaps), generated) as output_tokens,
+    prompt_tokens * (1 - least(coalesce(prefix_hits / nullif(prefix_queries, 0), cached_tokens / nullif(prompt_tokens, 0), 0), 1))
+        as computed_tokens
+from summed;
+
+-- vLLM prints no line while it is idle, so a reading covers no more than the usual time between two.
+create table gauged as
+with spaced as (
+    select
+        *,
+        epoch(sampled_at) as until_s,
+        until_s - lag(until_s) over (partition by server, source, engine_index order by sampled_at, line) as gap_s
+    from readings
+    where is_dated and server is not null and coalesce(running, waiting, kv_usage_ratio, generation_tokens_per_s) >= 0
+),
+
+covering as (
+    select
+        *,
+        coalesce(quantile_disc(gap_s, 0.25) filter (gap_s > 0) over (partition by server, source, engine_index), 10) as usual_s,
+        until_s - if(gap_s <= greatest(1.5 * usual_s, 10), gap_s, usual_s) as since_s
+    from spaced
+    -- SGLang's first line after a pause averages its throughput over the pause.
+    qualify usual_s <= margin_s() and (usual_s > 4 or gap_s <= 10) and (source = 'log' or gap_s is not null)
+),
+
+per_engine as (
+    select
+        server,
+        source,
+        step,
+        max(until_s - since_s) as resolution_s,
+        weighted_avg(columns(['running', 'waiting', 'deferred', 'kv_usage_ratio']), seconds),
+        sum(generation_tokens_per_s * seconds) * sum(seconds) / sum(seconds) filter (generation_tokens_per_s is not null) as output_tokens,
+        sum(prompt_tokens_per_s * seconds) filter (usual_s > 4) as prompt_tokens,
+        sum(preemptions * seconds / (until_s - since_s)) as preemptions,
+        max(columns(['adapters', 'adapter_slots']))
+    from (
+        select *, overlap_s(step, since_s, until_s) as seconds
+        from (select *, unnest(steps_of(since_s, until_s)) as step from covering where until_s > since_s)
+    )
+    group by server, source, step, engine_index
+)
+
+select
+    server,
+    source,
+    step,
+    max(columns(['resolution_s', 'kv_usage_ratio', 'adapters', 'adapter_slots'])),
+    sum(columns(['running', 'waiting', 'deferred', 'output_tokens', 'prompt_tokens', 'preemptions']))
+from per_engine
+group by server, source, step;
+
+create table logged_counts as
+with lines as (
+    select
+        server,
+        -- A stats line describes the seconds before it.
+        bucket(logged_at - if(kind = 'access', interval 0 second, interval 1 microsecond)) as step,
+        kind,
+        is_inference and http_status < 400 as is_served,
+        if(kind = 'access', null, message) as text
+    from logs
+    where
+        is_dated
+        and server is not null
+        and (kind in ('access', 'stats') or regexp_matches(message, '^(SpecDecoding metrics|Speculative metrics|Prefix cache hit rate):'))
+)
+
+select
+    server,
+    step,
+    coalesce(sum(figure_after(text, 'Finished: ')), count(*) filter (is_served)) as requests,
+    sum(figure_after(text, '#new-token: ')) as computed_tokens,
+    sum(figure_after(text, '#cached-token: ')) as prefix_hits,
+    sum(figure_after(text, 'Drafted: ')) as draft_tokens,
+    sum(figure_after(text, 'Accepted: ')) as accepted_tokens,
+    avg(coalesce(
+        figure_after(text, 'Speculative metrics: Draft acceptance rate: '), figure_after(text, 'accept rate: ')
+    )) as reported_acceptance_ratio,
+    avg(figure_after(text, 'Prefix cache hit rate: (?:GPU: )?')) / 100 as reported_hit_ratio
+from lines
+group by server, step;
+
+create table machine as
+with per_gpu as (
+    select
+        server,
+        gpu,
+        step,
+        avg(value) filter (measure = 'gpu_sm_clock_mhz') as clock_mhz,
+        max(value) filter (measure = 'gpu_temperature_c') as temperature_c,
+        avg(value) filter (measure = 'gpu_utilization_percent') as utilization_percent,
+        bit_or(try_cast(value as bigint)) filter (measure = 'gpu_throttle_reasons') as reasons
+    from (
+        select *, unnest(steps_of(epoch(sampled_at) - if(step_s <= 300, step_s, 1), epoch(sampled_at))) as step
+        from measures
+        join measured_series using (series_id)
+        where is_dated and regexp_matches(measure, '^gpu_[stu]')
+    )
+    group by server, gpu, step
+)
+
+-- An idle GPU lowers its clock too. The slowest busy one sets the pace for a model that spans several.
+select
+    server,
+    step,
+    min(clock_mhz) as gpu_clock_mhz,
+    max(temperature_c) as gpu_temperature_c,
+    bit_or(reasons) as gpu_throttle_reasons
+from per_gpu
+where coalesce(utilization_percent >= 10, reasons <> 1, true)
+group by server, step;
+
+create table reported as
+select
+    server,
+    bucket(sampled_at - interval 1 microsecond) as step,
+    avg(value) filter (measure = 'spec_decode_draft_acceptance_rate') as reported_acceptance_ratio,
+    avg(value) filter (measure = 'gpu_prefix_cache_hit_rate') as reported_hit_ratio
+from measures
+join measured_series using (series_id)
+where is_dated and value between 0 and 1 and measure in ('spec_decode_draft_acceptance_rate', 'gpu_prefix_cache_hit_rate')
+group by server, step;
+
+-- Interpolated within a bucket, as PromQL does, and put in the step in which the scrape was taken.
+create table quantiles as
+with buckets as (
+    select server, measure, bucket(sampled_at - interval 1 microsecond) as step, upper_bound, sum(increase) as upto
+    from measures
+    join measured_series using (series_id)
+    where is_dated and upper_bound is not null and increase > 0
+    group by server, measure, step, upper_bound
+),
+
+bounds as (
+    select *, coalesce(lag(upper_bound) over (partition by server, measure order by upper_bound), 0) as lower_bound
+    from (select distinct server, measure, upper_bound from measures join measured_series using (series_id) where upper_bound is not null)
+),
+
+crossed as (
+    select
+        server,
+        step,
+        measure like 'e2e%' as is_latency,
+        share,
+        upto,
+        coalesce(lag(upto) over (partition by server, measure, step, share order by upper_bound), 0) as below,
+        share * max(upto) over (partition by server, measure, step) as rank,
+        lower_bound,
+        if(isinf(upper_bound), lower_bound, upper_bound) as top
+    from buckets
+    join bounds using (server, measure, upper_bound)
+    cross join (values (0.5), (0.95)) as shares (share)
+    qualify below < rank and rank <= upto
+)
+
+select
+    server,
+    step,
+    min(value) filter (is_latency and share = 0.5) as latency_p50_s,
+    min(value) filter (is_latency and share = 0.95) as latency_p95_s,
+    min(value) filter (not is_latency and share = 0.5) as ttft_p50_s,
+    min(value) filter (not is_latency and share = 0.95) as ttft_p95_s
+from (select *, lower_bound + (top - lower_bound) * (rank - below) / (upto - below) as value from crossed)
+group by server, step;
+
+create table engine_signals as
+with from_log as (
+    select
+        server,
+        step,
+        gauges.* exclude (server, step, source, prompt_tokens),
+        counts.* exclude (server, step, requests, computed_tokens),
+        -- A log without access lines does not show that there were no requests.
+        if(max(requests) over (partition by server) > 0, coalesce(requests, 0), null) as requests,
+        -- From vLLM 0.16 the log's prompt throughput leaves out cached tokens.
+        coalesce(computed_tokens, if(coalesce(logs_computed_tokens, true), prompt_tokens, null)) as computed_tokens,
+        coalesce(counts.computed_tokens + prefix_hits, if(not logs_computed_tokens, prompt_tokens, null)) as prompt_tokens,
+        counts.computed_tokens + prefix_hits as prefix_queries
+    from (select * from gauged where source = 'log') as gauges
+    full join logged_counts as counts using (server, step)
+    asof left join (
+        select server as run_server, epoch(started_at)::bigint // 10 - 1 as first_step, logs_computed_tokens from versions
+    ) on server::varchar = run_server and step >= first_step
+),
+
+sources as (
+    select *, 1 as preference from counted
+    union all by name
+    select * exclude (source, prompt_tokens), 2 as preference from gauged where source = 'metrics'
+    union all by name
+    select *, 3 as preference from quantiles
+    union all by name
+    select *, 4 as preference from reported
+    union all by name
+    select *, 5 as preference from machine
+    union all by name
+    select *, 6 as preference from from_log
+)
+
+select server::varchar as server, step, arg_min(columns(* exclude (server, step, preference)), preference)
+from sources
+where step >= bucket(day_start()) and step < bucket(day_end())
+group by server, step;

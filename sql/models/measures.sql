@@ -1,0 +1,174 @@
+-- measures: the samples that `readings` and `signals` are made from, without those that cannot be believed.
+-- A series is one `part` of its server's figure: an engine, a finish reason, a GPU. Parts add up. Two series of the same
+-- part are two exports of one figure, so only one of them is kept.
+create table measured_series as
+select
+    series_id,
+    engine_index,
+    case
+        when meaning = 'realtime_tokens_total' then 'realtime_' || (labels ->> 'mode') || '_total'
+        when meaning = 'num_requests_waiting_by_reason' then 'waiting_for_' || (labels ->> 'reason')
+        when meaning = 'engine_sleep_state' then 'sleep_state_' || (labels ->> 'sleep_state')
+        else meaning
+    end as measure,
+    hash(json_extract_string(labels, [
+        'engine', 'dp_rank', 'model_name', 'engine_type', 'finished_reason', 'is_streaming', 'cache_source', 'le', 'gpu',
+        'running_lora_adapters', 'waiting_lora_adapters'
+    ])) as part,
+    name ilike '%sglang%' as is_sglang,
+    try_cast(labels ->> 'le' as double) as upper_bound,
+    labels ->> 'gpu' as gpu,
+    coalesce(nullif(labels ->> 'exported_pod', ''), nullif(labels ->> 'pod', '')) as pod,
+    try_cast(labels ->> 'max_lora' as bigint) as adapter_slots,
+    len(list_distinct(regexp_extract_all(
+        concat(labels ->> 'running_lora_adapters', ',', labels ->> 'waiting_lora_adapters'), '[^,]+'
+    ))) as adapters
+from (select series_id, engine_index, name::varchar as name, meaning::varchar as meaning, labels::varchar as labels from series)
+where
+    regexp_full_match(
+        meaning,
+        'num_requests_(running|waiting|waiting_by_reason|total)|kv_cache_usage_perc|engine_sleep_state|lora_requests_info'
+        || '|avg_(prompt|generation)_throughput_toks_per_s|gpu_prefix_cache_hit_rate|spec_decode_draft_acceptance_rate'
+        || '|(prompt_tokens|prompt_tokens_cached|generation_tokens|realtime_tokens|num_preemptions|corrupted_requests'
+        || '|request_success|prefix_cache_(queries|hits)|spec_decode_num_(draft|accepted)_tokens)_total'
+        || '|(e2e_request_latency|time_to_first_token)_seconds_(sum|count|bucket)'
+        || '|(inter_token_latency_seconds|request_(queue|prefill|decode)_time_seconds|request_(prompt|generation)_tokens'
+        || '|nixl_xfer_time_seconds|kv_transfer_latency_ms)_(sum|count)'
+        || '|gpu_(sm_clock_mhz|temperature_c|utilization_percent|throttle_reasons)|cpu_(throttled_)?periods_total'
+    );
+
+create table known_samples as
+with finite as (
+    select server, series_id, sampled_at, value, is_dated, path, line, epoch_us(sampled_at) // 3600000000 as hour
+    from samples
+    semi join measured_series using (series_id)
+    where server is not null and isfinite(value)
+),
+
+hourly as (
+    select server, series_id, hour, count(*) as samples from finite group by server, series_id, hour
+),
+
+-- A node's exporters describe all of its pods. Where they name several, only the server's own is kept.
+of_this_server as (
+    select *
+    from hourly
+    join measured_series using (series_id)
+    qualify
+        not regexp_matches(measure, '^(gpu_[stu]|cpu_)')
+        or pod is null
+        or contains(server::varchar, pod)
+        or count(distinct pod) over (partition by server, measure, hour) = 1
+),
+
+chosen as (
+    select server, series_id, hour
+    from of_this_server
+    qualify row_number() over (partition by server, measure, part, hour order by samples desc, series_id) = 1
+)
+
+select * exclude (hour) from finite semi join chosen using (server, series_id, hour);
+
+-- A range query whose step is shorter than the scrape interval repeats each scrape, which would look like a halt.
+-- It shows as a busy server whose figures never change from one sample to the next and the next again.
+create table repeated_scrapes as
+with scrapes as (
+    select
+        server,
+        sampled_at,
+        sum(value order by series_id) as checksum,
+        max(value) filter (measure = 'num_requests_running') > 0 as is_busy
+    from known_samples
+    join measured_series using (series_id)
+    where measure in (
+        'num_requests_running', 'kv_cache_usage_perc', 'generation_tokens_total', 'prompt_tokens_total',
+        'avg_generation_throughput_toks_per_s', 'realtime_decode_total'
+    )
+    group by server, sampled_at
+    having bool_or(
+        measure in ('avg_generation_throughput_toks_per_s', 'realtime_decode_total')
+        or (measure = 'generation_tokens_total' and not is_sglang)
+    )
+),
+
+compared as (
+    select
+        *,
+        checksum is distinct from lag(checksum) over in_order as is_changed,
+        epoch(sampled_at) - epoch(lag(sampled_at) over in_order) as step_s
+    from scrapes
+    window in_order as (partition by server order by sampled_at)
+),
+
+aged as (
+    select
+        *,
+        epoch(sampled_at) - max(epoch(sampled_at)) filter (is_changed) over (
+            partition by server order by sampled_at rows between unbounded preceding and 1 preceding
+        ) as since_change_s
+    from compared
+),
+
+resampled as (
+    select server, median(since_change_s) filter (is_changed and is_busy) + median(step_s) as longest_repeat_s
+    from aged
+    group by server
+    having
+        count(since_change_s) filter (is_changed and is_busy) >= 3
+        and quantile_disc(since_change_s, 0.1) filter (is_changed and is_busy) between 1.5 * median(step_s) and 300
+)
+
+select server, sampled_at
+from aged
+join resampled using (server)
+where not is_changed and since_change_s <= longest_repeat_s;
+
+create table measures as
+with scraped as (
+    select known_samples.*, regexp_matches(measure, '_(total|sum|count|bucket)$') as is_counter
+    from known_samples
+    join measured_series using (series_id)
+    anti join repeated_scrapes using (server, sampled_at)
+),
+
+-- A failed scrape may be stored as 0, after which a counter goes on from where it was. That is no reset.
+gaps as (
+    select server, series_id, sampled_at
+    from scraped
+    semi join (
+        select server, series_id from scraped where is_counter
+        group by server, series_id
+        having max(sampled_at) filter (value = 0) > min(sampled_at) filter (value > 0)
+    ) using (server, series_id)
+    window in_order as (partition by server, series_id order by sampled_at)
+    qualify value = 0 and lag(value) over in_order > 0 and lead(value) over in_order >= lag(value) over in_order
+),
+
+stepped as (
+    select
+        scraped.*,
+        epoch(sampled_at) - epoch(lag(sampled_at) over in_order) as step_s,
+        lag(value) over in_order as previous
+    from scraped
+    anti join gaps using (server, series_id, sampled_at)
+    window in_order as (partition by server, series_id order by sampled_at)
+),
+
+-- Some dashboards export the cache's usage as a percentage. One value above 1 among ratios is only a bad sample.
+percentages as (
+    select server, series_id, 100 as scale
+    from known_samples
+    join measured_series using (series_id)
+    where measure = 'kv_cache_usage_perc'
+    group by server, series_id
+    having count(*) filter (value between 1.001 and 101) >= least(2, count(*))
+)
+
+select
+    stepped.* exclude (value, is_counter),
+    value / coalesce(scale, 1) as value,
+    case when is_counter and step_s > 0 and step_s <= margin_s() then counter_delta(value, previous) end as increase
+from stepped
+left join percentages using (server, series_id);
+
+drop table known_samples;
