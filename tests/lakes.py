@@ -13,7 +13,7 @@ from llmortem.settings import Settings
 CAPTURE = Path(__file__).parent.parent / "data"
 # These say where rows came from, which depends on how the data was cut into files.
 ABOUT_FILES = ("files", "rejects", "sources", "checks")
-PROVENANCE = ("path", "line", "span_path", "span_line", "end_path", "end_line")
+PROVENANCE = ("records", "path", "line", "span_path", "span_line", "end_path", "end_line")
 
 
 def analyse(lake, *paths, settings=None):

@@ -57,7 +57,7 @@ Count = Annotated[int, Field(ge=1)]
 TraceField = Literal[
     "request_id", "started_at", "ended_at", "latency_s", "latency_ms", "ttft_s", "ttft_ms", "model", "caller", "url",
     "http_status", "error", "content", "reasoning", "finish_reason", "prompt_tokens", "completion_tokens",
-    "max_tokens", "temperature", "request", "response",
+    "max_tokens", "temperature", "request", "response", "cached_tokens",
 ]  # fmt: skip
 
 

@@ -1,20 +1,13 @@
 -- The three views of a request, each with one row per `request_id` and `attempt`.
 -- A client may send one id again, so an id's uses are numbered in time. Windows run only on ids that are reused.
 
-create view placed_records as
-select
-    staged.* exclude (segment, written_at),
-    on_utc(staged.written_at, placed.shift_us) as started_at,
-    placed.* exclude (segment, shift_us)
-from staged_requests as staged
-join placed using (segment);
-
 -- clients: which staged records count, as narrow rows. The same request in two files is one request.
 create table clients as
 with narrow as (
     select
-        source, path, line, file_row, request_id, started_at, latency_s, is_dated, is_overlapped, server, deployment,
-        address, model,
+        source, path, line, row_in_file, file_row, request_id, started_at, latency_s, is_dated, is_overlapped, server,
+        deployment, address, model, records,
+        coalesce(recorded_by in ('envoy', 'nginx'), false) as is_id_assumed,
         hash(request_id, case when request_id is null then (server::varchar, started_at, latency_s, prompt_tokens, error) end) as identity
     from placed_records
     where not is_from_log
@@ -22,23 +15,53 @@ with narrow as (
 
 repeated as (select identity from narrow group by identity having count(*) > 1),
 
-numbered as (
-    select *, row_number() over (partition by source, identity order by started_at, file_row) as occurrence
+-- A server's id is random. One that a harness made up, such as req-7, proves as little as no id at all.
+suspects as (
+    select
+        narrow.*,
+        record.caller,
+        record.completion_tokens,
+        record.content_chars,
+        coalesce(regexp_matches(narrow.request_id, '[0-9a-f]{12}|[0-9A-Za-z]{20}'), false) as is_id_random,
+        coalesce(narrow.is_dated and lag(narrow.is_dated) over by_time and narrow.started_at - lag(narrow.started_at) over by_time > interval 2 second, false) as is_later
     from narrow
     semi join repeated using (identity)
+    join placed_records as record using (source, file_row)
+    window by_time as (partition by identity order by narrow.is_dated, narrow.started_at)
+),
+
+-- Such records are copies only if they start together and no field tells them apart. An absent field tells nothing.
+variants as (
+    select
+        * exclude (caller, completion_tokens, content_chars, is_id_random, is_later),
+        case when not is_id_random then hash(
+            sum(is_later::int) over (partition by identity order by is_dated, started_at),
+            case when min(model) over alike <> max(model) over alike then model end,
+            case when min(address) over alike <> max(address) over alike then address end,
+            case when min(caller) over alike <> max(caller) over alike then caller end,
+            case when min(completion_tokens) over alike <> max(completion_tokens) over alike then completion_tokens end,
+            case when min(content_chars) over alike <> max(content_chars) over alike then content_chars end,
+            case when request_id is null and not is_dated then path::varchar end
+        ) end as variant
+    from suspects
+    window alike as (partition by identity)
+),
+
+numbered as (
+    select *, row_number() over (partition by source, identity, variant order by started_at, line, row_in_file) as occurrence
+    from variants
 ),
 
 kept as (
-    select * from numbered
-    qualify row_number() over (
-        partition by identity, occurrence, case when not is_overlapped then source end
-        order by latency_s is null, not is_dated, path, line
-    ) = 1
+    select * exclude (variant, occurrence) replace ((sum(records) over copies)::bigint as records)
+    from numbered
+    window copies as (partition by identity, variant, occurrence, case when not is_overlapped then source end)
+    qualify row_number() over (copies order by latency_s is null, not is_dated, path, line) = 1
 )
 
 select *, 1::bigint as attempt from narrow anti join repeated using (identity)
-union all
-select * exclude (occurrence), row_number() over (partition by identity order by started_at, path, file_row)
+union all by name
+select *, row_number() over (partition by identity order by started_at, path, line, row_in_file) as attempt
 from kept;
 
 -- spans: a request with several prompts or samples has a span for each.
@@ -97,13 +120,13 @@ reused as (
 ),
 
 uses as (
-    select request_id, server, logged_at as since, lead(logged_at, 1, 'infinity') over own as until
+    select request_id, server, logged_at as since, lead(logged_at, 1, 'infinity') over by_time as until
     from (
         select * from arrivals
         semi join reused using (request_id, server)
         qualify coalesce(logged_at - lag(logged_at) over (partition by request_id, server order by logged_at) > interval 1 second, true)
     )
-    window own as (partition by request_id, server order by logged_at)
+    window by_time as (partition by request_id, server order by logged_at)
 )
 
 select

@@ -17,18 +17,22 @@ with served as (
     full join logged using (request_id, attempt)
 ),
 
--- A client that timed out, or got an error, may never have learnt its request's id. Its record is then the request's only row.
+-- A client that timed out, or got an error, may never have learnt its request's id, and a proxy's id may not be
+-- the server's. Its record is then the request's only row.
 covered as (
     select
         server,
         deployment,
         min(started_at) - interval 5 second as since,
         max(on_utc(started_at, (coalesce(latency_s, 0) * 1e6)::bigint)) + interval 5 second as until,
-        count(request_id) = 0 as has_no_ids
-    from clients
+        count(known_id) = 0 as has_no_ids
+    from (
+        select *, case when not is_id_assumed or request_id in (select request_id from served) then request_id end as known_id
+        from clients
+    )
     where is_dated
     group by server, deployment, bucket(started_at) // 60
-    having count(request_id) < count(*)
+    having count(known_id) < count(*)
 ),
 
 unclaimed as (
@@ -70,6 +74,39 @@ addresses as (
     group by address having count(distinct ports.server) = 1
 ),
 
+-- Prometheus names each replica's address. Pods reuse addresses, so the latest one to be scraped there counts.
+scraped as (
+    select
+        address,
+        server,
+        deployment,
+        case when rank() over (partition by address order by min(first_at)) = 1 then '-infinity' else min(first_at) - interval 1 minute end as since
+    from placements
+    where kind = 'samples' and address is not null and server is not null
+    group by address, server, deployment
+    qualify count(*) over (partition by address, min(first_at)) = 1
+        and not (regexp_matches(address, '^(localhost|127\.|0\.0\.0\.0)') and count(*) over (partition by address) > 1)
+),
+
+-- A StatefulSet's pod, or a compose service, is the first word of its host name.
+named as (
+    select address, min(server) as server, min(deployment) as deployment
+    from (select distinct address from clients)
+    join (select distinct server, deployment from placements) on server = regexp_extract(address, '^[^.:]+')
+    group by address
+),
+
+located as (
+    select
+        matched.*,
+        coalesce(addresses.server, scraped.server::place_name, named.server::place_name) as server_at_address,
+        coalesce(addresses.deployment, scraped.deployment::place_name, named.deployment::place_name) as deployment_at_address
+    from matched
+    left join addresses using (address)
+    left join named using (address)
+    asof left join scraped on scraped.address = matched.address and matched.started_at >= scraped.since
+),
+
 models as (
     select
         model,
@@ -80,13 +117,13 @@ models as (
 
 everything as (
     select
-        matched.source, file_row, request_id, span_row, log_row, true as has_client_record,
-        coalesce(served_by, matched.server, addresses.server, case when matched.deployment is null then models.server end) as server,
-        coalesce(served_in, matched.deployment, addresses.deployment, models.deployment, matched.model, 'unplaced') as deployment,
+        matched.source, file_row, request_id, span_row, log_row, true as has_client_record, records,
+        coalesce(served_by, matched.server, server_at_address, case when matched.deployment is null then models.server end) as server,
+        coalesce(served_in, matched.deployment, deployment_at_address, models.deployment, matched.model, 'unplaced') as deployment,
         case
             when served_by is not null and served_by is distinct from matched.server then 'request_id'
             when matched.server is not null then 'source'
-            when addresses.server is not null then 'address'
+            when server_at_address is not null then 'address'
             when matched.deployment is null and models.server is not null then 'model'
         end as server_basis,
         -- `created` is in whole seconds, so a span knows the start better than a record without timings.
@@ -98,12 +135,11 @@ everything as (
         coalesce(matched.latency_s, served_s) as latency_s,
         matched.is_dated or coalesce(is_served_dated, false) as is_dated,
         hash(identity, attempt) as identity
-    from matched
-    left join addresses using (address)
+    from located as matched
     left join models using (model)
     union all
     select
-        answers.source, answers.file_row, request_id, span_row, log_row, false, server, coalesce(deployment, 'unplaced'),
+        answers.source, answers.file_row, request_id, span_row, log_row, false, 0, server, coalesce(deployment, 'unplaced'),
         case when server is not null then 'source' end, started_at, latency_s, is_dated, hash(request_id, attempt, started_at)
     from unclaimed
     left join answers using (request_id)

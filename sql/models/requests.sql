@@ -6,7 +6,8 @@ select
     peaks.peak_waiting,
     record.* exclude (
         request_id, server, deployment, started_at, latency_s, is_dated, model, ttft_s, queue_s, prompt_tokens,
-        completion_tokens, max_tokens, temperature, top_p, is_structured, ignores_eos, finish_reason, error, path, line
+        completion_tokens, max_tokens, temperature, top_p, is_structured, ignores_eos, finish_reason, error, path, line,
+        records
     ),
     coalesce(record.model, spans.model) as model,
     coalesce(record.ttft_s, spans.ttft_s) as ttft_s,

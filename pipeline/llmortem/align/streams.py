@@ -56,7 +56,7 @@ def describe_segments(segments: pl.DataFrame, manifest: Manifest) -> pl.DataFram
     )
     return (
         segments.join(pl.DataFrame(rows, schema=pl.Schema(schema), orient="row"), on="source")
-        .filter(~(pl.col("is_early_copy") & pl.col("is_provisional")) & (kind != "rejects"))
+        .filter(~(pl.col("is_early_copy") & pl.col("is_provisional")) & ~kind.is_in(["rejects", "request_bodies"]))
         .with_columns(pl.col("hour", "first_at", "last_at").cast(pl.Int64), role=role)
         .sort("home", "role", "stem", "origin", "hour", "path", "first_at")
         .with_columns(stream=pl.struct("home", "role", "stem", "origin").rle_id())

@@ -11,10 +11,11 @@ import polars as pl
 
 from llmortem.catalog.metrics import METRICS
 from llmortem.correlate.parts import Part, cut
+from llmortem.correlate.requests import join_requests
 from llmortem.correlate.series import described_series
 from llmortem.correlate.signals import engine_signals, log_versions, write_signals
 from llmortem.lake.days import MARGIN, ROW_GROUP_ROWS, DayDatabase, day_bounds, open_day
-from llmortem.lake.staged import LOGS, PLACEMENTS, RECORDS, SAMPLES, SEGMENTS, SERIES, SPANS
+from llmortem.lake.staged import LOGS, PLACEMENTS, RECORDS, REQUEST_BODIES, SAMPLES, SEGMENTS, SERIES, SPANS
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, METRIC_SAMPLES, REQUESTS, SERVER_RUNS, SIGNALS
 
@@ -37,6 +38,8 @@ class DayTask:
     series: pl.DataFrame
     ports: pl.DataFrame
     versions: pl.DataFrame
+    body_files: pl.DataFrame
+    """The segments of request bodies, which belong to no day."""
     tasks: int
 
     def __call__(self) -> dict[str, tuple[Path, int]]:
@@ -45,7 +48,7 @@ class DayTask:
         with self._opened(whole) as database:
             written = {table.name: database.write(table) for table in (LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS)}
             engines = engine_signals(database, self.versions)
-            requests = _join_requests(database) if len(parts) == 1 else None
+            requests = join_requests(database) if len(parts) == 1 else None
         requests = requests or self._join_in_parts(parts)
         signals = write_signals(self.lake, whole.bounds, engines, self.placed, requests[0], self.tasks)
         return written | {REQUESTS.name: requests, SIGNALS.name: signals}
@@ -54,7 +57,7 @@ class DayTask:
         drafts = []
         for part in parts:
             with self._opened(part) as database:
-                drafts.append(_join_requests(database))
+                drafts.append(join_requests(database))
         path = self.lake.scratch()
         rows = pl.scan_parquet([draft for draft, _ in drafts], glob=False)
         rows.sink_parquet(path, compression="lz4", row_group_size=ROW_GROUP_ROWS)
@@ -70,15 +73,17 @@ class DayTask:
             for table in (LOGS, SAMPLES, RECORDS, SPANS):
                 files = part.placed.filter(pl.col("kind") == table.name)["file"].unique(maintain_order=True)
                 # A line may hold several requests, so a staged row is known by its place in its file.
-                columns = "*, hash(segment, file_row_number) as file_row" if table is RECORDS else "*"
+                columns = (
+                    "*, hash(segment, file_row_number) as file_row, file_row_number as row_in_file"
+                    if table is RECORDS
+                    else "*"
+                )
                 database.attach(f"staged_{table.name}", table, [self.lake.staged(name) for name in files], columns)
+            database.connection.from_arrow(self.body_files.to_arrow()).create("body_files")
+            bodies = [self.lake.staged(name) for name in self.body_files["file"].unique()]
+            database.attach("staged_request_bodies", REQUEST_BODIES, bodies)
             database.run("placed", "logs", "samples", "measures", "readings")
             yield database
-
-
-def _join_requests(database: DayDatabase) -> tuple[Path, int]:
-    database.run("request_parts", "request_rows")
-    return database.write(REQUESTS, is_draft=True)
 
 
 def correlate(lake: Lake, days: list[str], executor: Executor) -> dict[str, int]:
@@ -87,13 +92,27 @@ def correlate(lake: Lake, days: list[str], executor: Executor) -> dict[str, int]
     days = [day for day in days if not manifest.is_pruned(day)]
     if not days:
         return {}
-    files = lake.read_staged(SEGMENTS, manifest.segments).select("segment", "file", "rows").drop_nulls()
+    segments = lake.read_staged(SEGMENTS, manifest.segments).drop_nulls("file")
+    # Of two sources with one path, the one with the higher version was saved later.
+    sources = sorted(manifest.sources.values(), key=lambda source: source.file_date)
+    segments = segments.join(
+        pl.DataFrame(
+            [(source.id, source.path, version) for version, source in enumerate(sources)],
+            schema={"source": pl.String, "path": pl.String, "version": pl.Int64},
+            orient="row",
+        ),
+        on="source",
+    )
+    body_files = segments.filter(pl.col("kind") == REQUEST_BODIES.name).select("segment", "source", "path", "file")
+    files = segments.select("segment", "file", "rows", "address", "version")
     placements = lake.read_staged(PLACEMENTS, manifest.placements).join(files, on="segment").sort("first_at", "path")
     series = described_series(lake, [name for name, kind in manifest.staged.items() if kind == SERIES.name])
     runs = lake.read_staged(SERVER_RUNS, manifest.runs)
     ports = runs.select("server", "deployment", port=pl.col("args").str.json_path_match("$.port")).drop_nulls().unique()
     versions = log_versions(runs)
-    tasks = [DayTask(lake, day, _around(placements, day), series, ports, versions, len(days)) for day in days]
+    tasks = [
+        DayTask(lake, day, _around(placements, day), series, ports, versions, body_files, len(days)) for day in days
+    ]
     results = dict(zip(days, [future.result() for future in [executor.submit(task) for task in tasks]], strict=True))
     for table in (LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, SIGNALS):
         lake.publish(table, {day: written[table.name][0] for day, written in results.items()})
@@ -141,6 +160,8 @@ def _around(placements: pl.DataFrame, day: str) -> pl.DataFrame:
         "last_at",
         "file",
         "rows",
+        "address",
+        "version",
     )
     return placed.select(columns).join(
         sources, on=["kind", "server", "source"], nulls_equal=True, maintain_order="left"

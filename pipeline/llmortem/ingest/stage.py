@@ -14,9 +14,9 @@ from llmortem.ingest.compaction import compact
 from llmortem.ingest.discover import STANDARD_INPUT, Found, discover, spool
 from llmortem.ingest.prometheus import fetch_all
 from llmortem.ingest.source import CHUNK_BYTES
-from llmortem.ingest.task import Outcome, Task, TaskResult
+from llmortem.ingest.task import Outcome, Task, TaskResult, has_other_mapping
 from llmortem.lake.manifest import Entry, InputFile, Manifest, Source
-from llmortem.lake.staged import SEGMENTS
+from llmortem.lake.staged import PLACEMENTS, REQUEST_BODIES, SEGMENTS
 from llmortem.lake.store import Lake
 from llmortem.names import public_name
 from llmortem.readers.times import time_in_name
@@ -60,13 +60,15 @@ def find_inputs(lake: Lake, settings: Settings, paths: list[str], problems: list
 
 
 def changed_files(manifest: Manifest, found: list[Found], settings: Settings) -> list[Found]:
-    """A file that was not read is tried again once the settings that steer the readers change."""
+    """A file that was not read is tried again once the readers' settings change, and any file once its mapping does."""
     suffix = _settings_digest(settings)
+    remapped = {source.id for source in manifest.sources.values() if has_other_mapping(source, settings)}
     return [
         f
         for f in found
         if f.path not in manifest.files
         or not (f.is_hidden or manifest.files[f.path].signature in (f.signature, f.signature + suffix))
+        or any(entry.source in remapped for entry in manifest.files[f.path].entries)
     ]
 
 
@@ -208,6 +210,12 @@ class _Intake:
         source, sources = outcome.source, self._manifest.sources
         if source is None or outcome.read_id is None:
             return
+        if outcome.is_read_again and source.id not in accepted.values():
+            self._replaced.add(source.id)
+            self.is_changed = True
+            sources[source.id] = contents[_content(source)] = source
+            accepted[outcome.read_id] = source.id
+            return
         twin = contents.get(_content(source))
         if (
             twin
@@ -241,6 +249,10 @@ class _Intake:
         is_retired = (pl.col("is_provisional") & source.is_in(self._reopened)) | source.is_in(self._replaced)
         new = pl.concat([SEGMENTS.frame(), *self._new])
         segments = pl.concat([lake.read_staged(SEGMENTS, manifest.segments).filter(~is_retired), new])
+        if (new["kind"] == REQUEST_BODIES.name).any():
+            # A request's body has no time, so its response may be on any day.
+            requests = lake.read_staged(PLACEMENTS, manifest.placements).filter(pl.col("kind") == "requests")
+            manifest.mark(pl.concat([requests["first_at"], requests["last_at"]]).dt.strftime("%F").unique())
         manifest.segments = lake.stage(SEGMENTS, compact(lake, manifest, segments))
         lake.commit(manifest)
         lake.collect_garbage(manifest)

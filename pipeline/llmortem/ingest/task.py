@@ -19,6 +19,8 @@ from llmortem.lake.staged import PROOF_BYTES
 from llmortem.lake.store import Lake
 from llmortem.readers.documents import UNKNOWN_RECORD
 from llmortem.readers.formats import SNIFF_BYTES, recognise
+from llmortem.readers.traces.records import mapping_for
+from llmortem.readers.traces.suggest import SUGGESTION
 from llmortem.settings import Settings
 
 READER_FAULT = "llmortem failed on this file"
@@ -28,6 +30,13 @@ class _Stopped(BaseException):
     """Not an `Exception`, which would count as a fault of the file."""
 
 
+def has_other_mapping(source: Source, settings: Settings) -> bool:
+    """Whether its `[[trace_mappings]]` entry was added, edited or removed since it was read."""
+    return source.reader not in ("log", "backward_log", "exposition") and (
+        source.mapping != mapping_for(source.path, settings)
+    )
+
+
 @dataclass
 class Outcome:
     entry: Entry
@@ -35,6 +44,8 @@ class Outcome:
     read_id: str | None = None
     """What its new segments are filed under, until the coordinator accepts them."""
     is_retryable: bool = False
+    is_read_again: bool = False
+    """Whether its segments replace all that the lake has of the source."""
 
 
 @dataclass
@@ -118,20 +129,29 @@ class Task:
             is_same_file = known.inode == found.inode if found.inode else known.current_path == found.path
             with unpacked(found, budget) as (again, _):
                 again = as_utf8(again)
-                if (ends := skip_known(again, known, is_same_file=is_same_file)) is not None:
-                    reader = self._reader(replace(known, id=read_id), stager)
-                    return self._outcome(found, replace(reader.read(again, *ends), id=known.id), head, read_id)
+                if (ends := skip_known(again, known, is_same_file=is_same_file)) is None:
+                    continue
+                if has_other_mapping(known, self.settings):
+                    source = Source(read_id, known.path, known.root, found.path, known.reader, "", known.file_date)
+                    source = replace(self._read_whole(source, stream, stager), id=known.id)
+                    return replace(self._outcome(found, source, head, read_id), is_read_again=True)
+                reader = self._reader(replace(known, id=read_id), stager)
+                return self._outcome(found, replace(reader.read(again, *ends), id=known.id), head, read_id)
         if stream.peek(SNIFF_BYTES) == b"" and stream.damage:
             raise RefusedError(f"the compressed data is damaged ({stream.damage[0]}). Copy the file again.")
         reader_name = recognise(stream.peek(SNIFF_BYTES))
         source = Source(read_id, found.path, found.root, found.path, reader_name, "", found.modified)
+        return self._outcome(found, self._read_whole(source, stream, stager), head, read_id)
+
+    def _read_whole(self, source: Source, stream: Stream, stager: Stager) -> Source:
+        source.mapping = mapping_for(source.path, self.settings)
         source = self._reader(source, stager).read(stream)
         has_records = source.records + source.provisional_records > 0
         if not has_records and not source.format and not source.rejected + source.provisional_rejected:
             raise SkippedError("no log records, metrics or requests in it; docs/inputs.md lists what is read")
-        if not has_records and reader_name in ("transcript", "json_lines") and stager.last_reject == UNKNOWN_RECORD:
-            raise SkippedError(UNKNOWN_RECORD)
-        return self._outcome(found, source, head, read_id)
+        if not has_records and source.reader in ("transcript", "json_lines") and stager.last_reject == UNKNOWN_RECORD:
+            raise SkippedError(next((note for note in source.notes if note.startswith(SUGGESTION)), UNKNOWN_RECORD))
+        return source
 
     def _candidates_for(self, found: Found, head: bytes) -> list[Source]:
         def is_same_file(source: Source) -> bool:

@@ -41,6 +41,8 @@ class Source:
     provisional_records: int = 0
     provisional_rejected: int = 0
     notes: list[str] = field(default_factory=list)
+    mapping: dict[str, str] = field(default_factory=dict)
+    """The fields of the `[[trace_mappings]]` entry that it was read with."""
 
 
 @dataclass

@@ -4,7 +4,8 @@ from llmortem.lake.schema import FLAG, FLOAT, INT, TEXT, Column
 
 ASKED = (
     Column("api", TEXT, "`chat`, `completions`, `responses` or `messages`."),
-    Column("caller", TEXT, "Who sent it: the record's `caller`, or the request's `user`."),
+    Column("caller", TEXT, "Who sent it: the record's `caller` or team, or else the request's `user`."),
+    Column("recorded_by", TEXT, "The tool whose record it is, such as `litellm` or `envoy+otel`. Null for a client's."),
     Column("is_stream", FLAG, "Whether the answer was streamed."),
     Column("expects_json", FLAG, "Whether the answer had to be JSON."),
     Column("has_tools", FLAG, "Whether tools were offered."),
@@ -20,6 +21,9 @@ ANSWERED = (
     Column("has_client_left", FLAG, "Whether a proxy saw the client close its connection before the answer ended."),
     Column("stop_token_id", INT, "The token id that ended the answer: vLLM's numeric `stop_reason`. No error code."),
     Column("stop_string", TEXT, "The stop string that ended the answer."),
+    Column("gateway_timeout", TEXT, "The gateway's own timeout that ended it, such as `envoy_route_timeout`."),
+    Column("gateway_timeout_s", FLOAT, "The length of that timeout, where the gateway's record shows it."),
+    Column("cached_tokens", INT, "Tokens of prompt that came from the prefix cache, where the usage gives them."),
     Column("reasoning_tokens", INT, "Tokens of reasoning, where the usage gives them."),
     Column("choices", INT, "Answers in the response. With several, the text columns describe the worst."),
     Column("chunks", INT, "Stream events that carried a delta."),

@@ -45,8 +45,15 @@ SERIES = Table(
 RECORDS = Table("requests", "Client records, and the outputs that a server logged.", _ROW + _columns(
     is_from_log=FLAG, request_id=TEXT, model=TEXT, address=TEXT, latency_s=FLOAT, ttft_s=FLOAT,
     queue_s=FLOAT, http_status=INT, prompt_tokens=INT, completion_tokens=INT, max_tokens=INT, temperature=FLOAT,
-    is_structured=FLAG, ignores_eos=FLAG, finish_reason=TEXT,
+    is_structured=FLAG, ignores_eos=FLAG, finish_reason=TEXT, link_id=TEXT, parent_link_id=TEXT, custom_id=TEXT,
 ) + ASKED + ANSWERED + FEATURES)  # fmt: skip
+
+# These have no time and no server, so they are never placed. They are joined by `custom_id` or by their file's name.
+REQUEST_BODIES = Table("request_bodies", "The settings of requests whose file holds no response.", _ROW + _columns(
+    custom_id=TEXT, model=TEXT, caller=TEXT, max_tokens=INT, temperature=FLOAT, top_p=FLOAT, repetition_penalty=FLOAT,
+    presence_penalty=FLOAT, frequency_penalty=FLOAT, is_structured=FLAG, ignores_eos=FLAG, expects_json=FLAG,
+    has_tools=FLAG,
+))  # fmt: skip
 
 SPANS = Table("spans", "`llm_request` spans.", _ROW + _columns(
     request_id=TEXT, model=TEXT, latency_s=FLOAT, ttft_s=FLOAT, queue_s=FLOAT, prefill_s=FLOAT,
@@ -55,7 +62,7 @@ SPANS = Table("spans", "`llm_request` spans.", _ROW + _columns(
 
 REJECTED = Table("rejects", "Unreadable records.", _ROW + _columns(reason=TEXT))
 
-STAGED = {table.name: table for table in (LOGS, LIFECYCLE, SAMPLES, SERIES, RECORDS, SPANS, REJECTED)}
+STAGED = {table.name: table for table in (LOGS, LIFECYCLE, SAMPLES, SERIES, RECORDS, REQUEST_BODIES, SPANS, REJECTED)}
 
 # `clock` is "utc", "local" (no zone), "yearless" (no zone, and a stand-in year) or "undated" (seconds from 1970).
 # `fold` counts the times that the source's clock was set back for winter. `file` is null once pruned.

@@ -157,6 +157,7 @@ REQUESTS = Table("requests", "One row per request, with its client record, span 
     Column("fsm_token_id", INT, "The first token that was rejected."),
     Column("logged_bang_deltas", INT, "Logged stream deltas that are nothing but `!`."),
     Column("has_client_record", FLAG, "Whether a client trace holds it."),
+    Column("records", INT, "How many records of clients, tracing tools and gateways were merged into this row."),
     Column("has_span", FLAG, "Whether an `llm_request` span holds it."),
     Column("has_log_lines", FLAG, "Whether the server log names it."),
     *ASKED, *ANSWERED, *FEATURES, PATH, LINE,

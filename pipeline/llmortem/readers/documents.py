@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 
 from llmortem.readers.base import Chunk, Parsed, safe_cut
-from llmortem.readers.json_formats import JSON_FORMATS
+from llmortem.readers.json_formats import format_of
 from llmortem.readers.logs.exports import is_log_entry, read_log_entries
-from llmortem.readers.traces.apis import Json, api_of_event, error_of
-from llmortem.readers.traces.exchanges import Exchange
-from llmortem.readers.traces.records import from_events, from_record, is_request_body, mapping_for
+from llmortem.readers.traces.answers import first_of
+from llmortem.readers.traces.apis import Json, api_of_body, api_of_event, error_of
+from llmortem.readers.traces.exchanges import Exchange, stage_request_bodies
+from llmortem.readers.traces.records import from_events, from_record, is_flat_record, is_request_body, mapping_for
+from llmortem.readers.traces.suggest import suggest_mapping
 
 # A stream that has been silent for this many lines is taken as cut off.
 STREAM_REACH_LINES = 5000
 _LIST_KEYS = ("results", "responses", "records", "requests", "data", "items", "logs", "events")
+_SUGGESTION_TRIES = 5
 UNKNOWN_RECORD = "JSON, but no request, response, span or metric; map its fields under [[trace_mappings]]"
 
 
@@ -31,7 +34,7 @@ class Collector:
 
     def __init__(self, chunk: Chunk) -> None:
         self.chunk = chunk
-        self.mapping = mapping_for(chunk)
+        self.mapping = mapping_for(chunk.path, chunk.settings)
         self.exchanges: list[Exchange] = []
         self.others: list[tuple[int, Parsed]] = []
         self.context: Json = {}
@@ -40,6 +43,8 @@ class Collector:
         self._open: dict[str | None, _Stream] = {}
         self._latest: _Stream | None = None
         self._streams: list[_Stream] = []
+        self._bodies: list[Exchange] = []
+        self._suggestions_left = _SUGGESTION_TRIES if chunk.lines_before == 0 else 0
 
     @property
     def is_streaming(self) -> bool:
@@ -86,6 +91,9 @@ class Collector:
             spans = np.array([(e.line, e.last_line) for e in self.exchanges], dtype=np.int64).reshape(-1, 2)
             cut = safe_cut(spans[:, 0], spans[:, 1], min([end_line, self.context_line or end_line, *open_lines]))
             parsed.unread_from = cut
+        else:
+            self._set_body_aside()
+        stage_request_bodies(parsed, [body for body in self._bodies if body.line < cut], self.chunk)
         for line, other in self.others:
             if line < cut:
                 parsed.absorb(other)
@@ -101,9 +109,11 @@ class Collector:
             self.reject(line, UNKNOWN_RECORD)
         elif not self.mapping and (api_of_event(value) or (is_event and error_of(value))):
             self._add_event(value, line, last_line)
-        elif known := next((format_ for format_ in JSON_FORMATS if format_.matches(value)), None):
+        elif known := format_of(value, is_mapped=bool(self.mapping)):
             other, exchanges = known.read(value, line, self.chunk)
             self.others.append((line, other))
+            for exchange in exchanges:
+                exchange.last_line = last_line
             self.exchanges += exchanges
         elif inner := self._wrapped_records(value):
             self._take(inner, line, last_line, is_event)
@@ -111,10 +121,25 @@ class Collector:
             self._add(exchange, last_line, self._take_context())
         elif is_request_body(value) or is_request_body(value.get("body")):
             self.others.append((line, Parsed(format="request body")))
-            self._take_context()
-            self.remember(line, request=value.get("body", value))
+            self._set_body_aside()
+            body = value["body"] if is_request_body(value.get("body")) else value
+            self.remember(line, request=body, body_id=first_of(value | body, "custom_id", "request_id", "id"))
+        elif inner := _nested_records(value):
+            self._take(inner, line, last_line, is_event)
         else:
             self.reject(line, UNKNOWN_RECORD)
+            if self._suggestions_left:
+                self._suggestions_left -= 1
+                if suggestion := suggest_mapping(value, self.chunk.path):
+                    self.others.append((line, Parsed(notes=[suggestion])))
+                    self._suggestions_left = 0
+
+    def _set_body_aside(self) -> None:
+        """No response followed the last request body, so it may be in another file."""
+        context = self._take_context()
+        if "request" in context:
+            record = {"request": context["request"], "custom_id": context.get("body_id")}
+            self._bodies.append(Exchange(context["line"], record=record))
 
     def _wrapped_records(self, value: Json) -> list[Any] | None:
         lists = (value.get(key) for key in _LIST_KEYS)
@@ -146,6 +171,26 @@ class Collector:
         stream.last_line, self._latest = last_line, stream
         if error_of(event) or event.get("type") in ("message_stop", "response.completed", "response.incomplete"):
             self.end_stream(last_line)
+
+
+def _nested_records(value: Json) -> list[Any]:
+    """The requests that an object holds as its values (keyed by their number, say), or in lists under any key."""
+
+    def are_requests(items: list[Any]) -> bool:
+        first = next(iter(items), None)
+        if not isinstance(first, dict):
+            return False
+        known = format_of(first, is_mapped=False)
+        return known.is_trace if known else is_flat_record(first) or any(map(_is_response, [first, *first.values()]))
+
+    values = list(value.values())
+    if all(isinstance(item, dict) for item in values) and are_requests(values):
+        return values
+    return [record for items in values if isinstance(items, list) and are_requests(items) for record in items]
+
+
+def _is_response(value: Any) -> bool:
+    return isinstance(value, dict) and api_of_body(value) is not None
 
 
 def is_log_array(value: Any) -> bool:

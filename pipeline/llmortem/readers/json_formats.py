@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import polars as pl
 
-from llmortem.readers.base import WALL_TIME, Chunk, Parsed, valid_text
+from llmortem.readers.base import WALL_TIME, Chunk, Parsed
 from llmortem.readers.logs.exports import read_loki, read_otlp_logs, read_pod_objects
 from llmortem.readers.metrics.api import read_otlp_metrics, read_query_result
 from llmortem.readers.traces.apis import Json
 from llmortem.readers.traces.exchanges import Exchange
-from llmortem.readers.traces.otlp import span_rows, stage_spans
 from llmortem.readers.traces.records import is_request_body
 from llmortem.words import count
 
@@ -24,6 +23,8 @@ Contents = tuple[Parsed, list[Exchange]]
 class JsonFormat(NamedTuple):
     matches: Callable[[Json], bool]
     read: Callable[[Json, int, Chunk], Contents]
+    is_trace: bool = False
+    """Whether it holds requests, so that a user's mapping for the file takes its place."""
 
 
 def _trace(module_name: str) -> JsonFormat:
@@ -34,7 +35,7 @@ def _trace(module_name: str) -> JsonFormat:
         parsed = Parsed(format=module.NAME)
         return parsed, module.read(value, line, parsed)
 
-    return JsonFormat(module.matches, read)
+    return JsonFormat(module.matches, read, is_trace=True)
 
 
 def _rows(matches: Callable[[Json], bool], read: Callable[[Json, int, Chunk], Parsed]) -> JsonFormat:
@@ -46,11 +47,6 @@ def _query_data(value: Json) -> Json:
     """Prometheus and Loki wrap a query's result in `data`, and users save it with or without that."""
     data = value.get("data")
     return data if isinstance(data, dict) else value
-
-
-def _read_spans(value: Json, line: int, _: Chunk) -> Parsed:
-    text = valid_text(json.dumps(value, ensure_ascii=False))
-    return stage_spans(span_rows(text.encode(), line) or [])
 
 
 def _is_model_file(value: Json) -> bool:
@@ -82,11 +78,20 @@ JSON_FORMATS = (
         lambda value: "resultType" in _query_data(value) or "errorType" in value,
         lambda value, line, chunk: read_query_result(value, line, chunk.path),
     ),
-    _rows(lambda value: "resourceSpans" in value, _read_spans),
+    _trace("langfuse"),
+    _trace("genai"),
     _rows(lambda value: "resourceMetrics" in value, lambda value, line, _: read_otlp_metrics(value, line)),
     _rows(lambda value: "resourceLogs" in value, read_otlp_logs),
     _rows(lambda value: "apiVersion" in value and "kind" in value, read_pod_objects),
     _trace("bench_serve"),
     _trace("guidellm"),
+    _trace("litellm"),
+    _trace("har"),
     _rows(_is_model_file, _read_model_file),
+    _trace("evaluations"),
 )
+
+
+def format_of(value: Json, *, is_mapped: bool) -> JsonFormat | None:
+    formats = (format_ for format_ in JSON_FORMATS if not (is_mapped and format_.is_trace))
+    return next((format_ for format_ in formats if format_.matches(value)), None)

@@ -11,6 +11,7 @@ from llmortem.readers.traces.exchanges import flatten, flatten_exchanges, stage_
 from llmortem.readers.traces.otlp import SpanRow, span_rows, stage_spans
 
 _SPANS = re.compile(rb'\{\s*"resourceSpans"')
+_CLIENT_SPANS = re.compile(rb'gen_ai\.(?:operation|request\.model|system)|openinference|langfuse\.|"instrumentationLib')
 _WHOLE_RESPONSE = re.compile(rb'\{"id": ?"[^"]*", ?"object": ?"chat\.completion",')
 # The lines that the bulk decoder reads completely: the documented trace record, and a bare chat response.
 _IS_READ_IN_BULK = (
@@ -29,7 +30,7 @@ def read_json_lines(chunk: Chunk) -> Parsed:
     spans: list[SpanRow] | None = None
     lines: dict[int, bytes] = {}
     for line, text in enumerate(texts, chunk.lines_before + 1):
-        if _SPANS.match(text) and (rows := span_rows(text, line)) is not None:
+        if _SPANS.match(text) and not _CLIENT_SPANS.search(text) and (rows := span_rows(text, line)) is not None:
             spans = spans or []
             spans += rows
         elif not text.isspace():

@@ -1,37 +1,49 @@
 """CSV and Parquet files: request traces if their columns say so, else metrics."""
 
 import io
+from dataclasses import replace
 
 import polars as pl
 import pyarrow.parquet as pq
 
 from llmortem.errors import RefusedError, SkippedError
 from llmortem.readers.base import Chunk, Parsed
+from llmortem.readers.documents import Collector
+from llmortem.readers.json_formats import format_of
 from llmortem.readers.logs.exports import POD_LABELS, read_log_table
 from llmortem.readers.logs.headers import ANY_HEADER
 from llmortem.readers.logs.wrappers import TEXT_KEYS
 from llmortem.readers.metrics.columns import read_metric_columns
 from llmortem.readers.sheets import Sheet, read_sheet
+from llmortem.readers.traces.apis import Json
 from llmortem.readers.traces.exchanges import stage_exchanges
 from llmortem.readers.traces.records import ALIASES, from_record, is_flat_record, mapping_for
+from llmortem.readers.traces.suggest import suggest_mapping
 from llmortem.settings import MIB
 
 _TIME_FIELDS = ("started_at", "ended_at")
 _NUMBER_FIELDS = (
     "latency_s", "latency_ms", "ttft_s", "ttft_ms", "prompt_tokens", "completion_tokens", "max_tokens", "temperature",
+    "cached_tokens",
 )  # fmt: skip
 
 
 def read_csv(chunk: Chunk) -> Parsed:
     parsed = Parsed()
     sheet = read_sheet(chunk.data.decode(), chunk.settings.date_order, parsed)
-    mapping = mapping_for(chunk)
-    if mapping or is_flat_record({title.lower().replace(" ", "_"): None for title in sheet.titles}):
+    mapping = mapping_for(chunk.path, chunk.settings)
+    first_row = next(sheet.rows.drop("line").iter_rows(named=True), {})
+    if not mapping and _is_export(first_row):
+        parsed.absorb(_read_export(sheet.rows, chunk))
+    elif mapping or is_flat_record({title.lower().replace(" ", "_"): None for title in sheet.titles}):
         parsed.absorb(_read_trace_rows(_typed(sheet, mapping, parsed), chunk, "request csv"))
     elif (lines := _log_lines(sheet, parsed)) is not None:
         parsed.absorb(read_log_table(lines, chunk))
     else:
-        parsed.absorb(read_metric_columns(sheet, chunk))
+        try:
+            parsed.absorb(read_metric_columns(sheet, chunk))
+        except SkippedError as error:
+            raise SkippedError(suggest_mapping(first_row, chunk.path) or str(error)) from None
     return parsed
 
 
@@ -47,10 +59,29 @@ def read_parquet(chunk: Chunk) -> Parsed:
         rows = pl.read_parquet(io.BytesIO(chunk.data))
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, ValueError) as error:
         raise RefusedError(f"a damaged Parquet file ({error}). Export it again.") from None
-    if not mapping_for(chunk) and not is_flat_record(dict.fromkeys(rows.columns)) and "response" not in rows.columns:
-        raise SkippedError("a Parquet file with unknown columns; map them under [[trace_mappings]] in llmortem.toml")
     rows = rows.with_columns(pl.col(pl.Datetime).cast(pl.String), line=pl.int_range(1, pl.len() + 1))
+    if not mapping_for(chunk.path, chunk.settings):
+        first_row = next(rows.drop("line").iter_rows(named=True), {})
+        if _is_export(first_row):
+            return _read_export(rows, chunk)
+        if not is_flat_record(dict.fromkeys(rows.columns)) and "response" not in rows.columns:
+            unknown = "a Parquet file with unknown columns; map them under [[trace_mappings]] in llmortem.toml"
+            raise SkippedError(suggest_mapping(first_row, chunk.path) or unknown)
     return _read_trace_rows(rows, chunk, "request parquet")
+
+
+def _is_export(row: Json) -> bool:
+    """Whether a table's row is in one of the JSON trace formats, as in Langfuse's or Phoenix's CSV."""
+    known = format_of(row, is_mapped=False)
+    return known is not None and known.is_trace
+
+
+def _read_export(rows: pl.DataFrame, chunk: Chunk) -> Parsed:
+    parsed, collector = Parsed(), Collector(replace(chunk, is_last=True))
+    for row in rows.iter_rows(named=True):
+        collector.take(row, row.pop("line"))
+    stage_exchanges(parsed, collector.finish(parsed, rows["line"][-1] + 1), chunk)
+    return parsed
 
 
 def _log_lines(sheet: Sheet, parsed: Parsed) -> pl.DataFrame | None:
@@ -91,7 +122,7 @@ def _typed(sheet: Sheet, mapping: dict[str, str], parsed: Parsed) -> pl.DataFram
 
 
 def _read_trace_rows(rows: pl.DataFrame, chunk: Chunk, format_: str) -> Parsed:
-    parsed, mapping = Parsed(format=format_), mapping_for(chunk)
+    parsed, mapping = Parsed(format=format_), mapping_for(chunk.path, chunk.settings)
     if absent := [name for name in mapping.values() if not {name, name.split(".")[0]} & set(rows.columns)]:
         raise RefusedError(f"[[trace_mappings]] names the column {absent[0]!r}, which it lacks. Correct the mapping.")
     for part in rows.iter_slices(20_000):

@@ -14,12 +14,20 @@ from llmortem.rules.terms import (
     STATUS,
     RequestRule,
     say,
+    whole,
 )
 from llmortem.settings import Thresholds
 
 _TIMEOUT = r"(?i)time[-_ ]?out|timed out|deadline|curl: \(28\)"
 # A timeout inside the server, or while connecting, is not a caller's deadline.
 _OTHER_TIMEOUT = r"(?i)RPC call|iteration timed out|collective|connect\w* ?time|EngineCore"
+_GATEWAY_TIMEOUTS = {
+    "envoy_route_timeout": "Envoy's route timeout",
+    "envoy_stream_idle_timeout": "Envoy's stream idle timeout",
+    "envoy_max_stream_duration": "Envoy's limit on a stream's duration",
+    "nginx_proxy_read_timeout": "nginx's proxy timeout",
+    "litellm_timeout": "LiteLLM's timeout",
+}
 _SHARED_ABORTS = 3
 # People stop an answer within its first seconds all the time.
 _SHORTEST_DEADLINE_S = 2
@@ -32,6 +40,15 @@ def request_rules(_: Thresholds) -> Iterator[RequestRule]:
     )
     has_timed_out |= STATUS.is_in([408, 499, 504, 524])
     statement = say("gave up after {} s: {}", age.round(1), HOW_IT_FAILED)
+    limit, length = pl.col("gateway_timeout"), pl.col("gateway_timeout_s")
+    seconds = pl.when(length >= 10).then(whole("gateway_timeout_s").cast(pl.String)).otherwise(length.round(1))
+    cut_off = pl.concat_str(
+        pl.lit("was cut off by the gateway: "),
+        limit.replace(_GATEWAY_TIMEOUTS),
+        pl.format(" ended it after {} s", seconds).fill_null(" ended it"),
+    )
+    parameters = {"limit": limit, "limit_s": seconds}
+    yield RequestRule("timeout", limit.is_not_null(), "likely", cut_off, id="gateway", parameters=parameters)
     # Without gauges, an overloaded server would look the same.
     yield RequestRule("timeout", has_timed_out & pl.col("peak_waiting").is_not_null(), "likely", statement)
     yield RequestRule("timeout", has_timed_out, "suspected", statement)
@@ -46,4 +63,6 @@ def request_rules(_: Thresholds) -> Iterator[RequestRule]:
         is_aborted & is_deadline,
         "likely",
         say("was aborted {} s after it arrived, the same age as most other aborts", age.cast(pl.Int64)),
+        id="shared_age",
+        parameters={"limit_s": age.cast(pl.Int64)},
     )

@@ -1,22 +1,46 @@
 """Responses, Anthropic Messages and LangChain bodies and streams, translated to the chat shape."""
 
+import re
 from typing import Any
 
+from llmortem.readers.traces.reprs import parse_printed
+
 Json = dict[str, Any]
+INFERENCE_ROUTE = r"/(?:completions|responses|v1/messages|generate|generate_stream|invocations)/?(?:\?|$)"
 
 _ANTHROPIC_FINISH = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length", "tool_use": "tool_calls"}
+_FINISH_SPELLINGS = _ANTHROPIC_FINISH | {
+    "eos": "stop", "eos_token": "stop", "complete": "stop", "completed": "stop", "max_output_tokens": "length",
+    "model_length": "length", "tool_call": "tool_calls", "tool-calls": "tool_calls", "function_call": "tool_calls",
+    "unknown": None, "none": None, "null": None,
+}  # fmt: skip
+_PRINTED_CHOICE = re.compile(r"\w*Choices?\(")
 _ANTHROPIC_EVENTS = ("message_start", "message_delta", "message_stop", "ping")
+
+
+def finish_reason_of(reason: Any) -> str | None:
+    """A finish reason in any provider's or tracing tool's spelling, as vLLM spells it."""
+    if not isinstance(reason, str) or not reason:
+        return None
+    name = reason.lower().removeprefix("finishreason.")
+    return _FINISH_SPELLINGS.get(name, name)
 
 
 def api_of_body(body: Json) -> str | None:
     """The API that a whole response belongs to, or None if it is no response."""
-    if isinstance(body.get("choices"), list):
+    # A multiple-choice question has `choices` too.
+    if isinstance(body.get("choices"), list) and all(map(_is_choice, body["choices"][:1])):
         return "completions" if body.get("object") == "text_completion" else "chat"
     if body.get("object") == "response" or (isinstance(body.get("output"), list) and "status" in body):
         return "responses"
     if body.get("type") == "message" and isinstance(body.get("content"), list):
         return "messages"
     return "chat" if _is_langchain(body) else None
+
+
+def _is_choice(choice: Any) -> bool:
+    """A logger that cannot serialize an SDK's object writes it as Python prints it."""
+    return isinstance(choice, dict) or (isinstance(choice, str) and _PRINTED_CHOICE.match(choice) is not None)
 
 
 def _is_langchain(body: Json) -> bool:
@@ -47,6 +71,8 @@ def api_of_event(event: Json) -> str | None:
     choices = event.get("choices")
     if not isinstance(choices, list):
         return None
+    if not all(isinstance(choice, dict) for choice in choices):
+        return None
     if event.get("object") == "chat.completion.chunk" or any("delta" in choice for choice in choices):
         return "chat"
     return "completions" if not choices or ("text" in choices[0] and not event.get("usage")) else None
@@ -72,7 +98,9 @@ def as_chat_body(body: Json) -> Json:
         return _from_messages(body)
     if _is_langchain(body):
         return _from_langchain(body)
-    return body if api else {"error": error_of(body)}
+    if not api:
+        return {"error": error_of(body)}
+    return body | {"choices": [parse_printed(item) if isinstance(item, str) else item for item in body["choices"]]}
 
 
 def as_chat_chunks(events: list[Json]) -> list[Json]:
@@ -100,8 +128,13 @@ def _call(arguments: Any, index: int | None = None) -> Json:
 
 
 def _usage(usage: Json | None) -> Json | None:
-    return usage and {
-        "prompt_tokens": usage.get("input_tokens"),
+    if not usage:
+        return None
+    # The Messages API counts cached tokens apart from `input_tokens`.
+    cached, prompt = usage.get("cache_read_input_tokens"), usage.get("input_tokens")
+    return {
+        "prompt_tokens": prompt and prompt + (cached or 0) + (usage.get("cache_creation_input_tokens") or 0),
+        "prompt_tokens_details": usage.get("input_tokens_details") or {"cached_tokens": cached},
         "completion_tokens": usage.get("output_tokens"),
         "completion_tokens_details": usage.get("output_tokens_details"),
     }
@@ -176,7 +209,7 @@ def _from_messages_event(event: Json, usage: Json) -> Json | None:
     kind, delta, index = event.get("type"), event.get("delta") or {}, event.get("index") or 0
     if kind == "message_start":
         message = event.get("message") or {}
-        usage["input_tokens"] = (message.get("usage") or {}).get("input_tokens")
+        usage.update({key: value for key, value in (message.get("usage") or {}).items() if "input" in key})
         return {"id": message.get("id"), "model": message.get("model"), **_choice("delta")}
     if kind == "content_block_start" and (event.get("content_block") or {}).get("type") == "tool_use":
         return _choice("delta", tool_calls=[_call("", index)])

@@ -38,11 +38,13 @@ class _Choice(Shape):
 
 class _TokenDetails(Shape):
     reasoning_tokens: Int | None = None
+    cached_tokens: Int | None = None
 
 
 class _Usage(Shape):
     prompt_tokens: Int | None = None
     completion_tokens: Int | None = None
+    prompt_tokens_details: _TokenDetails | None = None
     completion_tokens_details: _TokenDetails | None = None
 
 
@@ -106,6 +108,14 @@ class Record(Shape):
     error: str | None = None
     request_id: str | None = None
     caller: str | None = None
+    recorded_by: str | None = None
+    link_id: str | None = None
+    parent_link_id: str | None = None
+    custom_id: str | None = None
+    gateway_timeout: str | None = None
+    gateway_timeout_s: float | None = None
+    is_request_partial: bool = False
+    """Whether `request` holds only some of the settings, so that one that is absent may still have been sent."""
     request: _Request | None = None
     response: _Event | None = None
     chunks: list[_Event] | None = None
@@ -135,6 +145,12 @@ class Row(Shape):
     error: str | None = None
     request_id: str | None = None
     caller: str | None = None
+    recorded_by: str | None = None
+    link_id: str | None = None
+    parent_link_id: str | None = None
+    custom_id: str | None = None
+    gateway_timeout: str | None = None
+    gateway_timeout_s: float | None = None
     created: float | None = None
     model: str | None = None
     has_body: bool = False
@@ -157,6 +173,7 @@ class Row(Shape):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     reasoning_tokens: int | None = None
+    cached_tokens: int | None = None
     finish_reason: str | None = None
     stop_reason: str | None = None
     """As JSON."""
@@ -186,10 +203,15 @@ def flat_row(text: bytes) -> Row:
     row = Row(
         record.started_at, record.ended_at, record.first_chunk_at, record.latency_s, record.ttft_s, record.url,
         record.status_code if record.status is None else record.status, record.error, record.request_id, record.caller,
+        record.recorded_by, record.link_id, record.parent_link_id, record.custom_id, record.gateway_timeout,
+        record.gateway_timeout_s,
     )  # fmt: skip
     row.has_nan_logprobs = not is_standard and _NAN_LOGPROB.search(text) is not None
     if record.request:
         _add_request(row, record.request)
+        if record.is_request_partial:
+            row.ignores_eos, row.has_tools = row.ignores_eos or None, row.has_tools or None
+            row.expects_json, row.is_structured = row.expects_json or None, row.is_structured or None
     if record.response and record.response.error is not None:
         row.error = record.response.error
     if record.chunks:
@@ -253,6 +275,8 @@ def _add_events(row: Row, events: list[_Event]) -> None:
             row.error, row.has_error_body = event.error, True
     if usage:
         row.prompt_tokens, row.completion_tokens = usage.prompt_tokens, usage.completion_tokens
+        if usage.prompt_tokens_details:
+            row.cached_tokens = usage.prompt_tokens_details.cached_tokens
         if usage.completion_tokens_details:
             row.reasoning_tokens = usage.completion_tokens_details.reasoning_tokens
     if choices:
@@ -260,7 +284,8 @@ def _add_events(row: Row, events: list[_Event]) -> None:
 
 
 def _add_choices(row: Row, choices: list[_Choice]) -> None:
-    row.is_stream, row.is_completion = bool(row.is_stream), choices[0].text is not None
+    row.is_stream = bool(row.is_stream)
+    row.is_completion = choices[0].text is not None and choices[0].delta is None
     contents, thoughts, last_with_text = [], [], 0
     calls: list[_ToolCall] = []
     token_ids: list[int] = []

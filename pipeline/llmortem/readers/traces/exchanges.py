@@ -15,6 +15,13 @@ from llmortem.redact import excerpts, without_echoes, without_secrets
 
 _LONGEST_REQUEST_S = 30 * 86400
 _ERROR_CHARS = 400
+# What gateways and tracing tools write in place of a text that they hide or shorten.
+_PLACEHOLDER = (
+    r"(?i)^(?:redacted[- ]by[- ]litellm.*|[_<\[]+(?:redacted|masked)[_>\]]+)$"
+    r"|litellm_truncated|truncated by litellm|<truncated due to size"
+)
+_OUTCOME = ("error", "http_status", "finish_reason", "latency_s", "ttft_s", "prompt_tokens", "completion_tokens")
+NO_OUTCOME = "a request with no answer, status, error, duration or token count; check its fields, or its mapping"
 
 
 @dataclass
@@ -103,6 +110,9 @@ def stage_rows(parsed: Parsed, parts: list[pl.DataFrame], chunk: Chunk) -> None:
         return
     optional = {"exchange": pl.Int64, "choices": pl.Int64, "api": pl.String, "queue_s": pl.Float64}
     rows = pl.concat([pl.DataFrame(schema=optional), *parts], how="diagonal_relaxed").sort("line", maintain_order=True)
+    is_usable = pl.col("has_answer") | pl.any_horizontal(pl.col(_OUTCOME).is_not_null())
+    parsed.reject_all(rows.filter(~is_usable)["line"], NO_OUTCOME)
+    rows = rows.filter(is_usable)
     if rows.is_empty():
         return
     stop, url = pl.col("stop_reason"), pl.col("url")
@@ -122,7 +132,8 @@ def stage_rows(parsed: Parsed, parts: list[pl.DataFrame], chunk: Chunk) -> None:
         error=_error_message(pl.col("error")),
         is_from_log=False,
     )
-    rows = add_features(rows, chunk.settings).with_columns(
+    is_hidden = pl.any_horizontal(pl.col("content", "arguments").str.contains(_PLACEHOLDER)).fill_null(False)
+    rows = add_features(rows.with_columns(has_answer=pl.col("has_answer") & ~is_hidden), chunk.settings).with_columns(
         pl.col("content_chars") + pl.col("omitted_chars"), pl.col("reasoning_chars") + pl.col("omitted_reasoning_chars")
     )
     if (rows["choices"] > 1).any():
@@ -134,6 +145,14 @@ def stage_rows(parsed: Parsed, parts: list[pl.DataFrame], chunk: Chunk) -> None:
         without_secrets(rows["prompt"]),
     )
     parsed.add("requests", _fill_times(rows, parsed, chunk))
+
+
+def stage_request_bodies(parsed: Parsed, bodies: list[Exchange], chunk: Chunk) -> None:
+    """Stage the settings of requests whose responses may be in another file."""
+    if bodies:
+        rows = flatten_exchanges(bodies, chunk)
+        times = {"written_at": pl.lit(0).cast(WALL_TIME), "clock": pl.lit("undated")}
+        parsed.add("request_bodies", rows.with_columns(without_secrets(rows["caller"]), **times))
 
 
 def _error_message(error: pl.Expr) -> pl.Expr:

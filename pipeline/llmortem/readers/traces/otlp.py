@@ -1,15 +1,19 @@
-"""OpenTelemetry spans in OTLP JSON. Only `llm_request` spans are read; HTTP and start-up spans are left out."""
+"""The engine's own `llm_request` spans. Those of clients and gateways are read by genai.py."""
 
 from typing import Any
 
 import msgspec
 import polars as pl
 
+from llmortem.instants import micros
 from llmortem.readers.base import Parsed
 from llmortem.readers.request_ids import client_ids
 from llmortem.readers.shapes import Decoder, Int, Shape, columns
-from llmortem.readers.times import epoch_instant
+from llmortem.readers.times import epoch_instant, parse_time
+from llmortem.readers.traces.records import as_number
+from llmortem.readers.traces.span_shapes import Span
 
+ENGINE_SPAN = "llm_request"
 _LONGEST_SPAN_S = 30 * 86400
 _TEXTS = {"gen_ai.request.id": "request_id", "gen_ai.response.model": "model"}
 _NUMBERS = {
@@ -96,7 +100,7 @@ def span_rows(text: bytes, line: int) -> list[SpanRow] | None:
     for group in export.resource_spans or ():
         origin, pid = _sender(group.resource)
         for scope in group.scope_spans or ():
-            rows += [_row(span, line, origin, pid) for span in scope.spans or () if span.name == "llm_request"]
+            rows += [_row(span, line, origin, pid) for span in scope.spans or () if span.name == ENGINE_SPAN]
     return rows
 
 
@@ -118,6 +122,22 @@ def _row(span: _Span, line: int, origin: str | None, pid: str | None) -> SpanRow
                 setattr(row, _NUMBERS[attribute.key], number)
         elif attribute.key in _TEXTS:
             setattr(row, _TEXTS[attribute.key], attribute.value.text)
+    return row
+
+
+def engine_span_row(span: Span, line: int) -> SpanRow:
+    """The row of a span that did not come through the bulk decoder."""
+    start, end = (micros(at[0]) if (at := parse_time(str(time))) else None for time in (span.start, span.end))
+    process = span.resource.get("vllm.process_id") or span.resource.get("process.pid")
+    pid = None if process is None else str(process)
+    origin = span.resource.get("k8s.pod.name") or span.resource.get("service.instance.id") or pid
+    latency = None if start is None or end is None else (end - start) / 1e6
+    row = SpanRow(line, origin and str(origin), pid, start and start * 1e3, latency)
+    for key, value in span.attributes.items():
+        if key in _NUMBERS and (number := as_number(value)) is not None:
+            setattr(row, _NUMBERS[key], number)
+        elif key in _TEXTS and isinstance(value, str):
+            setattr(row, _TEXTS[key], value)
     return row
 
 

@@ -1,14 +1,13 @@
 """One request as a harness recorded it: bodies under any key, or only a few columns, with timings beside them."""
 
-import json
 import math
 import re
 from datetime import timedelta
 from fnmatch import fnmatch
 from typing import Any
 
-from llmortem.readers.base import Chunk
 from llmortem.readers.times import Written, parse_time
+from llmortem.readers.traces.answers import decoded
 from llmortem.readers.traces.apis import (
     Json,
     api_of_body,
@@ -16,10 +15,12 @@ from llmortem.readers.traces.apis import (
     as_chat_body,
     as_chat_chunks,
     error_of,
+    finish_reason_of,
     settings_in,
     status_of,
 )
 from llmortem.readers.traces.exchanges import Exchange
+from llmortem.settings import Settings
 
 # The names that harnesses, LiteLLM and GuideLLM use, in lower case.
 ALIASES = {
@@ -44,6 +45,7 @@ ALIASES = {
     "finish_reason": ("finish_reason",),
     "prompt_tokens": ("prompt_tokens", "input_tokens"),
     "completion_tokens": ("completion_tokens", "output_tokens"),
+    "cached_tokens": ("cached_tokens",),
     "max_tokens": ("max_tokens",),
     "temperature": ("temperature",),
     "request": ("request", "payload", "request_body", "req", "model_parameters", "params", "kwargs", "body", "input"),
@@ -51,12 +53,12 @@ ALIASES = {
 }  # fmt: skip
 _REQUEST_KEYS = {"messages", "prompt", "input", "max_tokens", "temperature", "model"}
 _SEARCH_DEPTH = 4
+_FAILURE_WORDS = ("error", "errored", "failure", "failed", "timeout")
+SERVER_ID = re.compile(r"(?:chat)?cmpl-|resp_")
 
 
-def mapping_for(chunk: Chunk) -> dict[str, str]:
-    mappings = (
-        m for m in chunk.settings.trace_mappings if fnmatch(chunk.path, m.match) or fnmatch(chunk.path, f"*/{m.match}")
-    )
+def mapping_for(path: str, settings: Settings) -> dict[str, str]:
+    mappings = (m for m in settings.trace_mappings if fnmatch(path, m.match) or fnmatch(path, f"*/{m.match}"))
     return next(({str(field): name for field, name in mapping.fields.items()} for mapping in mappings), {})
 
 
@@ -85,9 +87,10 @@ def from_record(record: Json, line: int, mapping: dict[str, str]) -> Exchange | 
     if not mapping and api_of_body(record):
         body = {"response": as_chat_body(record), "request": settings_in(record) or record.get("request")}
         exchange = Exchange(line, api=api_of_body(record), record=body)
-        _add_timings(exchange, _fields({k: v for k, v in record.items() if k not in ("status", "created_at")}, {}))
+        body["custom_id"] = record.get("custom_id")
+        add_timings(exchange, named_fields({k: v for k, v in record.items() if k not in ("status", "created_at")}, {}))
         return exchange
-    fields = _fields(record, mapping)
+    fields = named_fields(record, mapping)
     request = _decoded(fields.get("request"))
     request = request if isinstance(request, dict) and _REQUEST_KEYS & set(request) else None
     if isinstance(request, dict) and isinstance(request.get("extra_body"), dict):
@@ -96,41 +99,48 @@ def from_record(record: Json, line: int, mapping: dict[str, str]) -> Exchange | 
     error = error_of(record) if error_of(record) is record else fields.get("error")
     if found is None:
         is_outcome = bool(mapping) or is_flat_record({str(key).lower().replace(" ", "_"): 0 for key in record})
-        if not is_outcome and not error and not (request and _number(fields.get("http_status"))):
+        if not is_outcome and not error and not (request and as_number(fields.get("http_status"))):
             return None
-        if isinstance(record.get("response"), dict) and not _number(fields.get("http_status")):
-            fields["http_status"] = _fields(record["response"], {})["http_status"]
+        if isinstance(record.get("response"), dict) and not as_number(fields.get("http_status")):
+            fields["http_status"] = named_fields(record["response"], {})["http_status"]
         exchange = Exchange(line, record={"response": _flat_body(fields)})
     else:
         holder, answer = found
-        fields["http_status"] = _number(fields.get("http_status")) or _fields(holder, {}).get("http_status")
+        fields["http_status"] = as_number(fields.get("http_status")) or named_fields(holder, {}).get("http_status")
         if isinstance(answer, list):
             exchange = from_events(answer, line)
         else:
             exchange = Exchange(line, api=api_of_body(answer), record={"response": as_chat_body(answer)})
             request, error = request or settings_in(answer), error or error_of(answer)
+            if not exchange.record["response"].get("usage"):
+                exchange.record["response"]["usage"] = _flat_usage(fields)
     if request is None and (
-        given := {key: _number(fields.get(key)) for key in ("max_tokens", "temperature") if fields.get(key) is not None}
+        given := {
+            key: as_number(fields.get(key)) for key in ("max_tokens", "temperature") if fields.get(key) is not None
+        }
     ):
-        request = given
+        request, exchange.record["is_request_partial"] = given, True
     status = (
-        _number(fields.get("http_status"))
+        as_number(fields.get("http_status"))
         or status_of(error)
         or status_of(isinstance(error, dict) and error.get("error"))
     )
+    if not error and not status and str(fields.get("http_status")).lower() in _FAILURE_WORDS:
+        error = f"its status is {fields['http_status']}"
     # A harness's own row number is no request id.
     recorded_id = fields.get("request_id")
-    is_id = "request_id" in mapping or record.get("request_id") or re.match(r"(?:chat)?cmpl-|resp_", str(recorded_id))
+    is_id = "request_id" in mapping or record.get("request_id") or SERVER_ID.match(str(recorded_id))
     exchange.record |= {
         "request": request or exchange.record.get("request"), "error": error, "status": status,
         "request_id": recorded_id if is_id else None, "caller": fields.get("caller"), "url": fields.get("url"),
         "client_left": record.get("client_left"),
+        "custom_id": record.get("custom_id"), "recorded_by": record.get("recorded_by"),
     }  # fmt: skip
-    _add_timings(exchange, fields)
+    add_timings(exchange, fields)
     return exchange
 
 
-def _fields(record: Json, mapping: dict[str, str]) -> Json:
+def named_fields(record: Json, mapping: dict[str, str]) -> Json:
     plain = {str(key).lower().replace(" ", "_"): value for key, value in record.items() if value is not None}
     if isinstance(plain.get("usage"), dict):
         plain = plain["usage"] | plain
@@ -147,16 +157,12 @@ def _fields(record: Json, mapping: dict[str, str]) -> Json:
 
 def _decoded(value: Any) -> Any:
     """Harnesses often keep a body as text: JSON, or the lines of a stream."""
-    if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
-        events = [_decoded(item.removeprefix("data:").strip()) for item in value]
+    if isinstance(value, str) and not value.startswith(("data:", "event:", ":")):
+        return decoded(value)
+    lines = value.split("\n") if isinstance(value, str) else value
+    if isinstance(lines, list) and all(isinstance(line, str) for line in lines):
+        events = (decoded(line.removeprefix("data:")) for line in lines)
         return [event for event in events if isinstance(event, dict)] or value
-    if isinstance(value, str) and value.startswith(("data:", "event:")):
-        return _decoded(value.split("\n"))
-    if isinstance(value, str) and value.startswith(("{", "[{")):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            pass
     return value
 
 
@@ -178,19 +184,24 @@ def _find_answer(holder: Json, depth: int) -> tuple[Json, Json | list[Json]] | N
     return next(((holder, value) for value in nested if error_of(value)), None)
 
 
+def _flat_usage(fields: Json) -> Json:
+    usage: Json = {key: as_number(fields.get(key)) for key in ("prompt_tokens", "completion_tokens")}
+    return usage | {"prompt_tokens_details": {"cached_tokens": as_number(fields.get("cached_tokens"))}}
+
+
 def _flat_body(fields: Json) -> Json:
-    usage = {key: _number(fields.get(key)) for key in ("prompt_tokens", "completion_tokens")}
+    usage = _flat_usage(fields)
     content, finish = fields.get("content"), fields.get("finish_reason")
     # A table has an empty cell for a request that got no answer, as well as for an answer that was empty.
     if content == "" and not finish and not usage["completion_tokens"]:
         content = None
     has_text = isinstance(content, str) or isinstance(fields.get("reasoning"), str)
     message = {"content": content if isinstance(content, str) else None, "reasoning": fields.get("reasoning")}
-    choice = {"finish_reason": str(finish).lower() if finish else None, "message": message if has_text else None}
+    choice = {"finish_reason": finish_reason_of(finish), "message": message if has_text else None}
     return {"model": fields.get("model"), "usage": usage, "choices": [choice] if has_text or finish else []}
 
 
-def _number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -198,14 +209,14 @@ def _number(value: Any) -> float | None:
     return number if math.isfinite(number) and abs(number) < 1e12 else None
 
 
-def _add_timings(exchange: Exchange, fields: Json) -> None:
+def add_timings(exchange: Exchange, fields: Json) -> None:
     times: dict[str, Written | None] = {
         field: None if fields.get(field) is None else parse_time(str(fields[field]))
         for field in ("started_at", "ended_at", "first_chunk_at")
     }
     started = times["started_at"]
     for name, moment in (("latency", times["ended_at"]), ("ttft", times["first_chunk_at"])):
-        seconds, millis = _number(fields.get(f"{name}_s")), _number(fields.get(f"{name}_ms"))
+        seconds, millis = as_number(fields.get(f"{name}_s")), as_number(fields.get(f"{name}_ms"))
         if started and moment:
             seconds = (moment[0] - started[0]).total_seconds()
         exchange.record[f"{name}_s"] = millis / 1000 if seconds is None and millis is not None else seconds

@@ -5,22 +5,23 @@ import re
 import warnings
 from typing import Any
 
-from llmortem.readers.base import PYTHON_STRING
-from llmortem.readers.traces.apis import Json
-
 _CLASSES = (
     r"(?:Parsed)?ChatCompletion(?:Chunk)?|Completion|Response|Message|AIMessage|ModelResponse(?:Stream)?"
     r"|Response[A-Z]\w*Event|Raw[A-Z]\w*Event"
 )
 # Node prints an object's keys without quotes, and LangChain a message's fields without brackets or commas.
-NODE_OBJECT = re.compile(r"\{\s+id: '(?:chatcmpl|cmpl|resp|msg)[-_]")
+NODE_OBJECT = re.compile(
+    r"\{\s{1,99}(?:id: '(?:chatcmpl|cmpl|resp|msg)[-_]|resource: \{\s{1,99}attributes: |traceId: ')"
+)
 _BARE_FIELDS = r"(?<![^\n])content=['\"]"
 PRINTED_OBJECT = re.compile(
     rf"\b(?:{_CLASSES})(?:\[\w+\])?\((?=\s*\w+=|\s*$)|\{{'(?:id|choices|error|object)': "
     rf"|{NODE_OBJECT.pattern}|{_BARE_FIELDS}"
 )
-_STRING_OR_GAP = re.compile(rf"({PYTHON_STRING})|(?<!,) (?=\w+=)")
-_STRING_OR_TEMPLATE = re.compile(rf"({PYTHON_STRING})|`((?:[^`\\]|\\.)*)`|\+(?=\n)")
+# A string that is cut short runs to the end. Otherwise each quote in it would start another search for its end.
+_STRING = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""
+_STRING_OR_GAP = re.compile(rf"(?s)({_STRING})|(?<!,) (?=\w+=)")
+_STRING_OR_TEMPLATE = re.compile(rf"(?s)({_STRING})|`((?:[^`\\]|\\.)*+)`?|\+(?=\n)")
 PRINTED_ERROR = re.compile(
     r"^(?:\w+: )?((?:openai|anthropic|litellm|httpx|requests|aiohttp|asyncio)\.[\w.]*(?:Error|Timeout)\b.*"
     r"|(?:API\w+|BadRequest|InternalServer|RateLimit)Error\b.*|Error code: \d{3}\b.*)"
@@ -73,7 +74,7 @@ def _value(node: ast.expr) -> Any:
     return None
 
 
-def from_printed_error(text: str) -> Json:
+def from_printed_error(text: str) -> dict[str, Any]:
     """`openai.BadRequestError: Error code: 400 - {...}` as a record with `status` and `error`."""
     found = re.search(r"Error code: (\d{3})(?: - (\{.*\}))?", text)
     if found is None:

@@ -1,0 +1,20 @@
+"""Joins a day's records, spans and log lines into one row per request."""
+
+from pathlib import Path
+
+from llmortem.correlate.same_request import same_requests
+from llmortem.lake.days import DayDatabase
+from llmortem.lake.tables import REQUESTS
+
+
+def join_requests(database: DayDatabase) -> tuple[Path, int]:
+    """The draft of `requests`, and its rows."""
+    connection = database.connection
+    database.run("request_records")
+    # Most days have one recorder and no rewritten file, and skip the search.
+    if connection.sql("from may_share_requests").fetchall()[0][0]:
+        groups = same_requests(connection.sql("from record_keys").pl())
+        connection.from_arrow(groups.to_arrow()).create("same_requests")
+        database.run("request_merges")
+    database.run("request_parts", "request_rows")
+    return database.write(REQUESTS, is_draft=True)
