@@ -1,16 +1,17 @@
 """The options that every command takes."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llmortem.lake.store import Lake
-from llmortem.settings import DEFAULT_LAKE, Settings, load_settings
+if TYPE_CHECKING:
+    from llmortem.lake.store import Lake
+    from llmortem.settings import Settings
 
 LakeOption = Annotated[
     Path | None,
-    typer.Option("--lake", metavar="DIR", help=f"The lake. Default: the `lake` setting, else ./{DEFAULT_LAKE}."),
+    typer.Option("--lake", metavar="DIR", help="The lake. Default: the `lake` setting, else ./llmortem-lake."),
 ]
 ConfigOption = Annotated[
     Path | None,
@@ -25,6 +26,16 @@ WaitOption = Annotated[
 ]
 
 
-def open_project(lake: Path | None, config: Path | None) -> tuple[Lake, Settings]:
+def open_project(lake: Path | None, config: Path | None) -> "tuple[Lake, Settings]":
+    from llmortem.lake.store import Lake
+    from llmortem.settings import load_settings
+
     settings = load_settings(config)
     return Lake(lake or Path(settings.lake)), settings
+
+
+def open_lake(lake: Path | None, config: Path | None) -> "Lake":
+    """For a command that needs no other setting. Loading them takes a third of a short query's time."""
+    from llmortem.lake.store import Lake
+
+    return Lake(lake) if lake and not config else open_project(lake, config)[0]

@@ -7,10 +7,7 @@ from typing import Annotated
 
 import typer
 
-from llmortem.cli import sql_library as library
-from llmortem.cli.options import ConfigOption, LakeOption, open_project
-from llmortem.cli.sql_prompt import prompt
-from llmortem.cli.sql_session import open_session, parse_parameters
+from llmortem.cli.options import ConfigOption, LakeOption, open_lake
 from llmortem.errors import LlmortemError
 from llmortem.render.table import Format, print_rows
 
@@ -34,6 +31,10 @@ def sql(
     config: ConfigOption = None,
 ) -> None:
     """Query the lake in DuckDB's SQL. Without a query, open a prompt."""
+    from llmortem.cli import sql_library as library
+    from llmortem.cli.sql_prompt import prompt
+    from llmortem.cli.sql_session import open_session, parse_parameters
+
     if sum([query is not None, tables, columns is not None, queries, show is not None, macros]) > 1:
         raise LlmortemError("Give only one of a query, --tables, --columns, --queries, --show and --macros.")
     if tables:
@@ -49,7 +50,7 @@ def sql(
     else:
         parameters = parse_parameters(param or [])
         is_prompt = query is None and sys.stdin.isatty()
-        with open_session(open_project(lake, config)[0], format, snapshot=not is_prompt) as session:
+        with open_session(open_lake(lake, config), format, snapshot=not is_prompt) as session:
             if is_prompt:
                 prompt(session)
             elif query is None or query == "-":

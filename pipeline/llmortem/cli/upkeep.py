@@ -11,8 +11,6 @@ import typer
 from llmortem.cli.options import ConfigOption, LakeOption, WaitOption, open_project
 from llmortem.errors import LlmortemError
 from llmortem.names import expanded
-from llmortem.settings import CONFIG_NAME, MIB
-from llmortem.settings_template import settings_template
 from llmortem.words import count
 
 DAGSTER_YAML = """telemetry:
@@ -46,6 +44,9 @@ def init(
     lake: LakeOption = None,
 ) -> None:
     """Write a commented llmortem.toml and a Dagster home. Files that exist are kept."""
+    from llmortem.settings import CONFIG_NAME
+    from llmortem.settings_template import settings_template
+
     folder = folder.absolute()
     text = settings_template(
         [path if "://" in path else str(expanded(path).absolute()) for path in source or []],
@@ -78,6 +79,7 @@ def prune(
 ) -> None:
     """Delete old log records, samples and requests. Incidents, evidence, runs and the timeline stay."""
     from llmortem import upkeep
+    from llmortem.settings import MIB
 
     store, settings = open_project(lake, config)
     store.require()

@@ -12,11 +12,12 @@ from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from enum import StrEnum
 from itertools import zip_longest
-from typing import Any
-
-import pyarrow as pa
+from typing import TYPE_CHECKING, Any
 
 from llmortem.text import one_line, plain
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Row = tuple[Any, ...]
 _GAP = "  "
@@ -29,11 +30,13 @@ class Format(StrEnum):
     csv = "csv"
 
 
-def print_rows(table: pa.Table, format: Format) -> None:
+def print_rows(table: "pa.Table", format: Format) -> None:
     print_tuples(table.column_names, zip(*map(_values, table.columns), strict=True), format)
 
 
-def _values(column: pa.ChunkedArray) -> list[Any]:
+def _values(column: "pa.ChunkedArray") -> list[Any]:
+    import pyarrow as pa
+
     if pa.types.is_timestamp(column.type) and column.type.tz:
         # Arrow imports pandas to convert a zoned time, which would double a command's run time.
         return [
