@@ -59,10 +59,12 @@ class Batch:
     checked: pl.DataFrame = field(default_factory=CHECKS.frame)
     report_path: Path | None = None
     changed_bytes: int = 0
+    since: datetime | None = None
+    """The start of the period to fetch and to tell of, where the user gave one."""
 
     def has_work(self) -> bool:
         """Looks at files' sizes and dates only. It also notes which files there are, for the summary."""
-        if any(map(is_pipe, self.paths)) or (not self.paths and self.settings.prometheus):
+        if any(map(is_pipe, self.paths)) or ((self.since or not self.paths) and self.settings.queried_servers):
             return True
         manifest = self.lake.manifest()
         found = find_inputs(self.lake, self.settings, self.paths, self.ingested.problems)
@@ -78,7 +80,7 @@ class Batch:
             self.validator.start()
 
     def ingest(self) -> Ingested:
-        self.ingested = ingest(self.lake, self.settings, self.paths, self.executor, self.progress)
+        self.ingested = ingest(self.lake, self.settings, self.paths, self.executor, self.progress, since=self.since)
         return self.ingested
 
     def align(self) -> dict[str, int]:
@@ -149,7 +151,10 @@ class Batch:
         return self.lake.read(SOURCES).filter(pl.col("path").is_in(paths))
 
     def new_span(self) -> tuple[datetime, datetime] | None:
-        """The time that the records read by this batch cover."""
+        """The time that the records read by this batch cover, or the period that the user asked about."""
+        if self.since:
+            last_at = self.sources().select(pl.col("last_at").max()).item()
+            return (self.since, last_at) if last_at and last_at >= self.since else None
         placed = self.lake.read_staged(PLACEMENTS, self.lake.manifest().placements)
         new = placed.filter(pl.col("segment").is_in(self.ingested.new_segments), pl.col("kind") != "lifecycle")
         # An undated scrape or host log beside dated data would stretch the period to the day it was copied.

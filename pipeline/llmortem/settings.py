@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from llmortem.catalog import CAUSES
 from llmortem.errors import LlmortemError
+from llmortem.names import public_name
 
 CONFIG_NAME = "llmortem.toml"
 DEFAULT_LAKE = "llmortem-lake"
@@ -53,6 +54,7 @@ Zone = Annotated[str, AfterValidator(_known_zone)]
 CauseId = Annotated[str, AfterValidator(_known_cause)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
+Tenant = Annotated[str, Field(pattern=r"^[A-Za-z0-9!_.*'()|-]+$")]
 Count = Annotated[int, Field(ge=1)]
 TraceField = Literal[
     "request_id", "started_at", "ended_at", "latency_s", "latency_ms", "ttft_s", "ttft_ms", "model", "caller", "url",
@@ -76,17 +78,53 @@ class Prometheus(SettingsTable):
     url: str
     """The server's base URL, without credentials."""
     selector: str = '{__name__=~"(ray_)?vllm[:_].*|sglang[:_].*|trtllm[:_].*"}'
-    """The series to fetch."""
+    """The engine's series. An edit applies from the next fetch on."""
+    related_series: bool = True
+    """Whether to fetch the same pods' `process_start_time_seconds`, and their GPU and container series, too."""
+    tenant: Tenant | None = None
+    """Sent as `X-Scope-OrgID`, which Mimir needs."""
     backfill_hours: Positive = 24
     """How far back the first fetch reaches."""
     window_minutes: Positive = 30
-    """The span of one query. It is halved when the server says that a query loads too many samples."""
+    """The span of one query. It is halved when a query meets one of the server's limits, or times out."""
     token_env: str = "LLMORTEM_PROMETHEUS_TOKEN"
     """The environment variable that holds a bearer token."""
     basic_auth_env: str = "LLMORTEM_PROMETHEUS_BASIC_AUTH"
     """The environment variable that holds `user:password`."""
     quiet_after_hours: Positive = 3
     """The freshness check fails when the newest sample is older than this."""
+
+    @property
+    def source_name(self) -> str:
+        return public_name(self.url) + (f"#{self.tenant}" if self.tenant else "")
+
+
+class Loki(SettingsTable):
+    url: str
+    """The server's base URL, without credentials."""
+    selector: str | None = None
+    """The engine's streams. Unset, they are found by labels that name an engine, or else by what pods log."""
+    deployment_label: str | None = None
+    """The label for a pod's deployment. Unset, it is `deployment` or OpenTelemetry's, or the pod's name tells."""
+    tenant: Tenant | None = None
+    """Sent as `X-Scope-OrgID`."""
+    lag_minutes: Annotated[float, Field(ge=0)] = 10
+    """How late a line may reach Loki. Lines newer than this are read, and the next batch reads them again."""
+    backfill_hours: Positive = 24
+    """How far back the first fetch reaches."""
+    window_minutes: Positive = 30
+    """The span of one query. It is halved when a query meets one of the server's limits, or times out."""
+    token_env: str = "LLMORTEM_LOKI_TOKEN"
+    """The environment variable that holds a bearer token."""
+    basic_auth_env: str = "LLMORTEM_LOKI_BASIC_AUTH"
+    """The environment variable that holds `user:password`."""
+    quiet_after_hours: Positive = 3
+    """The freshness check fails when the newest line is older than this."""
+
+    @property
+    def source_name(self) -> str:
+        """One gateway may serve both Prometheus and Loki."""
+        return f"{public_name(self.url)}/loki" + (f"#{self.tenant}" if self.tenant else "")
 
 
 class Server(SettingsTable):
@@ -212,6 +250,7 @@ class Settings(SettingsTable):
     """Folders of your own cause files. A relative path starts at this file's folder."""
     sources: list[InputPath] = []
     prometheus: list[Prometheus] = []
+    loki: list[Loki] = []
     servers: list[Server] = []
     trace_mappings: list[TraceMapping] = []
     signatures: list[UserSignature] = []
@@ -220,6 +259,10 @@ class Settings(SettingsTable):
     schedule: Schedule = Schedule()
     limits: Limits = Limits()
     thresholds: Thresholds = Thresholds()
+
+    @property
+    def queried_servers(self) -> list[Prometheus | Loki]:
+        return [*self.prometheus, *self.loki]
 
 
 def section_type(model: type[BaseModel], key: str) -> type[SettingsTable] | None:

@@ -12,7 +12,9 @@ from llmortem.settings import Settings, section_type
 _EXAMPLES: dict[str, Any] = {
     "cause_folders": ["causes"],
     "timezone": "Europe/Berlin", "date_order": "dmy", "scheduler": "tcp://127.0.0.1:8786",
-    "sources.path": "/var/log/vllm", "prometheus.url": "http://127.0.0.1:9090",
+    "sources.path": "/var/log/vllm", "prometheus.url": "http://127.0.0.1:9090", "prometheus.tenant": "team-a",
+    "loki.url": "http://127.0.0.1:3100", "loki.selector": '{namespace="llm", container="vllm"}',
+    "loki.deployment_label": "app", "loki.tenant": "team-a",
     "servers.name": "chat-0", "servers.match": ["chat-0/*", "10.0.0.7:8000"],
     "servers.deployment": "chat", "servers.timezone": "Europe/Berlin", "servers.year": 2026,
     "trace_mappings.match": "gateway-*.jsonl", "trace_mappings.fields": {"started_at": "ts", "content": "reply.text"},

@@ -19,6 +19,7 @@ def test_the_file_as_written_holds_the_defaults(tmp_path):
 
 @pytest.mark.parametrize(("sources", "lake"), [([], None), (['/logs/"new" \\ café'], "/srv/lake")])
 def test_every_key_has_an_example_that_is_valid(tmp_path, sources, lake):
+    (tmp_path / "causes").mkdir()
     text = re.sub(r"(?m)^# (?=\[|\w+ = )", "", settings_template(sources, lake))
     (tmp_path / "llmortem.toml").write_text(text)
     assert [source.path for source in load_settings(tmp_path / "llmortem.toml").sources][:-1] == sources

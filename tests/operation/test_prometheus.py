@@ -1,19 +1,23 @@
 """A Prometheus source, against a real server that promtool has loaded with two hours of samples."""
 
+import json
 import math
 import subprocess
 import threading
 import time
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 import requests
 
 from llmortem.batch import open_batch
-from llmortem.ingest import prometheus
+from llmortem.ingest import fetch as fetching
+from llmortem.ingest import prometheus, query_api
 from llmortem.lake.store import Lake
+from llmortem.readers.metrics.series import make_series
 from llmortem.settings import Settings
 from tests.lakes import analyse
 from tests.operation.servers import answers, eventually, free_ports, program, serving
@@ -40,14 +44,24 @@ GAUGES = {
     "vllm:kv_cache_usage_perc": lambda at: 0.97 if is_full(at) else 0.1,
     "node_load1": lambda at: 1,
 }
+# The first three belong to the server, and the rest to its neighbours. They have a sample every 10 minutes.
+OTHERS = [
+    'process_start_time_seconds{instance="gpu-7:8000"}',
+    'DCGM_FI_DEV_SM_CLOCK{instance="gpu-7:9400",exported_pod="heron-0"}',
+    'container_cpu_cfs_periods_total{instance="gpu-7:10250",pod="heron-0"}',
+    'process_start_time_seconds{instance="gpu-7:15020",pod="heron-0"}',
+    'DCGM_FI_DEV_SM_CLOCK{instance="gpu-8:9400",exported_pod="trainer-0"}',
+    'container_cpu_cfs_periods_total{instance="gpu-7:10250",pod="shop-0"}',
+]
 ALL = [(at, waiting(at)) for at in TIMES]
 
 
 @contextmanager
 def loaded_server(folder, *flags, config=""):
     binary, (port,) = program("prometheus"), free_ports(1)
-    labels = '{instance="gpu-7:8000",model_name="heron",engine="0"}'
+    labels = '{instance="gpu-7:8000",pod="heron-0",model_name="heron",engine="0"}'
     lines = [f"{name}{labels} {value(at)} {at}\n" for name, value in GAUGES.items() for at in TIMES]
+    lines += [f"{series} {NOW - 9000} {at}\n" for series in OTHERS for at in TIMES[::40]]
     (folder / "samples.txt").write_text("".join([*lines, "# EOF\n"]))
     (folder / "prometheus.yml").write_text(config)
     load = [program("promtool"), "tsdb", "create-blocks-from", "openmetrics", "samples.txt", "data"]
@@ -73,40 +87,60 @@ def url(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     clock = SimpleNamespace(now=NOW + prometheus.SETTLE_S)
-    monkeypatch.setattr(prometheus, "time", SimpleNamespace(time=lambda: clock.now))
-    monkeypatch.setattr(prometheus, "BACKOFF_S", 0)
+    monkeypatch.setattr(fetching, "time", SimpleNamespace(time=lambda: clock.now))
+    monkeypatch.setattr(query_api, "BACKOFF_S", 0)
     return clock
 
 
 @pytest.fixture
 def gateway(url):
-    """Passes queries on and notes each status, but answers 503 to those whose number is in `failing`."""
+    """Passes queries on and notes them, unless `interfere(number, seconds asked for)` gives a status and a body."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            answer = None if len(front.statuses) in front.failing else requests.get(url + self.path, timeout=60)
-            front.statuses.append(503 if answer is None else answer.status_code)
-            self.send_response(front.statuses[-1])
-            self.end_headers()
-            self.wfile.write(b"" if answer is None else answer.content)
+            query = dict(parse_qsl(urlsplit(self.path).query))
+            front.queries.append(query | {"tenant": self.headers["X-Scope-OrgID"]})
+            status, body = front.interfere(len(front.queries) - 1, span_of(query)) or (None, None)
+            if status is None:
+                answer = requests.get(url + self.path, timeout=60)
+                status, body = answer.status_code, answer.text
+            front.statuses.append(status)
+            with suppress(ConnectionError):
+                self.send_response(status)
+                self.send_header("Retry-After", front.retry_after)
+                self.end_headers()
+                self.wfile.write(body.encode())
 
         def log_message(self, *_):
             pass
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as front:
-        front.url, front.statuses, front.failing = f"http://127.0.0.1:{front.server_port}", [], ()
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as front:
+        front.url, front.statuses, front.queries = f"http://127.0.0.1:{front.server_port}", [], []
+        front.interfere, front.retry_after = lambda *_: None, "0"
         threading.Thread(target=front.serve_forever, args=(0.01,), daemon=True).start()
         yield front
         front.shutdown()
 
 
-def settings(url):
-    return Settings(prometheus=[{"url": url, "backfill_hours": 3}])
+def span_of(query):
+    return int(query["query"].rpartition("[")[2].removesuffix("s]"))
 
 
-def fetch(lake, url):
+def error(text):
+    return json.dumps({"status": "error", "errorType": "execution", "error": text})
+
+
+def empty_answer(**keys):
+    return json.dumps({"status": "success", "data": {"resultType": "matrix", "result": []}} | keys)
+
+
+def settings(url, **keys):
+    return Settings(prometheus=[{"url": url, "backfill_hours": 3, "related_series": False} | keys])
+
+
+def fetch(lake, url, **keys):
     """Returns the problems."""
-    with open_batch(Lake(lake), settings(url), []) as batch:
+    with open_batch(Lake(lake), settings(url, **keys), []) as batch:
         return batch.ingest().problems
 
 
@@ -118,20 +152,92 @@ def test_raw_samples_arrive_in_windows_that_the_server_allows(gateway, tmp_path)
     assert ask("select cause from incidents") == [("kv_cache_exhaustion",)]
 
 
-def test_the_next_fetch_resumes_at_the_last(url, clock, tmp_path):
+def test_start_times_and_gpu_and_container_series_come_for_the_engines_own_pods(url, tmp_path):
+    ask = analyse(tmp_path, settings=settings(url, related_series=True))
+    others = "select distinct server, name, labels ->> 'instance' from metric_samples where name not like 'vllm%'"
+    assert {row[1:] for row in ask(others)} == {
+        ("process_start_time_seconds", "gpu-7:8000"),
+        ("DCGM_FI_DEV_SM_CLOCK", "gpu-7:9400"),
+        ("container_cpu_cfs_periods_total", "gpu-7:10250"),
+    }
+    assert ask("select distinct server from metric_samples") == [("heron-0",)]
+    assert ask("select count(*) from metric_samples where labels like '%shop-0%'") == [(0,)]
+
+
+def test_the_next_fetch_resumes_at_the_last_even_if_the_selector_was_edited(url, clock, tmp_path):
     clock.now -= 3600
     assert analyse(tmp_path, settings=settings(url))(_WAITING) == [each for each in ALL if each[0] <= NOW - 3600]
-    clock.now += 3600
+    clock.now += 1800
+    assert fetch(tmp_path, url, selector='{__name__=~"vllm:.*"}') == []
+    clock.now += 1800
     assert analyse(tmp_path, settings=settings(url))(_WAITING) == ALL
 
 
+def test_a_cursor_of_the_first_format_is_respected(url, tmp_path):
+    with (lake := Lake(tmp_path)).writing():
+        manifest = lake.manifest()
+        manifest.cursors = {f'{url} {{__name__=~"vllm:.*"}}': NOW - 600}
+        lake.commit(manifest)
+    assert analyse(tmp_path, settings=settings(url))(_WAITING) == [each for each in ALL if each[0] > NOW - 600]
+
+
 def test_a_hiccup_is_retried_and_an_outage_resumed(gateway, tmp_path):
-    gateway.failing = {0, 1, *range(10, 99)}
+    gateway.interfere = lambda number, _: (503, "no healthy upstream") if number < 2 or number >= 10 else None
     (problem,) = fetch(tmp_path, gateway.url)
-    assert "503" in problem
+    assert "HTTP 503 (no healthy upstream), also after 3 retries" in problem
     assert gateway.statuses[:3] == [503, 503, 200]
     assert Lake(tmp_path).manifest().sources[gateway.url].records > 0
-    gateway.failing = ()
+    gateway.interfere = lambda *_: None
+    assert analyse(tmp_path, settings=settings(gateway.url))(_WAITING) == ALL
+
+
+def test_a_long_retry_after_is_left_to_the_next_run(gateway, tmp_path):
+    gateway.interfere, gateway.retry_after = lambda *_: (429, "too many outstanding requests"), "7200"
+    (problem,) = fetch(tmp_path, gateway.url)
+    assert "HTTP 429 (too many outstanding requests), and it asks for a pause of 7,200 s" in problem
+    assert gateway.statuses == [429]
+
+
+LIMITS = {
+    "prometheus timeout": (503, error("query timed out in expression evaluation")),
+    "proxy timeout": (504, "<html>Gateway Time-out</html>"),
+    "mimir chunks": (422, error("the query exceeded the maximum number of chunks (err-mimir-max-chunks-per-query)")),
+    "mimir length": (500, "the query time range exceeds the limit (err-mimir-max-query-length)"),
+    "thanos": (422, error("rpc error: code = Code(422) desc = exceeded chunks limit: limit 30 violated (got 31)")),
+    "thanos partial": (200, empty_answer(warnings=["code = ResourceExhausted desc = exceeded samples limit"])),
+    "victoriametrics": (422, error("cannot select more than -search.maxSamplesPerQuery=1000 samples")),
+    "client timeout": None,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_a_limit_or_a_timeout_halves_the_window(gateway, tmp_path, monkeypatch, limit):
+    def interfere(number, _):
+        if number == 0:
+            monkeypatch.setattr(query_api, "TIMEOUT_S", 60)
+            return LIMITS[limit] or (has_ended.wait() and (500, ""))
+        return None
+
+    has_ended, gateway.interfere = threading.Event(), interfere
+    monkeypatch.setattr(query_api, "TIMEOUT_S", 60 if LIMITS[limit] else 1)
+    assert fetch(tmp_path, gateway.url, backfill_hours=1 / 6, tenant="team-a") == []
+    assert [(span_of(query), query["timeout"], query["tenant"]) for query in gateway.queries] == [
+        (seconds, "100s", "team-a") for seconds in (600, 300, 300)
+    ]
+    has_ended.set()
+
+
+def test_a_server_that_only_times_out_is_given_up_on(gateway, tmp_path):
+    gateway.interfere = lambda *_: (504, "")
+    assert "even a query for 112 s failed: HTTP 504" in fetch(tmp_path, gateway.url)[0]
+
+
+@pytest.mark.parametrize(
+    "partial", [{"isPartial": True}, {"warnings": ["receive series from store-1: connection refused"]}]
+)
+def test_a_partial_answer_is_fetched_again(gateway, tmp_path, partial):
+    gateway.interfere = lambda number, _: (200, empty_answer(**partial)) if number == 8 else None
+    assert len(analyse(tmp_path, settings=settings(gateway.url))(_WAITING)) == len(ALL) - 29
     assert analyse(tmp_path, settings=settings(gateway.url))(_WAITING) == ALL
 
 
@@ -146,15 +252,24 @@ def test_credentials_come_from_the_environment_and_stay_out_of_the_lake(tmp_path
     assert LOGIN[1] not in (lake / "manifest.json").read_text()
 
 
-def test_a_warning_reaches_the_operator(gateway, tmp_path):
+def test_a_store_that_stays_down_is_reported_and_in_the_end_done_without(gateway, clock, tmp_path):
     # The gateway takes no POST, so this second store fails every query.
     remote = f"remote_read: [{{url: '{gateway.url}/read', read_recent: true}}]"
     with loaded_server(tmp_path, config=remote) as url:
+        assert fetch(tmp_path / "lake", url) == []
+        assert Lake(tmp_path / "lake").manifest().sources[url].records == 0
+        clock.now += prometheus.REFETCH_S + 1
         ask = analyse(tmp_path / "lake", settings=settings(url))
-    (warning, *_) = prometheus.server_warnings(Lake(tmp_path / "lake").manifest(), settings(url))
+    assert Lake(tmp_path / "lake").manifest().sources[url].records == 3 * len(TIMES)
+    (warning, *_) = fetching.server_warnings(Lake(tmp_path / "lake").manifest(), settings(url))
     assert warning.startswith(f"{url}: Prometheus warned: remote_read")
     assert "Prometheus warned: remote_read" in ask("select reason from files")[0][0]
     assert ask(_WAITING) == ALL
+
+
+def test_replicas_behind_thanos_stay_apart():
+    labels = {"replica": "prometheus-0", "instance": "gpu-7:8000"}
+    assert make_series("vllm:num_requests_running", labels).origin == "gpu-7:8000"
 
 
 def test_an_address_without_a_scheme_is_explained(tmp_path):

@@ -123,4 +123,4 @@ def _names_from(server: Server, stream: Stream, *, has_neighbours: bool) -> tupl
     model = short_model(server.models[0]) if server.models else ""
     pod = origin or (stem if has_neighbours or deployment_of(stem) else "") or folder
     name = pod or model or (stem if is_distinctive(stem) else "server")
-    return name, deployment_of(pod) or model
+    return name, stream.deployment or deployment_of(pod) or model

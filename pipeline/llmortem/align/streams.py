@@ -171,6 +171,11 @@ class Stream:
         return [*self.launch.models, *counted.sort("rows", "model", descending=[True, False])["model"]]
 
     @cached_property
+    def deployment(self) -> str | None:
+        """As its labels give it."""
+        return min(self._values("deployment_label"), default=None)
+
+    @cached_property
     def address(self) -> str | None:
         return min(self._values("address"), default=None)
 

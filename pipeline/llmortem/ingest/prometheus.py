@@ -1,130 +1,106 @@
-"""Fetches raw samples from a Prometheus server, a window at a time, from where the last fetch stopped."""
+"""Fetches raw samples from Prometheus, Mimir, Thanos or VictoriaMetrics, a window at a time."""
 
-import math
-import os
-import time
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from llmortem.errors import LlmortemError
-from llmortem.ingest.segments import Stager
-from llmortem.ingest.task import Outcome, TaskResult
-from llmortem.lake.manifest import Entry, Manifest, Source
-from llmortem.lake.store import Lake
-from llmortem.names import public_name
+from llmortem.ingest.periods import Fetched
+from llmortem.ingest.query_api import QueryApi, TooLargeError, TooSlowError, any_of, raise_if_too_large
+from llmortem.lake.manifest import Source
 from llmortem.readers.metrics.api import read_query_result
-from llmortem.settings import Prometheus, Settings
+from llmortem.settings import Prometheus
 
 # A sample is stamped when its scrape begins, and stored when it ends.
 SETTLE_S = 60
-TIMEOUT_S = 120
-RETRIES, BACKOFF_S = 3, 0.5
-_TOO_BIG = ("too many samples", "query timed out", "exceeded maximum", "deadline exceeded")
+# The server should give up before the client does, and not go on with a query that nobody waits for.
+_QUERY_TIMEOUT = "100s"
+# Each timeout costs minutes. A server that cannot answer for this much time is unwell, not overasked.
+_SHORTEST_SLOW_WINDOW_S = 120
+# A store that stays down for longer may never come back, and its windows cannot all be fetched for ever.
+REFETCH_S = 6 * 3600
+_NAMES_PER_QUERY = 50
+_GPU_SERIES = (
+    "DCGM_FI_DEV_(SM_CLOCK|MEM_CLOCK|GPU_TEMP|GPU_UTIL|POWER_USAGE|XID_ERRORS|CLOCKS_EVENT_REASONS"
+    "|CLOCK_THROTTLE_REASONS|POWER_VIOLATION|THERMAL_VIOLATION)"
+    "|DCGM_EXP_(XID_ERRORS|CLOCK_EVENTS)_COUNT|DCGM_FI_PROF_(PIPE_TENSOR|DRAM)_ACTIVE"
+)
+_CONTAINER_SERIES = (
+    "container_cpu_cfs_(periods|throttled_periods|throttled_seconds)_total|kube_pod_(info|status_ready)"
+    "|kube_pod_container_status_(restarts_total|waiting_reason|last_terminated_(reason|exitcode|timestamp))"
+)
 
 
-class _TooBigError(LlmortemError):
-    pass
+class PrometheusFetcher:
+    reader, format = "prometheus", "prometheus server"
 
+    def __init__(self, server: Prometheus, api: QueryApi, source: Source, now: int) -> None:
+        self._server, self._api, self._source, self._now = server, api, source, now
+        self._width_s = max(int(server.window_minutes * 60), 1)
+        self._partial_since: int = source.state.pop("partial_since", now)
+        self.until = now - SETTLE_S
 
-def source_name(server: Prometheus) -> str:
-    return public_name(server.url)
-
-
-def is_due(server: Prometheus, manifest: Manifest) -> bool:
-    """Whether a whole window of samples is waiting."""
-    cursor = manifest.cursors.get(_cursor_key(server), 0)
-    return time.time() - SETTLE_S - cursor >= server.window_minutes * 60
-
-
-def server_warnings(manifest: Manifest, settings: Settings) -> list[str]:
-    """What the servers said about their answers during the last fetch."""
-    sources = (manifest.sources.get(name) for name in dict.fromkeys(map(source_name, settings.prometheus)))
-    return [f"{source.path}: {note}" for source in sources if source for note in source.notes]
-
-
-def _cursor_key(server: Prometheus) -> str:
-    return f"{source_name(server)} {server.selector}"
-
-
-def fetch_all(lake: Lake, settings: Settings, manifest: Manifest, problems: list[str]) -> Iterator[TaskResult]:
-    """Stage what is new on each server, and move its cursor. What arrived before a failure is kept."""
-    for server in settings.prometheus:
-        name, key = source_name(server), _cursor_key(server)
-        known = manifest.sources.get(name) or Source(
-            name, name, name, name, "prometheus", "prometheus server", time.time()
-        )
-        source, stager = replace(known, notes=[]), Stager(lake)
-        until = math.floor(time.time()) - SETTLE_S
-        try:
-            for end, answer in _windows(
-                server, int(manifest.cursors.get(key, until - server.backfill_hours * 3600)), until
-            ):
-                batch = read_query_result(answer, 1, name)
-                records, rejected = stager.add(batch, source.id, is_provisional=False)
-                source.records, source.rejected = source.records + records, source.rejected + rejected
-                source.notes = list(dict.fromkeys([*source.notes, *batch.notes]))
-                manifest.cursors[key] = end
-        except LlmortemError as error:
-            problems.append(f"{name}: {error} The next run resumes where this one stopped.")
-        segments = stager.close()
-        if source != known or name not in manifest.sources:
-            yield TaskResult({name: [Outcome(Entry(name, "read", 0), source)]}, stager.files, segments)
-
-
-def _windows(server: Prometheus, start: int, until: int) -> Iterator[tuple[int, dict[str, Any]]]:
-    import requests
-    from requests.adapters import HTTPAdapter, Retry
-
-    if not server.url.startswith(("http://", "https://")):
-        raise LlmortemError("`url` must start with http:// or https://.")
-    session = requests.Session()
-    retry = Retry(RETRIES, backoff_factor=BACKOFF_S, status_forcelist=(429, 500, 502, 503, 504), raise_on_status=False)
-    session.mount(server.url, HTTPAdapter(max_retries=retry))
-    if token := os.environ.get(server.token_env, "").strip():
-        session.headers["Authorization"] = f"Bearer {token}"
-    elif login := os.environ.get(server.basic_auth_env, "").strip():
-        user, _, password = login.partition(":")
-        session.auth = (user, password)
-    width = max(int(server.window_minutes * 60), 1)
-    with session:
+    def fetch(self, start: int, until: int) -> Iterator[Fetched]:
         while start < until:
-            end = min(start + width, until)
-            # A range selector gives the samples as they were scraped, where query_range would resample them.
-            query = {"query": f"{server.selector}[{end - start}s]", "time": str(end)}
+            end = min(start + self._width_s, until)
             try:
-                answer = _checked(
-                    session.get(f"{server.url.rstrip('/')}/api/v1/query", params=query, timeout=TIMEOUT_S), server
-                )
-            except _TooBigError:
-                if end - start == 1:
-                    raise LlmortemError("even one second holds too many samples. Narrow `selector`.") from None
-                width = (end - start) // 2
+                answer = self._window(start, end)
+            except TooLargeError as error:
+                if end - start <= (_SHORTEST_SLOW_WINDOW_S if isinstance(error, TooSlowError) else 1):
+                    raise LlmortemError(
+                        f"even a query for {end - start} s failed: {error}. Narrow `selector`."
+                    ) from None
+                self._width_s = (end - start) // 2
                 continue
-            except requests.RequestException as error:
-                raise LlmortemError(f"no answer after {RETRIES} retries ({type(error).__name__}).") from None
-            # Prometheus 2 includes the window's start, which the window before already gave.
-            for series in answer["data"]["result"]:
-                series["values"] = [point for point in series.get("values", []) if point[0] > start]
-            yield end, answer
+            # A query for raw samples draws a warning only when a store behind the server failed.
+            if answer["warnings"]:
+                self._source.state["partial_since"] = self._partial_since
+            is_final = not answer["warnings"] or self._now - self._partial_since > REFETCH_S
+            yield Fetched(start, end, read_query_result(answer, 1, self._source.path), is_final)
             start = end
 
+    def _window(self, start: int, end: int) -> dict[str, Any]:
+        """One answer, with the series of `selector` and those related to them."""
+        found: dict[object, dict[str, Any]] = {}
+        warnings: list[str] = []
 
-def _checked(response: Any, server: Prometheus) -> dict[str, Any]:
-    if response.status_code in (401, 403):
-        raise LlmortemError(f"access denied. Set ${server.token_env} or ${server.basic_auth_env}.")
-    try:
-        answer: dict[str, Any] = response.json()
-        is_success = answer["status"] == "success"
-    except (ValueError, KeyError, TypeError):
-        raise LlmortemError(
-            f"HTTP {response.status_code}, and no Prometheus answer. Is `url` its base address?"
-        ) from None
-    if not is_success:
-        error = str(answer.get("error"))[:300]
-        raise (_TooBigError if any(words in error for words in _TOO_BIG) else LlmortemError)(
-            f"the query failed: {error}."
-        )
-    if answer.get("isPartial"):
-        answer["warnings"] = [*answer.get("warnings", []), "the answer is partial; samples are missing."]
-    return answer
+        def ask(selector: str) -> None:
+            # A range selector gives the samples as they were scraped, where query_range would resample them.
+            query = f"{selector}[{end - start}s]"
+            answer = self._api.get("/api/v1/query", query=query, time=end, timeout=_QUERY_TIMEOUT)
+            for warning in map(str, answer.get("warnings") or []):
+                # Thanos reports a store's limit as a warning, beside what the other stores gave.
+                if "limit" in warning:
+                    raise_if_too_large(warning)
+                warnings.append(warning)
+            if answer.get("isPartial"):
+                warnings.append("the answer is partial; samples are missing.")
+            for series in answer["data"]["result"]:
+                # Prometheus 2 includes the window's start, which the window before already gave.
+                series["values"] = [point for point in series.get("values", []) if point[0] > start]
+                found[frozenset(series["metric"].items())] = series
+
+        ask(self._server.selector)
+        if self._server.related_series:
+            for selector in _related_selectors([series["metric"] for series in found.values()]):
+                ask(selector)
+        return {"data": {"resultType": "matrix", "result": list(found.values())}, "warnings": warnings}
+
+
+def _related_selectors(engine_series: list[dict[str, str]]) -> Iterator[str]:
+    """Start times, GPU and container series of these servers alone. A whole cluster's would be mostly of others."""
+    # Where a collector or Ray's agent passes the series on, `instance` is that process and not the engine.
+    direct = [s for s in engine_series if "exported_instance" not in s and not s.get("__name__", "").startswith("ray_")]
+    instances = {labels.get("instance") for labels in direct}
+    pods = {
+        labels.get("exported_pod") or labels.get("pod") or labels.get("kubernetes_pod_name") for labels in engine_series
+    }
+    hosts = {labels.get("instance", "").rpartition(":")[0] for labels in engine_series if "pod" not in labels}
+    for names, label, values, suffix in (
+        ("process_start_time_seconds", "instance", instances, ""),
+        (f"{_GPU_SERIES}|{_CONTAINER_SERIES}", "pod", pods, ""),
+        (f"{_GPU_SERIES}|{_CONTAINER_SERIES}", "exported_pod", pods, ""),
+        (_GPU_SERIES, "instance", hosts, ":[0-9]+"),
+    ):
+        listed = sorted(filter(None, values))
+        for first in range(0, len(listed), _NAMES_PER_QUERY):
+            yield f'{{__name__=~"{names}",{label}=~{any_of(listed[first : first + _NAMES_PER_QUERY], suffix)}}}'

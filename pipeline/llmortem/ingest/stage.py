@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, wait
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 
 import polars as pl
@@ -12,7 +13,7 @@ import polars as pl
 from llmortem.errors import LlmortemError
 from llmortem.ingest.compaction import compact
 from llmortem.ingest.discover import STANDARD_INPUT, Found, discover, spool
-from llmortem.ingest.prometheus import fetch_all
+from llmortem.ingest.fetch import fetch_all
 from llmortem.ingest.source import CHUNK_BYTES
 from llmortem.ingest.task import Outcome, Task, TaskResult, has_other_mapping
 from llmortem.lake.manifest import Entry, InputFile, Manifest, Source
@@ -84,6 +85,7 @@ def ingest(
     executor: Executor,
     progress: Callable[[str], None] = lambda _: None,
     chunk_bytes: int = CHUNK_BYTES,
+    since: datetime | None = None,
 ) -> Ingested:
     manifest, result = lake.manifest(), Ingested()
     found = find_inputs(lake, settings, paths, result.problems)
@@ -109,12 +111,11 @@ def ingest(
             raise
         # Two files may both continue one source. The one that loses is read again, as a source of its own.
         changed, candidates = intake.accept(changed, results), []
-    cursors = dict(manifest.cursors)
-    if not paths:
-        for fetched in fetch_all(lake, settings, manifest, result.problems):
+    if since or not paths:
+        for fetched in fetch_all(lake, settings, manifest, result.problems, progress, since):
             intake.accept_fetched(fetched)
             result.paths += fetched.outcomes
-    if intake.is_changed or cursors != manifest.cursors:
+    if intake.is_changed:
         new = intake.commit()
         result.rows = dict(new.group_by("kind").agg(pl.col("rows").sum()).iter_rows())
         result.new_segments = new["segment"].to_list()
@@ -238,6 +239,7 @@ class _Intake:
         for path, (outcome,) in result.outcomes.items():
             assert outcome.source is not None
             self._manifest.sources[outcome.source.id] = outcome.source
+            self._reopened.add(outcome.source.id)
             self._manifest.files[path] = InputFile("fetched", [Entry(path, "read", 0, outcome.source.id)])
         self._manifest.staged |= result.files
         self._new.append(result.segments)

@@ -71,7 +71,7 @@ STAGED = {table.name: table for table in (LOGS, LIFECYCLE, SAMPLES, SERIES, RECO
 SEGMENTS = Table("segments", "The index of staged rows.", _columns(
     segment=INT, source=TEXT, is_provisional=FLAG, kind=TEXT, file=TEXT, origin=TEXT, clock=TEXT, fold=INT,
     hour=WALL_TIME, first_at=WALL_TIME, last_at=WALL_TIME, rows=INT, is_engine=FLAG, model=TEXT, pid=INT, address=TEXT,
-    load=pa.list_(FLOAT), traffic=pa.list_(FLOAT),
+    load=pa.list_(FLOAT), traffic=pa.list_(FLOAT), deployment_label=TEXT,
     sample_ids=pa.list_(pa.struct([("request_id", TEXT), ("written_at", WALL_TIME)])),
 ))  # fmt: skip
 

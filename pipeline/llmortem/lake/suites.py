@@ -15,7 +15,9 @@ _UNREAD_LIMIT = 0.01
 
 def _log_minutes(events: pl.LazyFrame) -> pl.LazyFrame:
     """A log's minutes, and which begin before an earlier one has ended. Sorting every row would take gigabytes."""
-    minutes = events.group_by("path", "server", minute=pl.col("logged_at").dt.truncate("1m")).agg(
+    # Loki's lines are numbered as they are fetched, and `--since` may fetch an earlier period after a later one.
+    files = events.filter(~pl.col("path").str.contains(r"^https?://.*/loki(#|$)"))
+    minutes = files.group_by("path", "server", minute=pl.col("logged_at").dt.truncate("1m")).agg(
         first_line=pl.col("line").min(), last_line=pl.col("line").max()
     )
     earlier_end = pl.col("last_line").cum_max().shift(_DISORDER_MINUTES).over("path", "server")

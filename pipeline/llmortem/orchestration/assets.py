@@ -11,7 +11,7 @@ import dagster as dg
 import polars as pl
 
 from llmortem.batch import Batch
-from llmortem.ingest.prometheus import server_warnings
+from llmortem.ingest.fetch import server_warnings
 from llmortem.lake import tables as t
 from llmortem.lake.schema import Table
 from llmortem.lake.suites import SUITES

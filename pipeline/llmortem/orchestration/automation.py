@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 import dagster as dg
 
 from llmortem.batch import is_aligned
-from llmortem.ingest.prometheus import is_due
+from llmortem.ingest.fetch import is_fetch_due
 from llmortem.ingest.stage import changed_files, find_inputs
 from llmortem.lake.manifest import Manifest
 from llmortem.lake.store import Lake
@@ -44,8 +44,7 @@ def next_run(lake: Lake, settings: Settings, *, may_read: bool) -> dg.RunRequest
     if not may_read:
         return dg.SkipReason("The sources were read a moment ago (schedule.intake_minutes).")
     problems: list[str] = []
-    is_fetch_due = any(is_due(server, manifest) for server in settings.prometheus)
-    if is_fetch_due or _may_have_new_files(lake, settings, manifest, problems):
+    if is_fetch_due(settings, manifest) or _may_have_new_files(lake, settings, manifest, problems):
         return dg.RunRequest(job_name=jobs.INTAKE.name)
     return dg.SkipReason(" ".join(["Nothing is new.", *problems]))
 

@@ -16,17 +16,19 @@ def quiet_sources(lake: Lake, settings: Settings, now: datetime) -> list[str]:
     """A sentence for each source whose newest record is older than its `quiet_after_hours`."""
     manifest = lake.manifest()
     newest = dict(lake.read(SOURCES).group_by("path").agg(pl.col("last_at").max()).iter_rows())
-    locations = [(source.path, source.quiet_after_hours) for source in settings.sources]
-    locations += [(server.url, server.quiet_after_hours) for server in settings.prometheus]
-    quiet = []
-    for location, hours in locations:
-        name = public_name(location)
+    sources = [source for source in manifest.sources.values() if source.path in newest]
+    watched = []
+    for input_path in settings.sources:
+        name = public_name(input_path.path)
         pattern = re.compile(".*".join(map(re.escape, re.split(r"\*+/?|\?|\[[^\]]*\]", name))) + "(?:$|!?/)")
-        times = [
-            newest[s.path]
-            for s in manifest.sources.values()
-            if s.path in newest and (pattern.match(s.current_path) or pattern.match(s.path))
-        ]
+        paths = [source.path for source in sources if pattern.match(source.current_path) or pattern.match(source.path)]
+        watched.append((name, input_path.quiet_after_hours, paths))
+    watched += [
+        (server.source_name, server.quiet_after_hours, [server.source_name]) for server in settings.queried_servers
+    ]
+    quiet = []
+    for name, hours, paths in watched:
+        times = [newest[path] for path in paths if path in newest]
         if not times:
             quiet.append(f"{name} has given no records yet.")
         elif (age := (now - max(times)).total_seconds()) > hours * 3600:

@@ -20,8 +20,9 @@ _SERIES = re.compile(rf"({_NAME})?\s*(?:\{{(.*)\}})?", re.DOTALL)
 _LABEL = re.compile(rf"\s*([A-Za-z_][\w.]*|{QUOTED})\s*(?:=\s*({QUOTED})\s*)?(?:,\s*|$)")
 _ESCAPES = {"n": "\n", '"': '"', "\\": "\\"}
 # Prometheus renames an exporter's own `pod` label, which names the workload, and puts the exporter's pod in its place.
+# Behind Thanos, `replica` names the Prometheus that scraped a series, so it comes last.
 REPLICA_LABELS = (
-    "exported_pod", "pod", "pod_name", "kubernetes_pod_name", "k8s_pod_name", "ReplicaId", "replica", "instance",
+    "exported_pod", "pod", "pod_name", "kubernetes_pod_name", "k8s_pod_name", "ReplicaId", "instance", "replica",
 )  # fmt: skip
 
 
