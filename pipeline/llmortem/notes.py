@@ -72,7 +72,7 @@ def load_notes(lake: Lake) -> Notes:
     """A note on an id that has been replaced moves to the new id, and gives way to a note on the new id itself."""
     path = lake.root / NOTES_NAME
     notes = load_toml(path, Notes) if path.exists() else Notes()
-    if not notes.incident:
+    if not notes.incident or not lake.is_readable(lake.published(REPLACED_INCIDENTS)):
         return notes
     new_ids = dict(lake.read(REPLACED_INCIDENTS, columns=["incident_id", "replaced_by"]).drop_nulls().iter_rows())
     moved = [note.model_copy(update={"id": new_ids[note.id]}) for note in notes.incident if note.id in new_ids]

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from llmortem.catalog import CAUSES
 from llmortem.errors import LlmortemError
-from llmortem.names import public_name
+from llmortem.names import expanded, public_name
 
 CONFIG_NAME = "llmortem.toml"
 DEFAULT_LAKE = "llmortem-lake"
@@ -283,7 +283,7 @@ def load_settings(path: Path | None = None) -> Settings:
     settings = load_toml(path, Settings)
 
     def anchored(location: str) -> str:
-        return location if "://" in location else os.path.normpath(path.absolute().parent / Path(location).expanduser())
+        return location if "://" in location else os.path.normpath(path.absolute().parent / expanded(location))
 
     sources = [source.model_copy(update={"path": anchored(source.path)}) for source in settings.sources]
     return settings.model_copy(update={"lake": anchored(settings.lake), "sources": sources})

@@ -18,6 +18,7 @@ _TIMES = {LOG_EVENTS: "logged_at", ENGINE_STATS: "sampled_at"}
 
 
 def mark_everything(lake: Lake) -> None:
+    lake.mend_thoroughly()
     manifest = lake.manifest()
     manifest.start_over(lake.days(REQUESTS))
     lake.commit(manifest)

@@ -22,7 +22,11 @@ SPELLINGS = [
 
 def everything_in(lake):
     tables = (json.dumps(pl.read_parquet(path).rows(), default=str) for path in lake.lake.root.rglob("*.parquet"))
-    return "".join(tables) + lake.lake.manifest_path.read_text()
+    return (
+        "".join(tables)
+        + lake.lake.manifest_path.read_text()
+        + repr([lake.lake.manifest().files, lake.lake.manifest().sources])
+    )
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)

@@ -90,6 +90,9 @@ def test_a_source_that_names_nothing_says_so(tmp_path, bucket, location):
 
 
 def test_settings_that_name_no_folder_are_refused(tmp_path):
+    (tmp_path / "a.toml").write_text('[[sources]]\npath = "~nouser/logs"')
+    with pytest.raises(LlmortemError, match="~nouser is nobody's home folder"):
+        open_project(None, tmp_path / "a.toml")
     (tmp_path / "b.toml").write_text('lake = "s3://bucket/lake"')
     with pytest.raises(LlmortemError, match="cannot be at a URL"):
         open_project(None, tmp_path / "b.toml")

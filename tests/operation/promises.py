@@ -37,5 +37,5 @@ def assert_completed(lake, reference):
     manifest = own.manifest()
     assert (manifest.marked, manifest.unchecked, manifest.is_resolved) == ({}, [], True)
     staged = {path.name for path in (lake / "staged").iterdir()}
-    assert staged == {*manifest.staged, manifest.segments, manifest.placements, manifest.runs}
+    assert staged == {*manifest.staged, manifest.inputs, manifest.segments, manifest.placements, manifest.runs}
     assert [*(lake / "scratch").iterdir(), *(lake / "pending").iterdir()] == []

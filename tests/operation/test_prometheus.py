@@ -249,7 +249,7 @@ def test_credentials_come_from_the_environment_and_stay_out_of_the_lake(tmp_path
         monkeypatch.setenv("LLMORTEM_PROMETHEUS_BASIC_AUTH", ":".join(LOGIN))
         assert fetch(lake, url) == []
     assert Lake(lake).manifest().sources[url].records == 3 * len(TIMES)
-    assert LOGIN[1] not in (lake / "manifest.json").read_text()
+    assert LOGIN[1] not in (lake / "manifest.json").read_text() + repr(Lake(lake).manifest().sources)
 
 
 def test_a_store_that_stays_down_is_reported_and_in_the_end_done_without(gateway, clock, tmp_path):

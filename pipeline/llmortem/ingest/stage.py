@@ -16,7 +16,7 @@ from llmortem.ingest.discover import STANDARD_INPUT, Found, discover, spool
 from llmortem.ingest.fetch import fetch_all
 from llmortem.ingest.source import CHUNK_BYTES
 from llmortem.ingest.task import Outcome, Task, TaskResult, has_other_mapping
-from llmortem.lake.manifest import Entry, InputFile, Manifest, Source
+from llmortem.lake.manifest import RETRY, Entry, InputFile, Manifest, Source
 from llmortem.lake.staged import PLACEMENTS, REQUEST_BODIES, SEGMENTS
 from llmortem.lake.store import Lake
 from llmortem.names import public_name
@@ -26,7 +26,6 @@ from llmortem.words import count
 
 TASK_BYTES = 16 * MIB
 TASK_FILES = 500
-_RETRY = "retry"
 _STOP_WAIT_S = 10
 
 
@@ -154,7 +153,11 @@ class _Intake:
             file = source.current_path.split("!/")[0]
             if file in changed_paths and not source.records + source.provisional_records:
                 self._replaced.add(self._manifest.sources.pop(source.id).id)
-            elif file in changed_paths or (source.can_move and file not in unchanged and not Path(file).exists()):
+            elif (
+                file in changed_paths
+                or source.is_incomplete
+                or (source.can_move and file not in unchanged and not Path(file).exists())
+            ):
                 movable.append(source)
         return movable
 
@@ -181,7 +184,7 @@ class _Intake:
             is_whole = all(o.source and o.source.records + o.source.provisional_records for o in file_outcomes)
             signature = file.signature + ("" if is_whole else self._settings_digest)
             entry = InputFile(
-                _RETRY if any(o.is_retryable for o in file_outcomes) else signature, [o.entry for o in file_outcomes]
+                RETRY if any(o.is_retryable for o in file_outcomes) else signature, [o.entry for o in file_outcomes]
             )
             self.is_changed |= manifest.files.get(file.path) != entry
             manifest.files[file.path] = entry

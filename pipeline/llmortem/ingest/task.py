@@ -131,7 +131,7 @@ class Task:
                 again = as_utf8(again)
                 if (ends := skip_known(again, known, is_same_file=is_same_file)) is None:
                     continue
-                if has_other_mapping(known, self.settings):
+                if known.is_incomplete or has_other_mapping(known, self.settings):
                     source = Source(read_id, known.path, known.root, found.path, known.reader, "", known.file_date)
                     source = replace(self._read_whole(source, stream, stager), id=known.id)
                     return replace(self._outcome(found, source, head, read_id), is_read_again=True)
@@ -157,7 +157,9 @@ class Task:
         def is_same_file(source: Source) -> bool:
             return source.current_path == found.path or (found.inode is not None and source.inode == found.inode)
 
-        alike = [s for s in self.candidates if (s.can_move or is_same_file(s)) and opens_like(head, s)]
+        alike = [
+            s for s in self.candidates if (s.can_move or s.is_incomplete or is_same_file(s)) and opens_like(head, s)
+        ]
         return sorted(alike, key=lambda source: (not is_same_file(source), -source.length))
 
     @staticmethod

@@ -7,9 +7,8 @@ from typing import IO
 
 import duckdb
 
-from llmortem.errors import LlmortemError
 from llmortem.lake.engine import glob_escaped, literal, no_rows, open_database, parquet_rows, sql_text
-from llmortem.lake.store import Lake, is_whole_parquet
+from llmortem.lake.store import Lake
 from llmortem.lake.tables import TABLES
 
 CATALOG_NAME = "catalog.duckdb"
@@ -34,16 +33,9 @@ def _views(lake: Lake, root: str, pinned: dict[str, list[IO[bytes]]] | None = No
 def open_views(lake: Lake, *, snapshot: bool = False) -> duckdb.DuckDBPyConnection:
     """With `snapshot`, the views read the files that are there now, whatever a run does meanwhile."""
     lake.require()
-    pinned = {table.name: lake.pin(table) for table in TABLES.values()}
-    files = [file for table_files in pinned.values() for file in table_files]
+    lake.require_tables()
     with ExitStack() as stack:
-        for file in files:
-            stack.enter_context(file)
-        for file in files:
-            if not is_whole_parquet(file):
-                raise LlmortemError(
-                    f"Cannot open a table ({file.name} is damaged). Delete that file, then run `llmortem rebuild`."
-                )
+        pinned = {name: [stack.enter_context(file) for file in lake.pin(table)] for name, table in TABLES.items()}
         connection = open_database()
         if snapshot:
             weakref.finalize(connection, stack.pop_all().close)

@@ -1,12 +1,20 @@
 """The manifest: what has been read, where it is staged, and which days still need work."""
 
+import hashlib
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import zstandard
+
+from llmortem.errors import LlmortemError
+
 FORMAT_VERSION = 2
 WHOLE_FILES = "files"
 """Stands among the unchecked days for the checks of whole files."""
+RETRY = "retry"
+"""A signature that no file has, so that the file is read again."""
 Stage = Literal["correlate", "diagnose", "publish"]
 
 
@@ -41,6 +49,8 @@ class Source:
     provisional_records: int = 0
     provisional_rejected: int = 0
     notes: list[str] = field(default_factory=list)
+    is_incomplete: bool = False
+    """Whether some of its staged rows were lost, so that a file with its content is read from the start."""
     mapping: dict[str, str] = field(default_factory=dict)
     """The fields of the `[[trace_mappings]]` entry that it was read with."""
 
@@ -64,12 +74,26 @@ class InputFile:
 
 
 @dataclass
+class Inputs:
+    files: dict[str, InputFile] = field(default_factory=dict)
+    sources: dict[str, Source] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Inputs":
+        files = {
+            path: InputFile(file["signature"], [Entry(**entry) for entry in file["entries"]])
+            for path, file in data["files"].items()
+        }
+        return cls(files, {id_: Source(**source) for id_, source in data["sources"].items()})
+
+
+@dataclass
 class Manifest:
     """A new field needs a default, which is what older lakes get. Only the methods below change the work state."""
 
     format_version: int = FORMAT_VERSION
-    files: dict[str, InputFile] = field(default_factory=dict)
-    sources: dict[str, Source] = field(default_factory=dict)
+    inputs: str | None = None
+    """The file in staged/ that holds `files` and `sources`. They grow with every input, and few stages need them."""
     staged: dict[str, str] = field(default_factory=dict)
     """Each live file in staged/, with its table. Any other file there is garbage."""
     segments: str | None = None
@@ -94,14 +118,43 @@ class Manifest:
     table_widths: dict[str, int] = field(default_factory=dict)
     """How many columns all the files of each published table have. Columns are only ever added."""
 
+    _packed: bytes = field(default=b"", repr=False, compare=False)
+    _unpacked: Inputs | None = field(default=None, repr=False, compare=False)
+
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Manifest":
-        files = {
-            path: InputFile(file["signature"], [Entry(**entry) for entry in file["entries"]])
-            for path, file in data["files"].items()
-        }
-        sources = {id_: Source(**source) for id_, source in data["sources"].items()}
-        return cls(**{**data, "files": files, "sources": sources})
+    def from_json(cls, data: dict[str, Any], packed: bytes) -> "Manifest":
+        """`packed` is the content of the `inputs` file. Format 1 had none, and listed them in the manifest."""
+        fields = {name: value for name, value in data.items() if name not in ("files", "sources")}
+        return cls(**fields, _packed=packed, _unpacked=Inputs.from_json(data) if "files" in data else None)
+
+    def pack(self) -> tuple[str, bytes]:
+        """The manifest's text, and the content of the file that it now names in `inputs`."""
+        if self._unpacked or not self.inputs:
+            text = json.dumps(self._inputs(), default=vars).encode()
+            name = f"inputs-{hashlib.blake2b(text, digest_size=16).hexdigest()}.json.zst"
+            if name != self.inputs:
+                self.inputs, self._packed = name, zstandard.ZstdCompressor(write_checksum=True).compress(text)
+        return json.dumps({name: value for name, value in vars(self).items() if name[0] != "_"}), self._packed
+
+    @property
+    def files(self) -> dict[str, InputFile]:
+        return self._inputs().files
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return self._inputs().sources
+
+    def _inputs(self) -> Inputs:
+        if self._unpacked is None:
+            try:
+                data = json.loads(zstandard.decompress(self._packed)) if self.inputs else None
+            except zstandard.ZstdError:
+                raise LlmortemError(
+                    f"The lake's staged/{self.inputs} is damaged or missing. It lists what has been read, so this lake "
+                    "can be queried, but can no longer grow. Restore it from a backup, or start a new lake."
+                ) from None
+            self._unpacked = Inputs.from_json(data) if data else Inputs()
+        return self._unpacked
 
     def days_at(self, stage: Stage) -> list[str]:
         return sorted(day for day, next_stage in self.marked.items() if next_stage == stage)
@@ -111,6 +164,9 @@ class Manifest:
 
     def has_unfinished_work(self) -> bool:
         return bool(self.marked or self.unchecked or not self.is_resolved)
+
+    def finished_days(self) -> list[str]:
+        return [day for day in self.verdicts if day not in self.marked]
 
     def due_checks(self) -> list[str]:
         """What can be checked now. A marked day is about to change, so it waits."""
@@ -128,6 +184,24 @@ class Manifest:
         """Have everything worked out again from the staged data. `days` are those that have files."""
         self.mark({*days, *self.verdicts})
         self.aligned = None
+
+    def publish_again(self, days: Iterable[str]) -> None:
+        """Have every table that is not a daily one made again. The analyses are redone only for changed days."""
+        days = {day for day in days if not self.is_pruned(day)}
+        self._advance(days - set(self.days_at("correlate")), "diagnose")
+        self.aligned, self.unchecked = None, sorted({*self.unchecked, *days})
+
+    def forget_alignment(self) -> None:
+        self.aligned = self.placements = self.runs = None
+
+    def forget_day(self, day: str) -> None:
+        self.verdicts.pop(day, None)
+        self.is_resolved = False
+
+    def read_again(self, source: Source, note: str) -> None:
+        source.is_incomplete, source.notes = True, list(dict.fromkeys([*source.notes, note]))
+        if file := self.files.get(source.current_path.split("!/")[0]):
+            file.signature = RETRY
 
     def change_rules(self, rules: str, days: Iterable[str]) -> None:
         """Have `days`, and every marked day, diagnosed again."""

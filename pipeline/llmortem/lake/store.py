@@ -26,9 +26,10 @@ from typing import IO, TYPE_CHECKING
 
 from llmortem.errors import LlmortemError
 from llmortem.lake import locks
+from llmortem.lake.damage import damage_error, decodes, mend, missing_tables
 from llmortem.lake.manifest import FORMAT_VERSION, Manifest
 from llmortem.lake.schema import Table
-from llmortem.lake.tables import TABLES
+from llmortem.lake.tables import CHECKS, TABLES
 from llmortem.lake.upgrade import table_widths, upgrade
 from llmortem.names import expanded
 
@@ -39,6 +40,7 @@ WHOLE = "all"
 EMPTY = "empty"
 _FOLDERS = ("staged", "pending", "findings", "tables", "scratch", "reports")
 _OPEN_FILES = 10_000
+_MANIFEST_ATTEMPTS = 3
 
 
 def sync(path: Path) -> None:
@@ -99,6 +101,8 @@ class Lake:
         paths = [self.published(table, part) if published else self.newest(table, part) for part in parts]
         found = [path for path in paths if path and path.exists()]
         is_writer = locks.is_held_by_process(self.root)
+        if not is_writer and not table.is_daily and not found:
+            self.require_tables(table)
         with ExitStack() as stack:
             # polars takes copies of the descriptors.
             sources = found if is_writer else [stack.enter_context(file) for file in self.pin(table, found)]
@@ -136,16 +140,39 @@ class Lake:
                 f"{FORMAT_VERSION}. Upgrade llmortem; the lake was not changed."
             )
 
+    def require_tables(self, only: Table | None = None) -> None:
+        """Fail if a published file was deleted, which would otherwise pass for a time without data or incidents."""
+
+        def missing() -> list[Path]:
+            paths = missing_tables(self, self.manifest()) if self.manifest_path.exists() else []
+            return [path for path in paths if only is None or path.parent.name == only.name]
+
+        # A prune may have deleted a day since the manifest was read, so only a second look counts.
+        if missing() and (paths := missing()):
+            raise damage_error(paths[0], "missing")
+
     def manifest(self) -> Manifest:
         self.require()
         try:
-            return Manifest.from_json(json.loads(self.manifest_path.read_text()))
+            # A run may replace both files between the two reads.
+            for _ in range(_MANIFEST_ATTEMPTS):
+                data = json.loads(self.manifest_path.read_text())
+                with suppress(FileNotFoundError):
+                    return Manifest.from_json(
+                        data, self.staged(data["inputs"]).read_bytes() if data.get("inputs") else b""
+                    )
+            return Manifest.from_json(data, b"")
         except (ValueError, TypeError, KeyError) as error:
             raise LlmortemError(f"{self.manifest_path} is damaged ({error}). Restore it from a backup.") from None
 
     def commit(self, manifest: Manifest) -> None:
+        text, packed = manifest.pack()
+        if packed and manifest.inputs and not self.staged(manifest.inputs).exists():
+            temporary = self.scratch(".zst")
+            temporary.write_bytes(packed)
+            self.install(temporary, self.staged(manifest.inputs))
         temporary = self.scratch(".json")
-        temporary.write_text(json.dumps(manifest, default=vars))
+        temporary.write_text(text)
         for folder in ("staged", "pending", "findings"):
             sync(self.root / folder)
         self.install(temporary, self.manifest_path)
@@ -206,13 +233,17 @@ class Lake:
             for path in sorted(folder.glob("*.parquet")) if paths is None else paths:
                 with suppress(FileNotFoundError):
                     files.append(path.open("rb"))
+        if damaged := [file.name for file in files if not is_whole_parquet(file)]:
+            for file in files:
+                file.close()
+            raise damage_error(damaged[0], "damaged")
         return files
 
     def publish_whole(self, table: Table, frame: pl.DataFrame) -> None:
         self.publish(table, {WHOLE: self.write(table, frame)})
 
     def collect_garbage(self, manifest: Manifest) -> None:
-        live = {*manifest.staged, manifest.segments, manifest.placements, manifest.runs}
+        live = {*manifest.staged, manifest.inputs, manifest.segments, manifest.placements, manifest.runs}
         for path in (self.root / "staged").iterdir():
             if path.name not in live:
                 path.unlink()
@@ -233,10 +264,16 @@ class Lake:
                 raise
             except Exception:
                 self._require_room()
+                if self.mend_thoroughly():
+                    raise LlmortemError("The lake had a damaged file. Run the same command again to mend it.") from None
                 raise
             finally:
                 # After a full disk, this gives back the room that the unfinished files took.
                 self._empty_scratch()
+
+    def mend_thoroughly(self) -> bool:
+        """Decode every file, where each run only looks at their ends. Returns whether any was damaged."""
+        return mend(self, self.manifest(), decodes)
 
     def is_being_written(self) -> bool:
         return locks.is_held(self.root)
@@ -264,15 +301,20 @@ class Lake:
         for folder in _FOLDERS:
             (self.root / folder).mkdir(exist_ok=True)
         self._empty_scratch()
+        is_new = not self.manifest_path.exists()
+        manifest = Manifest(table_widths=table_widths()) if is_new else self.manifest()
+        if not is_new:
+            mend(self, manifest, self.is_readable)
         for table in TABLES.values():
             # A view needs at least one file, so every table starts with one that has no rows.
             first = self.published(table, EMPTY if table.is_daily else WHOLE)
+            is_being_remade = not (is_new or table.is_daily or table is CHECKS) and table.name in manifest.table_widths
             if not first.exists():
                 first.parent.mkdir(exist_ok=True)
-                self.install(self.write(table, table.frame()), first)
-        if not self.manifest_path.exists():
-            self.commit(Manifest(table_widths=table_widths()))
-        manifest = self.manifest()
+                if not is_being_remade:
+                    self.install(self.write(table, table.frame()), first)
+        if is_new:
+            self.commit(manifest)
         upgrade(self, manifest)
         self.collect_garbage(manifest)
         if manifest.is_resolved:

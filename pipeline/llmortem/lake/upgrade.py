@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from llmortem.lake.manifest import FORMAT_VERSION, Manifest
 from llmortem.lake.schema import Table
 from llmortem.lake.staged import PLACEMENTS
-from llmortem.lake.tables import INCIDENTS, TABLES
+from llmortem.lake.tables import INCIDENTS, REQUESTS, TABLES
 
 if TYPE_CHECKING:
     from llmortem.lake.store import Lake
@@ -30,6 +30,12 @@ def upgrade(lake: "Lake", manifest: Manifest) -> None:
         _leave_past_unannounced(lake, manifest)
     for table in wider:
         _add_columns(lake, table)
+    new_tables = [table for table in wider if table.name not in manifest.table_widths]
+    if new_tables and manifest.format_version > 1:
+        # A lake of format 1 is worked out again anyway, since its rules and models are older.
+        manifest.publish_again(lake.days(REQUESTS))
+        if any(table.is_daily for table in new_tables):
+            manifest.mark(lake.days(REQUESTS))
     export_catalog(lake)
     manifest.format_version = FORMAT_VERSION
     manifest.table_widths |= {table.name: widths[table.name] for table in wider}
