@@ -1,6 +1,7 @@
 """Keeps keys and tokens out of the lake. Readers apply it to all text that they store."""
 
 import re
+from typing import Any
 
 import polars as pl
 
@@ -40,6 +41,19 @@ def without_secrets(texts: pl.Series) -> pl.Series:
     for pattern in _PATTERNS:
         masked = masked.str.replace_all(pattern, "${1}" + MASK)
     return texts.clone().scatter(suspects, masked)
+
+
+def without_secret_values(value: Any, name: str = "") -> Any:
+    """A JSON value with its secrets masked, whether their names or their shapes give them away."""
+    if SECRET_NAME.search(name) and value and not isinstance(value, bool):
+        return MASK
+    if isinstance(value, dict):
+        return {key: without_secret_values(inner, str(key)) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [without_secret_values(inner) for inner in value]
+    if isinstance(value, str):
+        return without_secrets(pl.Series([value.encode(errors="replace").decode()]))[0]
+    return value
 
 
 def without_echoes(text: pl.Expr) -> pl.Expr:

@@ -17,9 +17,12 @@ _PAIR = re.compile(r"\s*(?:'(\w+)': |(\w+)=)(.*)", re.DOTALL)
 _CONFIG_KEYS = (
     "model", "served_model_name", "dtype", "max_seq_len", "quantization", "kv_cache_dtype", "tensor_parallel_size",
     "pipeline_parallel_size", "data_parallel_size", "enforce_eager", "enable_prefix_caching", "speculative_config",
+    "enable_chunked_prefill", "chunked_prefill_enabled", "disable_custom_all_reduce", "decode_context_parallel_size",
+    "trust_remote_code", "load_format", "device_config",
 )  # fmt: skip
 _RENAMED = {
     "max_seq_len": "max_model_len", "context_length": "max_model_len", "model_tag": "model", "model_path": "model",
+    "chunked_prefill_enabled": "enable_chunked_prefill", "kv_cache_memory": "kv_cache_memory_bytes",
 }  # fmt: skip
 _FIGURES = {
     "version": r"(?:version:? |engine \(v)(\d[^\s,)]*)",
@@ -35,6 +38,14 @@ _FIGURES = {
     "dtype": r"Casting torch\.\w+ to torch\.(\w+)",
     "reasoning_parser": r"reasoning_(?:parser|backend)='(\w+)'",
     "structured_outputs_backend": r"(?:OutputsConfig\(backend|DecodingConfig\((?:guided_decoding_)?backend)='(\w+)'",
+}
+_FEATURES = {
+    "platform": r"^Automatically detected platform (\w+)",
+    "kv_connector": r"^Creating v1 connector with name: (\w+)",
+    "attention_backend": r"^Using (?:AttentionBackendEnum\.)?([A-Z0-9_]+(?= attention backend| backend)"
+    r"|(?:\w+ )?(?:Flash ?Attention|FlashInfer|FlexAttention|Triton(?: Attention)?|XFormers|\w* ?MLA)(?= backend))",
+    "moe_backend": r"^Using '?([\w ]+?)'?(?: \w+)? MoE backend",
+    "nccl_version": r"^vLLM is using nccl==([\d.]*\d)",
 }
 _DEFAULT_BLOCK_TOKENS = 16
 
@@ -65,6 +76,13 @@ def _value(text: str) -> Any:
 def read_settings(kind: str, message: str) -> dict[str, Any]:
     """What one start-up record says. `engine` and `version` are among the keys."""
     found: dict[str, Any] = {}
+    if kind in ("launch", "context"):
+        given = json.loads(message)
+        found = {_RENAMED.get(key, key): value for key, value in given.pop("flags", {}).items()} | given
+        return {key: value for key, value in found.items() if value is not None and key != "phase"}
+    if kind == "feature":
+        # The dump after a crash repeats the engine's start-up line.
+        return read_settings("config", message) if message.startswith("Dumping") else _read_feature(message)
     if kind == "cache_config":
         labels = json.loads(message)
         sizes = [labels.get(name, "") for name in ("num_gpu_blocks", "block_size")]
@@ -93,15 +111,53 @@ def read_settings(kind: str, message: str) -> dict[str, Any]:
     return found
 
 
+def _read_feature(message: str) -> dict[str, Any]:
+    matches = {name: re.search(pattern, message) for name, pattern in _FEATURES.items()}
+    found: dict[str, Any] = {name: match[1] for name, match in matches.items() if match}
+    if message.startswith("Asynchronous scheduling"):
+        found["async_scheduling"] = message.endswith("enabled")
+    if budget := re.search(r"max_num_batched_tokens=(\d{1,18})", message):
+        found["max_num_batched_tokens"] = int(budget[1])
+    if "aiter" in message.lower():
+        found["aiter"] = True
+    return found
+
+
+def _implied(settings: dict[str, Any]) -> dict[str, Any]:
+    """The features that flags and variables turn on, under the names that the log's own lines give them."""
+    found: dict[str, Any] = {}
+    if connector := re.search(r"kv_connector\W+(\w+)", str(settings.get("kv_transfer_config"))):
+        found["kv_connector"] = None if connector[1] == "None" else connector[1]
+    if any(str(settings.get(name)).lower() in ("1", "true") for name in ("VLLM_ROCM_USE_AITER", "SGLANG_USE_AITER")):
+        found["aiter"] = True
+    found["attention_backend"] = settings.get("VLLM_ATTENTION_BACKEND")
+    device = settings.pop("device_config", None) or settings.get("device")
+    # PyTorch calls AMD's GPUs `cuda` too.
+    is_rocm = found.get("aiter") or settings.get("aiter") or settings.get("rocm_version")
+    found["platform"] = "rocm" if is_rocm else device if device in ("cpu", "xpu", "tpu", "npu", "hpu") else None
+    return {key: value for key, value in found.items() if value}
+
+
 def merge_settings(records: list[tuple[str, str]]) -> dict[str, Any]:
     """One run's settings. What the engine resolved replaces what was asked for, such as `dtype=auto`."""
     settings: dict[str, Any] = {}
-    for kind, message in sorted(records, key=lambda record: record[0] != "cache_config"):
+    weaker: dict[str, Any] = {}
+    has_args = any(kind == "args" for kind, _ in records)
+    for kind, message in sorted(records, key=lambda record: (record[0] != "cache_config", record[0] == "launch")):
+        if kind in ("launch", "context"):
+            # The log lists every flag that was given, so beside it a pasted command is for some other start.
+            given = json.dumps(json.loads(message) | {"flags": {}}) if has_args else message
+            weaker |= read_settings(kind, given)
+            continue
         found = read_settings(kind, message)
         for first_wins in ("version", "served_model_name"):
             if first_wins in settings:
                 found.pop(first_wins, None)
         settings |= found
+    if weaker.get("engine") != settings.get("engine", weaker.get("engine")):
+        weaker.pop("version", None)
+    settings = weaker | settings
+    settings = _implied(settings) | settings
     if "kv_cache_blocks" in settings:
         block = settings.get("block_size")
         settings.setdefault(

@@ -1,6 +1,7 @@
 """A server's runs: each start, its settings, and why it ended."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from llmortem.align.streams import MINUTE_US
 _OPENING = ("start", "args", "config")
 # Several API servers, or data-parallel engines, each log the same start.
 _SAME_START_US = 30_000_000
+_CLEAN_UP_US = 5_000_000
 _TEXT_COLUMNS = ("engine", "version", "model", "architecture", "kv_cache_dtype", "quantization", "reasoning_parser")
 _COUNT_COLUMNS = ("max_num_seqs", "max_model_len", "kv_cache_tokens")
 _NOT_ARGS = ("engine", "version", "architecture", "kv_cache_tokens", "kv_cache_blocks")
@@ -30,8 +32,21 @@ class _Run:
     end_line: int | None = None
     error_at: int | None = None
     """The first error since the start last made progress."""
+    last_error_at: int | None = None
+    was_starting: bool = False
+    """Whether a progress bar or a traceback shows it starting."""
+    served_at: int | None = None
+    """The first traceback that could only come from a serving engine."""
     opened: dict[str, int] = field(default_factory=dict)
     records: list[tuple[str, str]] = field(default_factory=list)
+
+    def stops_itself(self, at: int, message: str) -> bool:
+        """Whether a shutdown is the clean-up after a failed start. An interrupt comes from outside."""
+        is_starting = self.is_start_seen and self.ready_at is None and self.served_at is None
+        has_just_failed = self.error_at is not None and at - (self.last_error_at or 0) <= _CLEAN_UP_US
+        return (
+            is_starting and has_just_failed and not re.search("KeyboardInterrupt|SIGTERM|CANCELLED|Stopping", message)
+        )
 
     def is_followed_by(self, kind: str, at: int) -> bool:
         """Whether an opening record belongs to the next start."""
@@ -48,10 +63,13 @@ def build_runs(records: pl.DataFrame, seen: pl.DataFrame, active_minutes: list[i
     `records` are its lifecycle records in order, `seen` the `first_at` and `last_at` of its segments, and
     `active_minutes` those in which it logged gauges or served requests.
     """
+    launches = records.filter(pl.col("kind") == "launch").select("at", "message").rows()
+    records = records.filter(pl.col("kind") != "launch")
     runs = _from_log(records.filter(~pl.col("kind").is_in(["process_start", "cache_config"])), seen, active_minutes)
     is_logged = bool(runs)
     runs = runs or _from_metrics(records, seen)
     rows = []
+    platform: dict[str, Any] = {}
     for run, following in zip(runs, [*runs[1:], None], strict=False):
         until = following.started_at if following else 2**62
         segments = seen.filter(pl.col("first_at") < until, pl.col("is_log") == is_logged)
@@ -69,6 +87,10 @@ def build_runs(records: pl.DataFrame, seen: pl.DataFrame, active_minutes: list[i
             last_seen = max(last_seen, min(active[-1] + MINUTE_US - 1, until)) if last_seen < active[-1] else last_seen
         if run.ready_at is None and active and (run.ended_at is None or active[0] <= run.ended_at):
             run.ready_at = max(active[0], run.started_at, *run.opened.values())
+        if run.ready_at is None and run.served_at is not None:
+            run.ready_at = min(max([run.started_at, *run.opened.values()]), run.served_at)
+        elif run.was_starting:
+            run.is_start_seen = True
         if (
             run.is_start_seen
             and run.ready_at is None
@@ -78,8 +100,22 @@ def build_runs(records: pl.DataFrame, seen: pl.DataFrame, active_minutes: list[i
         elif run.end_reason is None and following:
             run.ended_at, run.end_reason = last_seen, "unknown"
         caches = records.filter(pl.col("kind") == "cache_config", pl.col("at") < until).tail(1)
-        rows.append(_row(run, merge_settings([*run.records, *caches.select("kind", "message").iter_rows()]), last_seen))
+        settings = merge_settings(
+            [*run.records, *caches.select("kind", "message").rows(), *_launches_of(run, launches)]
+        )
+        # The line that names the platform comes before a start's first record, so it fell to the run before.
+        platform = {"platform": settings["platform"]} if "platform" in settings else platform
+        rows.append(_row(run, platform | settings, last_seen))
     return rows
+
+
+def _launches_of(run: _Run, launches: list[tuple[int, str]]) -> list[tuple[str, str]]:
+    """The last command before the run, else the first after it; and all that was said apart from a command."""
+    commands = [(at, message) for at, message in launches if '"flags": {"' in message]
+    before = [message for at, message in commands if at <= max([run.started_at, *run.opened.values()])]
+    chosen = before[-1:] or [message for _, message in commands[:1]]
+    facts = dict.fromkeys(message for _, message in launches if '"flags": {"' not in message)
+    return [("launch", message) for message in (*facts, *chosen)]
 
 
 def _from_log(records: pl.DataFrame, seen: pl.DataFrame, active_minutes: list[int]) -> list[_Run]:
@@ -90,9 +126,16 @@ def _from_log(records: pl.DataFrame, seen: pl.DataFrame, active_minutes: list[in
     has_begun = False
     for at, kind, message, path, line in records.select("at", "kind", "message", "path", "line").iter_rows():
         run = runs[-1]
+        was_serving = bool(active_minutes) and (active_minutes[0] + 1) * MINUTE_US <= at
+        if kind in ("context", "feature"):
+            run.records += [] if (kind, message) in run.records[-20:] else [(kind, message)]
+            phase = json.loads(message).get("phase") if kind == "context" else None
+            if phase == "serving" and (run.ended_at is None or at <= run.ended_at):
+                run.served_at = run.served_at or at
+            run.was_starting |= phase == "starting" and run.ready_at is None and not was_serving
+            continue
         if kind in _OPENING or (kind == "setup" and not has_begun):
-            was_serving = bool(active_minutes) and (active_minutes[0] + 1) * MINUTE_US <= at
-            if not has_begun and not was_serving:
+            if not has_begun and not was_serving and run.served_at is None:
                 run.is_start_seen, run.path, run.line = True, path, line
             elif run.is_followed_by(kind, at):
                 runs.append(run := _Run(at, is_start_seen=True, path=path, line=line))
@@ -105,12 +148,14 @@ def _from_log(records: pl.DataFrame, seen: pl.DataFrame, active_minutes: list[in
         elif kind == "ready" and run.ended_at is not None and at > run.ended_at:
             runs.append(_Run(at, is_start_seen=False, path=path, line=line, ready_at=at))
         elif kind == "ready":
-            run.ready_at = run.ready_at or at
+            # Times are in whole seconds, and an error earlier in this second still belongs to the start.
+            run.ready_at = run.ready_at or at + (run.last_error_at == at)
         elif kind == "error":
-            run.error_at = run.error_at or at
+            run.error_at, run.last_error_at = run.error_at or at, at
         elif run.ended_at is None:
             # A clean stop goes on to report a dead engine, and a crash to report a shutdown. The first one counts.
-            run.ended_at, run.end_reason = at, "shutdown" if kind == "shutdown" else "crash"
+            is_stop = kind == "shutdown" and not run.stops_itself(at, message)
+            run.ended_at, run.end_reason = at, "shutdown" if is_stop else "crash"
             run.end_path, run.end_line = path, line
         has_begun = has_begun or kind != "error"
     return runs

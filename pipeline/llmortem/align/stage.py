@@ -74,8 +74,14 @@ def align(lake: Lake, settings: Settings) -> dict[str, int]:
 
 
 def _runs(placed: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
-    placed = placed.filter(pl.col("server").is_not_null() & pl.col("is_engine").any().over("stream").fill_null(False))
-    records = records.filter(pl.col("stream").is_in(placed["stream"].implode()))
+    is_engine, is_launch = pl.col("is_engine").any().over("stream").fill_null(False), pl.col("kind") == "launch"
+    # Where a command or a pod's description is all that shows an engine, the text beside it is that engine's log.
+    is_launched = pl.col("server").is_in(records.filter(is_launch)["server"].implode())
+    has_log = (pl.col("is_engine") & (pl.col("role") == "log")).fill_null(False).any().over("server")
+    placed = placed.with_columns(is_engine=is_engine).filter(
+        pl.col("server").is_not_null(), pl.col("is_engine") | (is_launched & ~has_log & (pl.col("role") == "log"))
+    )
+    records = records.filter(pl.col("stream").is_in(placed["stream"].implode()) | is_launch)
     # The same record in two overlapping exports is one record.
     same = [pl.col("server"), pl.col("at") // 1_000_000, pl.col("kind"), pl.col("message")]
     records = records.sort("at", "path", "line").with_columns(nth=pl.int_range(pl.len()).over("source", *same))
@@ -85,7 +91,10 @@ def _runs(placed: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
         logs = server_segments.filter(pl.col("kind") == "logs")
         load, traffic = (Curve.of(logs, name, "shift_us") for name in ("load", "traffic"))
         active = sorted({*load.minutes.tolist(), *traffic.minutes[traffic.values > 0].tolist()})
-        seen = server_segments.filter(pl.col("kind").is_in(["logs", "samples"])).select(
+        # A paste without times is placed at its file's date, which says nothing of how long a run lasted.
+        is_dated = pl.col("clock") != "undated"
+        is_timely = is_dated | ~is_dated.any().over("kind")
+        seen = server_segments.filter(pl.col("kind").is_in(["logs", "samples"]), is_timely).select(
             "path", pl.col("first_at", "last_at") + pl.col("shift_us"), is_log=pl.col("kind") == "logs"
         )
         found = build_runs(records.filter(pl.col("server") == server), seen, active)

@@ -165,7 +165,7 @@ def _mean_load(times: pl.Series, load: pl.Series) -> list[float] | None:
 
 def _log_hints(part: pl.DataFrame) -> dict[str, Any]:
     kinds, times = part["kind"], part["written_at"]
-    is_engine = kinds.is_in(_ENGINE_KINDS).any() or part["logger"].str.contains(r"\.py$|^TRT-LLM$").any()
+    is_engine = kinds.is_in(_ENGINE_KINDS).any() or part["logger"].str.contains(r"\.py$|^TRT-LLM$|^vllm\.").any()
     process = part["process"].filter((kinds == "stats") | (kinds == "start")).first()
     pid = re.search(r"pid=([0-9]{1,9})", str(process))
     hints: dict[str, Any] = {"is_engine": is_engine, "pid": pid and int(pid[1])}
@@ -191,6 +191,8 @@ def _hints(name: str, part: pl.DataFrame, series: pl.DataFrame | None) -> dict[s
         hints |= {"is_engine": part["is_engine"].any(), "load": _mean_load(*gauges)}
     elif name == "logs":
         hints = _log_hints(part)
+    elif name == "lifecycle":
+        hints["is_engine"] = (part["kind"] == "context").any()
     elif name in ("requests", "spans"):
         hints |= {"is_engine": True, "traffic": list(_per_minute(part["written_at"]).astype(float))}
         for key in {"model", "pid"} & set(part.columns):

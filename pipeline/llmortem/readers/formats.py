@@ -7,13 +7,13 @@ from typing import NamedTuple
 from llmortem.errors import SkippedError
 from llmortem.readers.base import Reader
 from llmortem.readers.json_lines import read_json_lines
-from llmortem.readers.logs.exports import is_log_entry
-from llmortem.readers.logs.headers import ANY_HEADER
-from llmortem.readers.logs.kinds import NOT_INSTALLED
-from llmortem.readers.logs.reader import read_backward_log, read_log
-from llmortem.readers.logs.wrappers import COLOUR, MANGLED_COLOUR, PREFIXES, PROCESS_PREFIX
+from llmortem.readers.logs.reader import read_backward_log
+from llmortem.readers.logs.sniff import is_engine_line, is_error_line, is_installer_line, is_log_line
+from llmortem.readers.logs.wrappers import COLOUR, MANGLED_COLOUR
 from llmortem.readers.metrics.exposition import read_exposition, time_line
 from llmortem.readers.metrics.series import SERIES_TEXT
+from llmortem.readers.pastes.reader import holds_paste, names_a_server, read_log_or_paste
+from llmortem.readers.pastes.responses import is_json_log_line
 from llmortem.readers.sheets import find_layout
 from llmortem.readers.tabular import read_csv, read_parquet
 from llmortem.readers.times import ISO_TIME
@@ -22,6 +22,7 @@ from llmortem.readers.transcripts import STATUS_LINE, read_transcript
 
 SNIFF_BYTES = 256 * 1024
 _SNIFF_LINES, _SNIFF_CHARS = 400, 2000
+_PREAMBLE_LINES = 20_000
 
 
 class Format(NamedTuple):
@@ -31,7 +32,7 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "log": Format(read_log),
+    "log": Format(read_log_or_paste),
     "backward_log": Format(read_backward_log, is_whole=True),
     "exposition": Format(read_exposition),
     "json_lines": Format(read_json_lines),
@@ -40,19 +41,12 @@ FORMATS = {
     "parquet": Format(read_parquet, is_whole=True),
 }
 
-_WRAPPER = re.sub(r"\(\?P<\w+>", "(?:", "|".join(p[1:].replace("(?P<inner>", "(?=") for p in PREFIXES.values()))
-_LOG_LINE = re.compile(
-    rf"(?:{_WRAPPER}){{0,4}}{PROCESS_PREFIX}*"
-    rf"(?:{ANY_HEADER}|Traceback \(most recent|\[rank\d+\]:|(?:Engine \d+: )?Avg prompt |\{{.*\"log\": ?\")"
-    rf"|{PROCESS_PREFIX}|\[ *\d+\.\d+\] |[A-Z][a-z]{{2}} [ \d]\d \d\d:\d\d:\d\d \S+ \S+: |\S+ std(?:out|err) [FP] "
-    r"|LAST SEEN +TYPE |NAMESPACE +LAST SEEN|Namespace: +\S"
-    r"|.*\b(?:NVRM: Xid|Out of memory: Kill|OOMKilled|vllm serve: error)"
-    f"|{NOT_INSTALLED}"
-)
 _SAMPLE = re.compile(
     rf"# (?:HELP|TYPE|EOF|UNIT)\b|(?:{SERIES_TEXT})[ \t]+(?:[-+]?[\d.]+(?:[eE][-+]?\d+)?|NaN|[-+]?Inf)"
     r"(?:\s+[-\d.e+]+)?(?: # .*)?\s*$"
 )
+_TITLE = r'(?:"[^"]{0,80}"|[\w.#%()/:-]{0,60}(?: [\w.#%()/-]{1,30}){0,2})'
+_TITLES = re.compile(rf"{_TITLE}(?:[,;\t|] ?{_TITLE})+(?<![.,:])")
 _PROMPT = re.compile(r"(?m)^\S*[$#>%] curl ")
 _BINARY = re.compile(rb"[\x01-\x08\x0e-\x1a]")
 _STAMP = re.compile(rf'(?:(?:\d{{13}}\t)?|\{{.*"timestamp": ?")({ISO_TIME})')
@@ -78,7 +72,7 @@ def recognise(head: bytes) -> str:
         for line in whole_lines
     ]
     objects = [line for line in whole_lines if re.match(r'\s?\{\s*"', line)]
-    if sum(map(_is_log_object, objects[:20])) > len(objects[:20]) / 2:
+    if sum(map(is_json_log_line, objects[:20])) > len(objects[:20]) / 2:
         return _log_format(whole_lines)
     votes = {
         "exposition": sum(bool(_SAMPLE.match(line)) for line in lines),
@@ -98,19 +92,32 @@ def recognise(head: bytes) -> str:
         and not _is_run_together(objects[0])
     ):
         return "json_lines"
+    # A bug report may quote more responses than log lines, and a log may begin with a line of JSON.
+    if len(head) < SNIFF_BYTES and votes["transcript"] and names_a_server(lines):
+        return "log"
+    if sum(map(is_engine_line, lines)) > votes["transcript"]:
+        return _log_format(lines)
     if re.match(r'\s*(?:\{\s*"|\[\s*\{\s*")', text):
         return "transcript"
-    logs = sum(bool(_LOG_LINE.match(line)) for line in lines)
+    logs = sum(map(is_log_line, lines))
     only_tracebacks = logs == sum(line.startswith("Traceback") for line in lines)
     if votes["transcript"] and (votes["transcript"] >= logs or only_tracebacks):
         return "transcript"
     if logs:
         return _log_format(lines)
     # The commas that end the lines of indented JSON would pass for a table's.
-    if re.search(r'(?m)^(?:\[\s*)?\{\s*\n\s+"\w', text):
-        return "transcript"
-    if find_layout(text) and not (objects and _PROMPT.search(text)):
+    if re.search(r'(?m)^(?:\[\s{0,99})?\{[ \r]*\n\s{1,99}"\w', text):
+        return "log" if names_a_server(lines) else "transcript"
+    # Any text with commas has a table's layout, and a table's cells may quote errors.
+    is_paste = holds_paste(lines)
+    has_titles = any(_TITLES.fullmatch(line) and not is_error_line(line) for line in lines[:3])
+    if (has_titles or not is_paste) and find_layout(text) and not (objects and _PROMPT.search(text)):
         return "csv"
+    # Any amount of an installer's output may come before a log.
+    later = [line[:_SNIFF_CHARS] for line in text.split("\n")[_SNIFF_LINES:][:_PREAMBLE_LINES]]
+    is_preamble = len(head) >= SNIFF_BYTES and any(map(is_installer_line, lines))
+    if is_preamble or is_paste or any(map(is_log_line, later)):
+        return "log"
     if objects:
         return "transcript"
     raise SkippedError("no log records, metrics or requests in its first lines; docs/inputs.md lists what is read")
@@ -125,13 +132,6 @@ def _is_transcript_line(line: str) -> bool:
         or STATUS_LINE.match(line)
         or PRINTED_ERROR.match(line)
     )
-
-
-def _is_log_object(line: str) -> bool:
-    try:
-        return is_log_entry(json.loads(line))
-    except (ValueError, RecursionError):
-        return bool(re.match(r'\{"log": ?"', line))
 
 
 def _log_format(lines: list[str]) -> str:

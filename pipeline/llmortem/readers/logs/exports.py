@@ -2,14 +2,17 @@
 
 import json
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 import polars as pl
 
-from llmortem.readers.base import Chunk, Parsed, valid_text
+from llmortem.readers.base import WALL_TIME, Chunk, Parsed, valid_text
+from llmortem.readers.logs.commands import launch_rows
+from llmortem.readers.logs.kubernetes import Cluster
 from llmortem.readers.logs.reader import read_lines
 from llmortem.readers.logs.wrappers import COLOUR, TEXT_KEYS, TIME_KEYS
-from llmortem.readers.times import epoch_instant, micros, parse_time
+from llmortem.readers.times import epoch_instant
 from llmortem.readers.traces.otlp import attributes
 
 Entry = tuple[int, str | None, str]
@@ -74,19 +77,23 @@ def read_otlp_logs(export: dict[str, Any], line: int, chunk: Chunk) -> Parsed:
 
 
 def read_pod_objects(document: dict[str, Any], line: int, chunk: Chunk) -> Parsed:
-    """`kubectl get pods -o json` and `kubectl get events -o json`, as the lines that `kubectl get events` prints."""
-    found = []
-    for item in document.get("items") or [document]:
-        if about := item.get("involvedObject") or item.get("regarding"):
-            text = f"{item.get('type')} {item.get('reason')} 0s {item.get('message') or item.get('note')}"
-            found.append((item.get("lastTimestamp") or item.get("eventTime"), about.get("name"), text))
-        for container in (item.get("status") or {}).get("containerStatuses") or []:
-            for death in filter(None, (container.get(key, {}).get("terminated") for key in ("state", "lastState"))):
-                ending = f"container {container['name']} exited with code {death.get('exitCode')}"
-                text = f"Warning {death.get('reason')} 0s {ending}"
-                found.append((death.get("finishedAt"), item["metadata"]["name"], text))
-    entries = [(micros(at[0]) * 1000, pod, text) for when, pod, text in found if (at := parse_time(str(when)))]
-    return _read_entries(entries, line, chunk, "kubernetes objects")
+    """`kubectl get -o json` of pods, events or workloads."""
+    cluster = Cluster()
+    cluster.add(document, line)
+    parsed = Parsed(format="kubernetes objects")
+    if rows := sorted(cluster.about_servers(), key=lambda row: row.at or datetime.max):
+        lines = pl.DataFrame(
+            [(row.pod and valid_text(row.pod), valid_text(row.text), row.at, row.at and "utc") for row in rows],
+            schema={"origin": pl.String, "text": pl.String, "stamp": WALL_TIME, "stamp_clock": pl.String},
+            orient="row",
+        )
+        parsed = _read_document(
+            lines.with_columns(line=pl.int_range(1, pl.len() + 1)), line, chunk, "kubernetes objects"
+        )
+    if cluster.launches:
+        records = parsed.frames.get("logs")
+        parsed.add("lifecycle", launch_rows(cluster.launches, records[0] if records else None))
+    return parsed
 
 
 def _read_entries(entries: list[Entry], line: int, chunk: Chunk, format_: str) -> Parsed:

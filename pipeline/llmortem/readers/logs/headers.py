@@ -10,6 +10,7 @@ from llmortem.readers.times import STAND_IN_YEAR
 
 _LEVELS = "DEBUG|INFO|WARNING|ERROR|CRITICAL"
 _LETTERS = {"V": "DEBUG", "D": "DEBUG", "I": "INFO", "W": "WARNING", "E": "ERROR", "F": "CRITICAL"}
+_LETTERS |= {"WARN": "WARNING", "FATAL": "CRITICAL"}
 
 
 class Header(NamedTuple):
@@ -20,18 +21,35 @@ class Header(NamedTuple):
     clock: str | None = None
 
 
+_DATE_TIME, _NO_YEAR = r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d", r"\d\d-\d\d \d\d:\d\d:\d\d"
+# The parts of a logging format of the user's own. A logger is a dotted name or a file, perhaps with function and line.
+_TIME_FIELD = r"\[?{time}(?:[.,][0-9]+)?\]?"
+_LEVEL_FIELD = rf"\[?(?P<level>{_LEVELS}|WARN|FATAL) *(?:\]:? ?|[:|-] ?| )"
+_OTHER_FIELDS = (
+    r"(?:\[[^\]'\x22\n]+\][ |:-]*|[A-Za-z0-9_.:/-]+ +[|-] +|(?:LMCache|[A-Za-z_-]*[0-9.][A-Za-z0-9_.:/=-]*) +){0,4}?"
+)
+_LOGGER_FIELD = (
+    r"[\[(]?(?P<logger>[a-z_][a-z0-9_/]*(?:\.[a-z_][a-z0-9_]*)+|vllm|sglang|root|uvicorn|__main__)"
+    r"(?::[a-z_<][a-z0-9_>]*)?(?::[0-9]+)?(?:[\])]:?| +--?| +\||:) ?(?:\[[A-Za-z0-9_./]+:[0-9]+\] )?"
+)
+_TIME_FIRST = rf"{_TIME_FIELD}[ \t|-]*{_OTHER_FIELDS}{_LEVEL_FIELD}(?:\[[0-9]+\] )?(?: *{_LOGGER_FIELD}| {{3,}}\b)?"
+
 # VLLM_LOGGING_PREFIX may put free text before the level. It may not hold a quote or a colon, so that a line of
 # output which quotes a log line is not taken for one.
 HEADERS = {
     "vllm": Header(
         rf"(?:[^\s'\x22:]{{1,40}} ?{PROCESS_PREFIX}*)??(?P<level>{_LEVELS}) {{time}}(?:[.,]\d+)? "
         r"\[?(?P<logger>[^\s\]:]+):\d+\] ?",
-        r"\d\d-\d\d \d\d:\d\d:\d\d", "%m-%d %T", "yearless",
+        _NO_YEAR, "%m-%d %T", "yearless",
     ),
     "uvicorn": Header(rf"(?P<level>{_LEVELS}): +"),
+    "python": Header(_TIME_FIRST, _DATE_TIME, "%F %T", "local"),
+    "python, no year": Header(_TIME_FIRST, _NO_YEAR, "%m-%d %T", "yearless"),
+    "level first": Header(rf"{_LEVEL_FIELD}{_TIME_FIELD}[ |:-]+(?:{_LOGGER_FIELD})?", _DATE_TIME, "%F %T", "local"),
+    "vllm, no file": Header(rf"{_LEVEL_FIELD}{_TIME_FIELD}:? (?:{_LOGGER_FIELD})?", _NO_YEAR, "%m-%d %T", "yearless"),
     "sglang": Header(
         rf"\[{{time}}(?:\.\d+)?(?P<logger>(?: [A-Z_]+\d+)*)\] ?(?:(?P<level>{_LEVELS}): +)?",
-        r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d", "%F %T", "local",
+        _DATE_TIME, "%F %T", "local",
     ),
     "tensorrt-llm": Header(
         r"\[{time}\] \[(?P<logger>TRT-LLM)\] (?:\[(?:MPI_Rank|RANK) \d+\] )?\[(?P<level>[VDIWEF])\] ?"
@@ -39,27 +57,28 @@ HEADERS = {
         r"\d\d/\d\d/\d{4}-\d\d:\d\d:\d\d", "%m/%d/%Y-%T", "local",
     ),
     "tensorrt-llm runtime": Header(rf"\[(?P<logger>TensorRT-LLM)\](?:\[(?P<level>{_LEVELS})\])? ?"),
-    "python": Header(
-        rf"\[?{{time}}(?:[.,]\d+)?\]?[\s|-]+(?:[\w.]+ - )?\[?(?P<level>{_LEVELS})\]?[\s|:-]+"
-        r"(?:\[?(?P<logger>[\w./]+\.py):\d+(?:\]| --) )?",
-        r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d", "%F %T", "local",
-    ),
     "dmesg -T": Header(r"\[\w{3} {time}\] ", r"[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d \d{4}", "%b %e %T %Y", "local"),
+    # These two prove nothing about a file, since tables and clients' output begin their lines so too.
+    "no time": Header(rf"[ |-]{{0,2}}{_LEVEL_FIELD} *{_LOGGER_FIELD}"),
+    "no level": Header(r"{time}(?:[.,][0-9]+)?(?: [|-])? ", _DATE_TIME, "%F %T", "local"),
 }  # fmt: skip
-ANY_HEADER = "|".join(
-    "(?:"
-    + header.pattern.replace("{time}", header.time).replace("(?P<level>", "(?:").replace("(?P<logger>", "(?:")
-    + ")"
-    for header in HEADERS.values()
-)
+
+
+def header_pattern(*names: str) -> str:
+    """A pattern without groups for any of these headers."""
+    patterns = (HEADERS[name].pattern.replace("{time}", HEADERS[name].time) for name in names)
+    return "|".join("(?:" + p.replace("(?P<level>", "(?:").replace("(?P<logger>", "(?:") + ")" for p in patterns)
+
+
+ANY_HEADER = header_pattern(*(name for name in HEADERS if name not in ("no time", "no level")))
 # PyTorch puts the rank before each line of an uncaught exception.
-_PREFIXES = rf"{PROCESS_PREFIX}*(?:\[rank\d+\]:(?: |$))?"
-_HEAD = rf"^{_PREFIXES}(?:{ANY_HEADER})?"
+PROCESS_AND_RANK = rf"{PROCESS_PREFIX}*(?:\[rank\d+\]:(?: |$))?"
+HEAD = rf"^{PROCESS_AND_RANK}(?:{header_pattern(*HEADERS)})?"
 _NUMBERED_HEADERS = "|".join(
     header.pattern.replace("{time}", "\x01").replace("<level>", f"<level{n}>").replace("<logger>", f"<logger{n}>")
     for n, header in enumerate(HEADERS.values())
 )
-_SHAPE = f"^{_PREFIXES}(?P<header>{_NUMBERED_HEADERS}|(?s:.+))?$"
+_SHAPE = f"^{PROCESS_AND_RANK}(?P<header>{_NUMBERED_HEADERS}|(?s:.+))?$"
 _TIME = "|".join(dict.fromkeys(header.time for header in HEADERS.values() if header.time))
 
 
@@ -69,7 +88,7 @@ def split_headers(lines: pl.DataFrame) -> pl.DataFrame:
     Capture groups are slow, so the header is cut off without them. Its time and its remaining shape take few
     distinct values, and each is parsed once.
     """
-    heads, head_at = distinct(lines["text"].str.extract(_HEAD, 0))
+    heads, head_at = distinct(lines["text"].str.extract(HEAD, 0))
     shapes, shape_at = distinct(heads.str.replace(_TIME, "\x01").alias("shape"))
     times, time_at = distinct(heads.str.extract(_TIME, 0))
     # A slice shares its bytes with the line, whereas stripping copies them.
@@ -101,6 +120,8 @@ def _parse_times(times: pl.Series) -> pl.DataFrame:
     unparsed = times.len()
     for pattern, time_format, clock in dict.fromkeys(header[1:] for header in HEADERS.values() if header.time):
         written = times.str.extract(f"^{pattern}$", 0)
+        if pattern == _DATE_TIME:
+            written = written.str.replace("T", " ", literal=True)
         if clock == "yearless":
             written, time_format = f"{STAND_IN_YEAR} " + written, f"%Y {time_format}"
         moment = pl.lit(written.str.to_datetime(time_format, time_unit="us", strict=False, cache=False))

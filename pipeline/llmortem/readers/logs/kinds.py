@@ -3,6 +3,8 @@
 import numpy as np
 import polars as pl
 
+from llmortem.readers.logs.errors import BARE_ERROR
+
 SGLANG_EVENT = r'\{"timestamp": "[^"]*", "event": "request\.'
 """The start of a line of SGLang's `--log-requests-format json`."""
 
@@ -44,7 +46,7 @@ KINDS = {
     r"|oom-kill:|\S+ invoked oom-killer)"
     r"|\S+\.(?:service|scope): |\S+ exited with code \d|slurmstepd|srun: error"
     r"|\S+ +(?:Normal|Warning) +[A-Z]\w+ |\s*(?:Normal|Warning) +[A-Z]\w+ +[\d<]"
-    r"|Name: +\S+\s*$|(?:Containers|Events):\s*\n"
+    r"|(?:Normal|Warning) [A-Z]\w+(?: \([^)]*\))?: |(?:Containers|Events):\s*\n"
     r"|(?:\S+ +)?\d+[smhd]\w*(?: \(x\d+ over \w+\))? +(?:Normal|Warning) +[A-Z]\w+ "
     r"|(?:\S+ +){1,2}\d+/\d+ +OOMKilled ",
 }
@@ -52,23 +54,33 @@ _KIND = pl.Enum([*KINDS, "error", "warning", "other"])
 LIFECYCLE_KINDS = ["start", "args", "config", "setup", "ready", "shutdown", "engine_death"]
 OPENS_RECORD = "^(?:" + "|".join(p for kind, p in KINDS.items() if kind != "shutdown") + ")"
 _COMMON_KINDS = 6
-EXCEPTION_LINE = r"(?:[\w.]+\.)?\w*(?:Error|Exception|Interrupt|Exit)\b(?:\(|:|$)"
-NOT_INSTALLED = (
-    r"\S*python[\d.]*: (?:No module named|Error while finding module)|[^'\x22]{0,200}\bvllm: (?:command )?not found"
-)
-# Failures that native code, launchers and argparse print without any level. After a quote, they are quoted text.
-_BARE_ERROR = (
-    rf"^(?:\[rank\d+\]: ?)?(?:{EXCEPTION_LINE}|\[[EF]\d* |Fatal Python error|terminate called |Segmentation fault"
-    r"|\*\*\* SIG|!+ Segfault|(?:vllm|api_server\.py|__main__\.py)[\w ]*: error: |\S+ NCCL WARN |[Ww]atchdog timeout"
-    rf"|Health check failed|{NOT_INSTALLED}"
-    r"|Killed\s*$|[^'\x22]*(?:Assertion `.*` failed|: line \d+: +\d+ (?:Killed|Segmentation fault|Bus error)))"
-    r"|(?m:^)[^'\x22\n]*Traceback \(most recent call last\):"
+# pip goes on to install the packages all the same.
+_PIP_CONFLICT = "pip's dependency resolver does not"
+# Records that no one writes by hand, so that whatever comes before them on the line is a logging header.
+AFTER_UNKNOWN_HEADER = (
+    r"^(?:[^a-z'\x22\n]|[a-z]+[^a-z '\x22\n])[^'\x22\n]*?(?:[:|>\]-]|\d|INFO|ERROR)\s+((?:"
+    r"(?:Engine \d+: )?Avg prompt throughput: \d|vLLM (?:API )?server version \d"
+    r"|non-default args: \{|Initializing an? (?:V\d )?LLM engine \(v|[A-Z]+ KV cache size: \d|Starting vLLM API server"
+    r"|EngineCore (?:encountered a fatal error|failed to start)\.|Received request \S+: p|Generated response \S+: out"
+    r"|Failed to advance FSM for request )(?s:.*))"
 )
 HOST_UNITS = ["kernel", "systemd", "kubelet", "containerd", "dockerd", "slurmstepd"]
 
 
 def name_kinds(records: pl.DataFrame) -> pl.DataFrame:
-    """Add `kind`. Each pattern runs only on the records that no earlier one took."""
+    """Add `kind`, and drop a header of unknown shape from before a well-known message."""
+    records = _name_kinds(records)
+    rows = records["kind"].is_in(["other", "error"]).arg_true()
+    rows = rows.filter(records["message"].gather(rows).str.contains(AFTER_UNKNOWN_HEADER))
+    if rows.is_empty():
+        return records
+    messages = records["message"].clone()
+    messages.scatter(rows, messages.gather(rows).str.extract(AFTER_UNKNOWN_HEADER))
+    return _name_kinds(records.with_columns(messages))
+
+
+def _name_kinds(records: pl.DataFrame) -> pl.DataFrame:
+    """Each pattern runs only on the records that no earlier one took."""
     codes = np.zeros(records.height, np.uint8)
     rest = records.select(pl.int_range(pl.len()).alias("row"), "message")
     for code, pattern in enumerate(list(KINDS.values())[:_COMMON_KINDS]):
@@ -90,7 +102,8 @@ def _rare_kind() -> pl.Expr:
             for kind, p in list(KINDS.items())[_COMMON_KINDS:]
         ),
         pl.when(pl.col("unit").is_in(HOST_UNITS)).then(pl.lit("host")),
-        pl.when(level.is_in(["ERROR", "CRITICAL"]) | (level.is_null() & message.str.contains(_BARE_ERROR))).then(
+        pl.when(message.str.starts_with(_PIP_CONFLICT)).then(pl.lit("warning")),
+        pl.when(level.is_in(["ERROR", "CRITICAL"]) | (level.is_null() & message.str.contains(BARE_ERROR))).then(
             pl.lit("error")
         ),
         pl.when(level == "WARNING").then(pl.lit("warning")),

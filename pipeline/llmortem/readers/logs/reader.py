@@ -7,13 +7,14 @@ import polars as pl
 
 from llmortem.readers.base import PYTHON_STRING, Chunk, Parsed, safe_cut
 from llmortem.readers.logs.clock import assign_times
+from llmortem.readers.logs.context import failure_context, line_context
+from llmortem.readers.logs.errors import shorten_traceback
 from llmortem.readers.logs.fields import MESSAGE, extract_fields
 from llmortem.readers.logs.headers import HEADERS, split_headers
 from llmortem.readers.logs.kinds import HOST_UNITS, LIFECYCLE_KINDS, name_kinds
 from llmortem.readers.logs.outputs import logged_answers
 from llmortem.readers.logs.records import REACH_LINES, group_records
 from llmortem.readers.logs.wrappers import COLOUR, PROCESS_PREFIX, unwrap
-from llmortem.readers.times import parse_time
 from llmortem.redact import MASK, excerpts, without_echoes, without_secrets
 from llmortem.settings import Settings
 
@@ -46,12 +47,12 @@ _COLUMNS = [
 
 
 def read_log(chunk: Chunk) -> Parsed:
-    return read_lines(_plain_lines(chunk), chunk)
+    return read_lines(plain_lines(chunk), chunk)
 
 
 def read_backward_log(chunk: Chunk) -> Parsed:
     """A whole log with its newest line first, as logcli and Grafana export it."""
-    lines = _plain_lines(chunk)
+    lines = plain_lines(chunk)
     mirrored = lines.height + 1 - pl.col("line")
     parsed = read_lines(lines.reverse().with_columns(line=mirrored), chunk)
     for frames in parsed.frames.values():
@@ -59,7 +60,7 @@ def read_backward_log(chunk: Chunk) -> Parsed:
     return parsed
 
 
-def _plain_lines(chunk: Chunk) -> pl.DataFrame:
+def plain_lines(chunk: Chunk) -> pl.DataFrame:
     lines = chunk.lines()
     if b"\x1b" in chunk.data or b"\0" in chunk.data:
         lines = lines.with_columns(_TEXT.str.replace_all(COLOUR + r"|\x00+", ""))
@@ -89,7 +90,7 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
         parsed.unread_from = max(cut, chunk.lines_before + 1)
     if records.is_empty():
         return parsed
-    records = _describe_pods(name_kinds(records))
+    records = name_kinds(records)
     # Two services on one host are two origins. The host's own lines are shared by both.
     unit = pl.when(~pl.col("unit").is_in(HOST_UNITS)).then("unit")
     origin = pl.concat_str("origin", unit, separator="/", ignore_nulls=True)
@@ -111,6 +112,10 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
         if kind == "response":
             parsed.add("requests", logged_answers(of_kind, chunk.settings))
         parts.append(_redact(of_kind, str(kind), chunk.settings))
+        if kind in ("error", "engine_death"):
+            parsed.add("lifecycle", failure_context(parts[-1]))
+        elif kind == "other":
+            parsed.add("lifecycle", line_context(parts[-1]))
         if kind in LIFECYCLE_KINDS:
             parsed.add("lifecycle", parts[-1])
         elif kind == "error":
@@ -149,26 +154,6 @@ def _count_repeats(records: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _describe_pods(records: pl.DataFrame) -> pl.DataFrame:
-    """`kubectl describe pod` names its pod once, and holds the time of a container's death inside the text."""
-    is_host = pl.col("kind") == "host"
-    if not (records["kind"] == "host").any():
-        return records
-    deaths = records.with_row_index().filter(is_host & MESSAGE.str.starts_with("Containers:"))
-    if deaths.is_empty():
-        return records
-    records = records.with_columns(
-        origin=pl.coalesce(
-            "origin", pl.when(is_host).then(MESSAGE.str.extract(r"^Name: +(\S+)")).forward_fill().backward_fill()
-        )
-    )
-    stamps, clocks = records["stamp"].clone(), records["stamp_clock"].clone()
-    for row, finished in deaths.select("index", MESSAGE.str.extract(r"Finished: +([^\n]+)")).iter_rows():
-        if written := parse_time(finished or ""):
-            stamps[row], clocks[row] = written
-    return records.with_columns(stamps, clocks)
-
-
 def _has_id_tails(records: pl.DataFrame, before: bool) -> pl.Expr:
     starts = records.select("kind", "message").with_row_index().filter(pl.col("kind").is_in(["start", "config"]))
     if starts.is_empty():
@@ -177,6 +162,13 @@ def _has_id_tails(records: pl.DataFrame, before: bool) -> pl.Expr:
     for row, version in starts.select("index", MESSAGE.str.extract(_VERSION)).drop_nulls().iter_rows():
         flags[row] = tuple(map(int, version.split("."))) >= _FIRST_VERSION_WITH_ID_TAILS
     return pl.lit(flags).forward_fill().fill_null(before)
+
+
+def _shorten_tracebacks(messages: pl.Series) -> pl.Series:
+    rows = (messages.str.len_bytes() > _MESSAGE_HEAD + _MESSAGE_TAIL).arg_true()
+    if rows.is_empty():
+        return messages
+    return messages.clone().scatter(rows, [shorten_traceback(text) for text in without_secrets(messages.gather(rows))])
 
 
 def _redact(records: pl.DataFrame, kind: str, settings: Settings) -> pl.DataFrame:
@@ -190,7 +182,10 @@ def _redact(records: pl.DataFrame, kind: str, settings: Settings) -> pl.DataFram
         if not keeps_text:
             # Prompts reach the log in dumps of a request's state, and in the offline examples' own printing.
             message = without_echoes(message).str.replace_all(_PRINTED_PROMPT, "${1}${2}" + MASK)
-        return records.with_columns(excerpts(records.select(message).to_series(), _MESSAGE_HEAD, _MESSAGE_TAIL))
+        messages = records.select(message).to_series()
+        if kind in ("error", "engine_death"):
+            messages = _shorten_tracebacks(messages)
+        return records.with_columns(excerpts(messages, _MESSAGE_HEAD, _MESSAGE_TAIL))
     elif kind not in ("access", "fsm_failure"):
         return records
     return records.with_columns(without_secrets(records["message"]))

@@ -6,12 +6,18 @@ processes interleave. Lines are therefore grouped within their own process, and 
 
 import polars as pl
 
+from llmortem.readers.logs.errors import CHAINED, EXCEPTION_LINE, FRAME, GLOG_ERROR, PROCESS_DIED, TRACEBACK
 from llmortem.readers.logs.kinds import OPENS_RECORD
 
 # How many lines of other processes may fall between two lines of one record.
 REACH_LINES = 64
-TRACEBACK = r"(?:Exception Group )?Traceback \(most recent call last\):\s*$"
-_CHAINED = r"^(?:During handling of the above|The above exception was)"
+# An exception's text may hold a compiler's whole output.
+_MOST_EXCEPTION_LINES = 200
+# Bare output that is never more of the exception before it.
+_NEW_OUTPUT = (
+    rf"^(?:{GLOG_ERROR}|{PROCESS_DIED}|\[[IW]\d* |[IW]\d{{4}} \d|Process [\w:-]+:$|Exception (?:in thread|ignored)"
+    r"|\S+:\d+: \w*Warning: |.*(?:\d%\|| Completed \|)|(?:\(\S+\) )?\S*[$#] |\++ |\S+ .*NCCL (?:INFO|WARN) |[{\[]\x22)"
+)
 # The later lines of CUDA's, NCCL's and Ray's exceptions, which have neither indent nor header when printed bare.
 _MORE_OF_EXCEPTION = (
     r"^(?:nccl[A-Z]\w+: |Last error:|Cuda failure |CUDA kernel errors might|For debugging consider|Compile with `TORCH_"
@@ -19,7 +25,7 @@ _MORE_OF_EXCEPTION = (
 )
 _FAILURE_WORDS = r"(?i)error|exception|fail"
 _LANE = ("origin", "process")
-_MARKED_BY = ("line", "last_line", "head", "has_header", "level", "json_logger", "message")
+_MARKED_BY = ("line", "last_line", "head", "has_header", "level", "json_logger", "message", "stamp")
 
 
 def group_records(lines: pl.DataFrame) -> pl.DataFrame:
@@ -32,10 +38,10 @@ def group_records(lines: pl.DataFrame) -> pl.DataFrame:
     if is_kept.all():
         return lines
     rest = lines.select(*_LANE, *_MARKED_BY, singles_before=0).with_row_index("position")
-    if rest["message"].filter(~is_kept).str.starts_with("Traceback").any():
+    if (~rest["has_header"]).any():
         rest = rest.with_columns(singles_before=is_kept).with_columns(pl.col("singles_before").cum_sum().over(_LANE))
     rest = rest.filter(~is_kept)
-    marked = _mark_starts(rest.sort(*_LANE, "position"))
+    marked = _mark_starts(_indent_frames(rest.sort(*_LANE, "position")))
     records = marked.group_by(pl.col("starts").cum_sum().alias("record")).agg(
         pl.col("position").first(), message.str.join("\n").str.strip_chars("\n"), pl.col("last_line").max()
     )
@@ -45,11 +51,30 @@ def group_records(lines: pl.DataFrame) -> pl.DataFrame:
     return lines.filter(is_kept.scatter(firsts, True))
 
 
+def _indent_frames(lines: pl.DataFrame) -> pl.DataFrame:
+    """Web pages, chats and some log viewers strip the indentation that tells frames from exceptions."""
+    message = pl.col("message")
+    is_flat_frame = lines["message"].str.contains(f"^ ?{FRAME}")
+    if not is_flat_frame.any():
+        return lines
+    is_source = pl.lit(is_flat_frame).shift(1) & ~message.str.contains(rf"^(?:{EXCEPTION_LINE}|\s\s|$|Traceback )")
+    return lines.with_columns(
+        message=pl.when(is_flat_frame)
+        .then("  " + message.str.strip_chars_start())
+        .when(is_source | message.str.contains(r"^ ?~*\^[~^]*$"))
+        .then("    " + message.str.strip_chars_start())
+        .otherwise(message)
+    )
+
+
 def _mark_starts(lines: pl.DataFrame) -> pl.DataFrame:
     def before(name: str) -> pl.Expr:
         return pl.col(name).shift(1).fill_null(False)
 
-    message, has_header = pl.col("message"), pl.col("has_header")
+    def latest(condition: pl.Expr) -> pl.Expr:
+        return pl.when(condition).then(position).forward_fill()
+
+    message, has_header, position = pl.col("message"), pl.col("has_header"), pl.int_range(pl.len())
     is_near = pl.all_horizontal(pl.col(name).eq_missing(pl.col(name).shift(1)) for name in _LANE) & (
         pl.col("line") - pl.col("last_line").shift(1) <= REACH_LINES
     )
@@ -58,19 +83,26 @@ def _mark_starts(lines: pl.DataFrame) -> pl.DataFrame:
         pl.col("level").shift(1) == "INFO"
     )
     is_uncaught = (~has_header & message.str.starts_with("Traceback") & follows_info).fill_null(False)
+    # Where each line of a traceback was logged on its own, their times differ.
+    is_inside_traceback = (pl.col("level") == pl.col("level").shift(1)) & (
+        message.str.starts_with('  File "')
+        | (message.shift(1).str.contains('^(?:  File "|    )') & message.str.contains(f"^(?:{EXCEPTION_LINE}|    )"))
+    )
     lines = lines.with_columns(
+        follows_info=follows_info.fill_null(False),
         # A line can only continue the one before if it repeats that header, or has none.
         may_continue=(
             is_near
             & ~is_uncaught
             & pl.when(has_header)
-            .then(pl.col("head") == pl.col("head").shift(1))
+            .then((pl.col("head") == pl.col("head").shift(1)) | is_inside_traceback.fill_null(False))
             .otherwise(pl.col("json_logger").is_null())
         ).fill_null(False),
         is_indented=message.str.contains(r"^\s+\S"),
-        joins_chain=message.str.contains(rf"^\s*$|{_CHAINED}"),
+        joins_chain=message.str.contains(rf"^\s*$|^{CHAINED}"),
         opens_traceback=message.str.contains(rf"^[\s+|]*{TRACEBACK}"),
         has_traceback=message.str.contains(TRACEBACK),
+        is_exception=message.str.contains(f"^{EXCEPTION_LINE}"),
         has_known_kind=message.str.contains(OPENS_RECORD),
         extends_exception=message.str.contains(_MORE_OF_EXCEPTION)
         | (message.shift(1) == "Last error:").fill_null(False),
@@ -84,18 +116,39 @@ def _mark_starts(lines: pl.DataFrame) -> pl.DataFrame:
         is_heading=pl.col("is_text")
         & has_header
         & (reports_failure | has_header.shift(-1).fill_null(False))
-        & ~pl.col("follows_frame")
+        & (~pl.col("follows_frame") | pl.col("has_known_kind"))
         & (pl.col("opens_traceback") & pl.col("may_continue")).shift(-1).fill_null(False)
-    ).with_columns(
+    )
+    last_words = pl.when(message != "").then(message).forward_fill().shift(1)
+    # Ranks that fail together print their first lines together, and a process pool quotes its worker's traceback.
+    is_same_failure = last_words.str.contains(rf'^(?:{CHAINED}|{TRACEBACK}|"""$)').fill_null(False)
+    # ninja quotes all that a failed compiler printed, such as `Killed`.
+    build_failed_at = latest(message.str.starts_with("FAILED: "))
+    in_build_output = (position - build_failed_at < REACH_LINES) & (
+        build_failed_at > latest(message.str.starts_with("ninja: build stopped")).fill_null(0)
+    )
+    is_bare_text = pl.col("is_text") & ~has_header & ~in_build_output.fill_null(False)
+    is_quoted_exception = pl.col("follows_frame") | last_words.str.ends_with(":").fill_null(False)
+    lines = lines.with_columns(
         starts=~pl.col("may_continue")
         | pl.col("is_heading")
-        | (pl.col("has_known_kind") & pl.col("is_text"))
-        | (pl.col("opens_traceback") & ~before("is_heading") & ~before("joins_chain"))
+        | (pl.col("has_known_kind") & pl.col("is_text") & ~(pl.col("is_exception") & pl.col("follows_frame")))
+        | (pl.col("opens_traceback") & ~before("is_heading") & ~is_same_failure & ~(before("joins_chain") & has_header))
+        | (is_bare_text & (message.str.contains(_NEW_OUTPUT) | (pl.col("is_exception") & ~is_quoted_exception)))
     )
-    # Unindented text belongs to a traceback as its exception, or as more of that exception under the same header.
-    position = pl.int_range(pl.len())
-    # A file may begin in the middle of one.
-    has_frames = pl.col("has_traceback") | (pl.col("starts") & message.str.contains(r'^(?: {4}|  File ")'))
-    in_traceback = pl.when(has_frames).then(position).forward_fill() >= pl.when("starts").then(position).forward_fill()
-    continues = in_traceback.fill_null(False) & (pl.col("follows_frame") | has_header)
+    # A file may begin in the middle of a traceback.
+    has_frames = pl.col("has_traceback") | message.str.contains(r'^  File "')
+    has_frames |= pl.col("starts") & message.str.starts_with("    ")
+    in_traceback = latest(has_frames) >= latest(pl.col("starts"))
+    # An exception's later lines are printed with it. NCCL's end with the line after `Last error:`.
+    raised_at = latest(has_frames | pl.col("is_exception") | message.str.starts_with("Fatal Python error"))
+    is_over = pl.col("follows_info") | (message.shift(2) == "Last error:") | before("has_header")
+    is_over |= (pl.col("stamp") - pl.col("stamp").shift(1)).dt.total_seconds() > 2
+    in_exception = (
+        (raised_at >= latest(pl.col("starts") | is_over.fill_null(False)))
+        & (position - raised_at <= _MOST_EXCEPTION_LINES)
+        & ~has_header
+    )
+    # Unindented text belongs to a traceback as its exception, or as more of that exception.
+    continues = (in_traceback & (pl.col("follows_frame") | has_header)).fill_null(False) | in_exception.fill_null(False)
     return lines.with_columns(starts=pl.col("starts") | (pl.col("is_text") & ~continues))

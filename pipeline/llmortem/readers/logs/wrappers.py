@@ -20,6 +20,9 @@ from llmortem.readers.times import ISO_TIME, ISO_ZONE, STAND_IN_YEAR, epoch_inst
 _SYSLOG_TAG = r"(?P<origin>[\w.-]+)\ (?P<unit>[\w.@/-]+)\[\d+\]:(?:\ |$)"
 _KERNEL_TAG = r"(?P<origin>[\w.-]+)\ (?P<unit>kernel):(?:\ |$)"
 _VLLM_START = r"(?P<inner>\([^()]*?\ pid=\d|(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)\ \d\d-\d\d\ \d)"
+_BARE_OUTPUT = (
+    r"(?P<inner>Traceback\ \(|\ \ File\ \x22|\ {4}|\[rank\d|INFO:\ \ |[\w.]*Error:|During\ handling|The\ above\ exc|$)"
+)
 _WORD = r"[^\s'\x22`()%]"
 _SYSLOG_TIME = r"(?P<syslog_stamp>[A-Z][a-z]{2}\ [\ \d]\d\ \d\d:\d\d:\d\d)(?:\.\d+)?"
 PREFIXES = {
@@ -34,6 +37,7 @@ PREFIXES = {
     "journald kernel": rf"{_SYSLOG_TIME}\ {_KERNEL_TAG}",
     "ts": rf"{_SYSLOG_TIME}\ {_VLLM_START}",
     "local time": rf"\[?(?P<local_stamp>{ISO_TIME})\]?\ {_VLLM_START}",
+    "docker desktop": rf"(?P<local_stamp>{ISO_TIME})\ (?:\|\ )?{_BARE_OUTPUT}",
     "fluent-bit file": r"[\w.-]+:\ \[(?P<epoch>\d{10}\.\d+),\ (?P<inner>\{)",
     "stern": r"(?P<origin>[a-z][a-z\d]*-[a-z\d.-]+)\ [a-z][a-z\d-]*\ (?P<inner>\([^()]*?\ pid=\d|[A-Z]{4,8}:?\ [\ \d])",
     "grep": r"[\w./-]+\.(?:log|out)(?::\d+)?:",
@@ -83,7 +87,7 @@ def unwrap(lines: pl.DataFrame) -> pl.DataFrame:
     """Lines without their wrappers, with what those said. A line that a runtime split is whole again."""
     lines = lines.with_columns(
         *(pl.lit(None, dtype).alias(name) for name, dtype in _ADDED.items() if name not in lines.columns),
-        last_line=pl.col("line"),
+        last_line=pl.col("last_line" if "last_line" in lines.columns else "line"),
     )
     json_start = rf'^{PROCESS_PREFIX}*\{{\s*"'
     for _ in range(MAX_LAYERS):
