@@ -50,6 +50,22 @@ def _load_causes(folders: list[str], info: ValidationInfo) -> list[str]:
     return folders
 
 
+def _variable_name(name: str) -> str:
+    # The value is not repeated, since the likely mistake is to give the secret itself.
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError("give the name of an environment variable, such as SLACK_URL, and put the value there")
+    return name
+
+
+def _web_address(url: str) -> str:
+    if not regex.fullmatch(r"https?://\S+", url):
+        raise ValueError("give an address that starts with http:// or https://")
+    return url
+
+
+VariableName = Annotated[str, AfterValidator(_variable_name)]
+WebAddress = Annotated[str, AfterValidator(_web_address)]
+NotifyEvent = Literal["incident", "follow_up", "quiet", "failure", "weekly"]
 Zone = Annotated[str, AfterValidator(_known_zone)]
 CauseId = Annotated[str, AfterValidator(_known_cause)]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -156,6 +172,44 @@ class UserSignature(SettingsTable):
     """Words to put before the matched line in the evidence."""
 
 
+class Notify(SettingsTable):
+    url_env: VariableName
+    """The environment variable that holds an Apprise URL, or Alertmanager's address."""
+    kind: Literal["apprise", "alertmanager"] = "apprise"
+    """Which of the two it holds."""
+    name: Annotated[str, Field(max_length=60)] | None = None
+    """The name under which the lake remembers what this entry was told. Unset, it is `url_env`."""
+    events: list[NotifyEvent] = list(get_args(NotifyEvent))
+    """What to send."""
+    causes: list[CauseId] = []
+    """The only causes to send. Empty means all."""
+    skip_causes: list[CauseId] = []
+    """Causes not to send."""
+    min_confidence: Literal["suspected", "likely", "confirmed"] = "suspected"
+    """The lowest confidence to send."""
+    deployments: list[str] = []
+    """Globs for the only deployments to send. Empty means all."""
+    min_requests: Annotated[int, Field(ge=0)] = 0
+    """How many requests an incident must have failed or slowed. A server that went down always passes."""
+    min_minutes: Annotated[float, Field(ge=0, le=1e6)] = 0
+    """How long it must have lasted."""
+    include_output: bool = False
+    """Whether a message quotes a bad answer."""
+    report_url: WebAddress | None = None
+    """This entry's own `report_url`."""
+    labels: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = {}
+    """For Alertmanager: labels to put on every alert."""
+    token_env: VariableName = "LLMORTEM_ALERTMANAGER_TOKEN"
+    """For Alertmanager: the environment variable that holds a bearer token."""
+
+
+def _named_apart(entries: list[Notify]) -> list[Notify]:
+    names = [entry.name or entry.url_env for entry in entries]
+    if len(set(names)) < len(names):
+        raise ValueError("two entries share a name or a url_env; give each its own name")
+    return entries
+
+
 class Objectives(SettingsTable):
     success_rate: Annotated[float, Field(gt=0, lt=1)] = 0.99
     """The share of requests that should get a well-formed answer."""
@@ -248,12 +302,15 @@ class Settings(SettingsTable):
     """The address of a Dask scheduler. Unset, work runs on this machine's cores."""
     cause_folders: Annotated[list[str], AfterValidator(_load_causes)] = []
     """Folders of your own cause files. A relative path starts at this file's folder."""
+    report_url: WebAddress | None = None
+    """Where the lake's reports/ folder is served. Notifications then link to a report."""
     sources: list[InputPath] = []
     prometheus: list[Prometheus] = []
     loki: list[Loki] = []
     servers: list[Server] = []
     trace_mappings: list[TraceMapping] = []
     signatures: list[UserSignature] = []
+    notify: Annotated[list[Notify], AfterValidator(_named_apart)] = []
     objectives: Objectives = Objectives()
     retention: Retention = Retention()
     schedule: Schedule = Schedule()

@@ -19,6 +19,8 @@ _EXAMPLES: dict[str, Any] = {
     "servers.deployment": "chat", "servers.timezone": "Europe/Berlin", "servers.year": 2026,
     "trace_mappings.match": "gateway-*.jsonl", "trace_mappings.fields": {"started_at": "ts", "content": "reply.text"},
     "signatures.pattern": "MyPluginError: .* out of slots", "signatures.cause": "bad_configuration",
+    "report_url": "https://reports.example.com/llm", "notify.report_url": "https://reports.example.com/llm",
+    "notify.url_env": "SLACK_URL", "notify.name": "on-call", "notify.labels": {"team": "inference"},
     "objectives.ttft_s": 2, "objectives.latency_s": 30, "retention.days": 90,
 }  # fmt: skip
 _HEADER = (

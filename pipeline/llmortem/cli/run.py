@@ -49,21 +49,24 @@ def run(
     """Read logs, scrapes and traces, and say what went wrong and why."""
     store, settings = open_project(lake, config)
     paths = paths or []
-    if not paths and not settings.sources and not settings.prometheus:
+    if not paths and not settings.sources and not settings.queried_servers:
         raise LlmortemError(
             "Give a file or folder to read, or list sources in llmortem.toml (`llmortem init` writes one)."
         )
     from llmortem.batch import open_batch, require_inputs
     from llmortem.catalog import CAUSES
     from llmortem.notes import load_notes
+    from llmortem.notify.after_batch import notifying
 
     if unknown := set(fail_on or []) - {*CONDITIONS, *CAUSES}:
         raise LlmortemError(f"--fail-on does not know {min(unknown)!r}. Use {', '.join(CONDITIONS)} or a cause's id.")
-    require_inputs(store, paths)
-    load_notes(store)
-    with stopping_cleanly(_STOPPED), open_batch(store, settings, paths, wait_s=wait, scheduler=scheduler) as batch:
-        outcome = _analyse(batch, fail_on or [])
-        failures = _finish(batch, outcome) & set(fail_on or [])
+    with stopping_cleanly(_STOPPED), notifying(store, settings, checks_sources=not paths, log=say) as to_report:
+        require_inputs(store, paths)
+        load_notes(store)
+        with open_batch(store, settings, paths, wait_s=wait, scheduler=scheduler) as batch:
+            outcome = _analyse(batch, fail_on or [])
+            failures = _finish(batch, outcome) & set(fail_on or [])
+        to_report += batch.ingested.problems
     problems = " ".join(batch.ingested.problems)
     if not failures:
         if problems:

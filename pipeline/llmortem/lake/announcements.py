@@ -86,10 +86,14 @@ class Ledger:
 
     def record(self, delivered: Iterable[Standing], memo: dict[str, Any] | None = None) -> None:
         """Call this after the delivery. `memo` is merged into what was kept with each incident."""
+        self.record_each((standing, memo or {}) for standing in delivered)
+
+    def record_each(self, delivered: Iterable[tuple[Standing, dict[str, Any]]]) -> None:
+        """As `record`, with a memo for each incident."""
         with self._editing() as book:
             book.incidents = _carried_over(book.incidents, *self._incidents())
-            for standing in delivered:
-                kept = (standing.said.memo if standing.said else {}) | (memo or {})
+            for standing, memo in delivered:
+                kept = (standing.said.memo if standing.said else {}) | memo
                 book.incidents[standing.incident["incident_id"]] = _as_said(standing.incident, datetime.now(UTC), kept)
 
     def get(self, key: str) -> Any:
@@ -105,6 +109,11 @@ class Ledger:
     def is_first_time(self) -> bool:
         """Whether nothing was ever recorded for this listener, not even an empty delivery."""
         return not self._path.exists()
+
+    @property
+    def lock_path(self) -> Path:
+        """For a listener to hold while it delivers, so that two runs do not both deliver what is due."""
+        return self._path.with_suffix(".lock")
 
     @property
     def _path(self) -> Path:

@@ -11,6 +11,7 @@ from pydantic import Field
 from llmortem.batch import Batch, open_batch
 from llmortem.lake.store import Lake
 from llmortem.orchestration.history import LAKE_TAG
+from llmortem.orchestration.notifications import notifying
 from llmortem.settings import CONFIG_NAME, Settings, load_settings
 
 
@@ -32,7 +33,11 @@ class BatchResource(dg.ConfigurableResource[Batch]):
         lake = Lake(Path(settings.lake))
         if context.instance and context.run:
             context.instance.add_run_tags(context.run.run_id, {LAKE_TAG: str(lake.root)})
-        with open_batch(lake, settings, [], wait_s=self.wait_s) as batch:
+        with (
+            notifying(context, lake, settings) as problems,
+            open_batch(lake, settings, [], wait_s=self.wait_s) as batch,
+        ):
             if context.log:
                 batch.progress = context.log.info
             yield batch
+            problems += batch.ingested.problems

@@ -14,6 +14,11 @@ from llmortem.words import duration
 
 def quiet_sources(lake: Lake, settings: Settings, now: datetime) -> list[str]:
     """A sentence for each source whose newest record is older than its `quiet_after_hours`."""
+    return [sentence for sentence in quiet_by_source(lake, settings, now).values() if sentence]
+
+
+def quiet_by_source(lake: Lake, settings: Settings, now: datetime) -> dict[str, str | None]:
+    """Each configured source's name, with such a sentence if it is quiet."""
     manifest = lake.manifest()
     newest = dict(lake.read(SOURCES).group_by("path").agg(pl.col("last_at").max()).iter_rows())
     sources = [source for source in manifest.sources.values() if source.path in newest]
@@ -26,11 +31,12 @@ def quiet_sources(lake: Lake, settings: Settings, now: datetime) -> list[str]:
     watched += [
         (server.source_name, server.quiet_after_hours, [server.source_name]) for server in settings.queried_servers
     ]
-    quiet = []
+    quiet: dict[str, str | None] = {}
     for name, hours, paths in watched:
         times = [newest[path] for path in paths if path in newest]
+        quiet[name] = None
         if not times:
-            quiet.append(f"{name} has given no records yet.")
+            quiet[name] = f"{name} has given no records yet."
         elif (age := (now - max(times)).total_seconds()) > hours * 3600:
-            quiet.append(f"{name} has been quiet for {duration(age)}; its last record is from {max(times):%F %T} UTC.")
+            quiet[name] = f"{name} has been quiet for {duration(age)}; its last record is from {max(times):%F %T} UTC."
     return quiet

@@ -50,6 +50,7 @@ class _Trace:
             "caller": call.caller,
             "request": fields or None,
             "status": call.status,
+            "recorded_by": "recorder",
         }
         try:
             record |= self._answer(may_thin) if call.status else {}

@@ -1,0 +1,1 @@
+"""Tells people what a batch found: each thing once, through Apprise or Alertmanager."""

@@ -1,0 +1,50 @@
+"""The one call that `llmortem run` and Dagster's jobs make, once they have let go of the lake's lock."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from llmortem.errors import LlmortemError
+from llmortem.lake.store import Lake
+from llmortem.notify.situation import BatchEnd, Situation
+from llmortem.notify.weekly import last_settled_week
+from llmortem.settings import Settings
+from llmortem.words import count
+
+Log = Callable[[str], None]
+
+
+def notify_after_batch(lake: Lake, settings: Settings, batch: BatchEnd, *, info: Log, warn: Log) -> None:
+    if not settings.notify:
+        return
+    # Apprise is slow to import.
+    from llmortem.notify.delivery import deliver
+
+    for delivery in deliver(Situation(lake, settings, datetime.now(UTC), batch)):
+        if delivery.messages:
+            info(f"Sent {count(len(delivery.messages), 'message')} through ${delivery.entry.url_env}.")
+        if delivery.warning:
+            warn(delivery.warning)
+
+
+@contextmanager
+def notifying(lake: Lake, settings: Settings, *, checks_sources: bool, log: Log) -> Iterator[list[str]]:
+    """Around `llmortem run`'s batch. What is added to the yielded list counts as its failure, as an error does."""
+    problems: list[str] = []
+    batch = BatchEnd("run", None, checks_sources, last_settled_week(settings, datetime.now(UTC)))
+    try:
+        yield problems
+    except Exception as error:
+        # A batch that was turned away has not failed: the one that holds the lock does its work.
+        if not lake.is_being_written():
+            notify_after_batch(lake, settings, replace(batch, failure=failure_reason(error)), info=log, warn=log)
+        raise
+    notify_after_batch(lake, settings, replace(batch, failure=" ".join(problems) or None), info=log, warn=log)
+
+
+def failure_reason(error: BaseException) -> str:
+    """A library's error may quote the data that it failed on, so only its type is told."""
+    if isinstance(error, LlmortemError | OSError):
+        return str(error)
+    return f"An unexpected {type(error).__name__}."

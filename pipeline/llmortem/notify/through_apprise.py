@@ -1,0 +1,62 @@
+"""Slack, Teams, mail, PagerDuty, webhooks and whatever else Apprise knows."""
+
+import hashlib
+import json
+import logging
+import re
+
+from apprise import Apprise, AppriseAsset, NotifyFormat, NotifyType
+from apprise.plugins.pagerduty import NotifyPagerDuty, PagerDutyAction
+
+from llmortem.notify.notice import DeliveryError, Notice
+from llmortem.notify.wording import body_of, title_of
+
+_TIMEOUT_S = 30
+_LONGEST_BODY = 3000
+_TYPES = {"bad": NotifyType.FAILURE, "warning": NotifyType.WARNING}
+_HTTP_STATUS = re.compile(r"error=(\d{3})\b")
+
+# Apprise logs addresses, with their tokens only partly hidden.
+logging.getLogger("apprise").propagate = False
+
+
+class AppriseChannel:
+    def __init__(self, url: str) -> None:
+        asset = AppriseAsset(app_id="llmortem", app_desc="llmortem", app_url="", image_url_mask="", image_url_logo="")
+        try:
+            service = Apprise.instantiate(url, asset=asset)
+        # Some plug-ins raise on an address that they cannot parse, and quote it.
+        except Exception:
+            service = None
+        if service is None:
+            raise DeliveryError("it holds no URL that Apprise knows (a plain webhook starts with json:// or jsons://)")
+        self._service, self._sender = service, Apprise(asset=asset)
+        self._sender.add(service)
+
+    def send(self, notice: Notice) -> None:
+        closes = notice.phase == "closes"
+        is_pager = isinstance(self._service, NotifyPagerDuty)
+        if notice.is_silent and not (is_pager and closes):
+            return
+        if isinstance(self._service, NotifyPagerDuty):
+            # Under one key, a follow-up updates or resolves the page, and does not page again.
+            self._service.action, self._service.dedup = PagerDutyAction.MAP, _page_key(notice)
+        title = title_of(notice.blocks)
+        # A service with no title of its own gets it at the head of the body.
+        room = min(self._service.body_maxlen, _LONGEST_BODY) - (0 if self._service.title_maxlen else len(title) + 2)
+        with self._sender.notify(
+            body_of(notice.blocks, notice.report_link(), room) or title,
+            title,
+            notify_type=NotifyType.SUCCESS if closes else _TYPES.get(notice.blocks[0].tone, NotifyType.INFO),
+            body_format=NotifyFormat.TEXT,
+            timeout=_TIMEOUT_S,
+        ) as result:
+            if not result:
+                status = _HTTP_STATUS.search(" ".join(entry.message for entry in result.logs()))
+                problem = f"answered HTTP {status[1]}" if status else "could not be reached, or refused the message"
+                raise DeliveryError(f"{self._service.service_name} {problem}")
+
+
+def _page_key(notice: Notice) -> str:
+    identity = notice.labels.get("incident") or json.dumps(notice.labels, sort_keys=True)
+    return f"llmortem-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"

@@ -1,0 +1,50 @@
+"""A notice as text that no chat service takes for a mention, a link or markup."""
+
+import re
+from dataclasses import replace
+
+from llmortem.render.terminal import as_text
+from llmortem.text import one_line
+from llmortem.views.document import Block, Item
+
+_WORD_JOINER = "\u2060"
+# Escaping differs from service to service, and Alertmanager's templates do none. An invisible character breaks up
+# @here, <!channel>, <at>, [text](url) and bare links for all of them.
+_BREAK_HERE = re.compile(r"(?i)(?<=@)(?=\w)|(?<=<)(?=[!@#/a-z])|(?<=\])(?=\()|(?<=\w:)(?=//)|(?<=\bwww)(?=\.)")
+_EMPHASIS = re.compile(r"(?<![\w*~])(\*+|~+|_)(?=[^\s_'\"]).{0,200}?\1(?!\w)|```")
+_LOOK_ALIKES = str.maketrans("*~_`", "∗∼＿ˋ")
+_LONGEST_TITLE = 240
+_ITEM_LIMITS = (1500, 400, 280, 200, 140)
+
+
+def inert(text: str) -> str:
+    def without_marks(found: re.Match[str]) -> str:
+        mark = found[1] or found[0]
+        return re.sub(rf"^{re.escape(mark)}|{re.escape(mark)}$", mark.translate(_LOOK_ALIKES), found[0])
+
+    return _BREAK_HERE.sub(_WORD_JOINER, _EMPHASIS.sub(without_marks, one_line(text)))
+
+
+def title_of(blocks: list[Block]) -> str:
+    return _clipped(inert(blocks[0].heading), _LONGEST_TITLE)
+
+
+def body_of(blocks: list[Block], link: str | None, most_chars: int) -> str:
+    """All but the title. Long lines are shortened until it fits, so that the fix and the link are not what is lost."""
+    ending = f"\nReport: {link}" if link else ""
+    room = max(most_chars - len(ending), 1)
+    for limit in _ITEM_LIMITS:
+        safe = [Block(inert(block.heading), [_safe(item, limit) for item in block.items]) for block in blocks]
+        text = as_text([replace(safe[0], heading=""), *safe[1:]]).strip()
+        if len(text) <= room:
+            break
+    return _clipped(text, room) + ending
+
+
+def _safe(item: Item, limit: int) -> Item:
+    source = inert(item.source.rpartition("/")[2])
+    return Item(_clipped(inert(item.text[: 2 * limit]), limit), item.label, source)
+
+
+def _clipped(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"

@@ -1,0 +1,170 @@
+"""Which messages a listener gets as a lake changes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from llmortem.errors import LlmortemError
+from llmortem.settings import Settings, load_settings
+from tests.notify.listeners import TOKEN, StatedLake, incident
+
+FULL = "kv_cache_exhaustion (likely). Summary of a."
+
+
+@pytest.fixture
+def lake(tmp_path, hook):
+    """Past its first run."""
+    lake = StatedLake(tmp_path / "lake").state()
+    assert lake.titles() == []
+    return lake
+
+
+def test_an_incident_is_sent_once_and_followed_up_once_when_it_ends(lake, hook):
+    assert lake.state(incident("a")).titles() == [FULL]
+    (message,) = hook.take()
+    assert (message["title"], message["type"]) == (FULL, "failure")
+    for part in ("2026-05-12 10:00:00 to 10:10:00 UTC", "chat-0", "Not known to have ended", "The cache was full."):
+        assert part in message["message"]
+    assert "Next: Enlarge the cache.\nMore: llmortem explain a" in message["message"]
+    grown = incident("a", until=20, affected_requests=50)
+    assert lake.state(grown, data_until=29).titles() == []
+    assert lake.state(grown, data_until=30).titles() == [f"Ended: {FULL}"]
+    assert lake.state(grown | {"affected_requests": 51}, data_until=90).titles(at=90) == []
+    assert [message["type"] for message in hook.take()] == ["success"]
+
+
+def test_data_that_stops_does_not_end_an_incident(lake):
+    lake.state(incident("a")).titles()
+    assert lake.titles(at=10_000) == []
+    assert lake.state(incident("a"), data_until=60).titles(at=10_000) == [f"Ended: {FULL}"]
+
+
+def test_an_incident_that_had_ended_when_it_was_found_is_one_message(lake, hook):
+    assert lake.state(incident("a"), data_until=40).titles(at=40) == [FULL]
+    assert "No sign of it in the 30 min of data since." in hook.take()[0]["message"]
+    assert lake.state(incident("a"), data_until=90).titles(at=90) == []
+
+
+def test_an_incident_that_comes_back_after_its_end_is_not_lost(lake):
+    lake.state(incident("a"), data_until=40).titles(at=40)
+    assert lake.state(incident("a", until=50, occurrences=2), data_until=50).titles(at=50) == [f"Again: {FULL}"]
+
+
+def test_a_fleet_is_one_message_also_when_a_replica_joins_later(lake, hook):
+    replicas = [incident(f"a{n}", server=f"chat-{n}", group_id="g") for n in range(3)]
+    (title,) = lake.state(*replicas[:2]).titles()
+    assert "10 requests failed" in title
+    assert "2 of 3 replicas" in title
+    assert lake.state(*replicas).titles() == []
+    assert lake.state(replicas[2]).titles() == []
+
+
+def test_a_changed_cause_is_followed_up_once_and_a_changed_id_is_not(lake):
+    lake.state(incident("a")).titles()
+    assert lake.state(incident("b"), replaced={"a": "b"}).titles() == []
+    lake.state(incident("c", cause="concurrency_cap"), replaced={"a": "c", "b": "c"})
+    assert lake.titles() == ["Cause changed from kv_cache_exhaustion to concurrency_cap (likely). Summary of c."]
+    assert lake.titles() == []
+
+
+def history(size):
+    return [incident(f"i{n}", -60 * n, -60 * n + 5, affected_requests=n) for n in range(1, size + 1)]
+
+
+def test_a_first_run_over_history_is_one_digest(tmp_path, hook):
+    lake = StatedLake(tmp_path / "lake").state(*history(3))
+    lake.settings = lake.settings.model_copy(update={"sources": Settings(sources=[{"path": "/gone"}]).sources})
+    assert lake.titles(job="run", week="2026-W19") == ["llmortem digest: 3 incidents, 1 quiet source"]
+    text = hook.take()[0]["message"]
+    assert text.index("Summary of i3") < text.index("Enlarge") < text.index("Summary of i1") < text.index("gone quiet")
+    assert lake.titles(job="run", week="2026-W19") == []
+    assert len(lake.state(*history(6)).titles()) == 3
+
+
+def test_a_later_flood_is_a_digest_too(lake, hook):
+    assert lake.state(*history(40)).titles() == ["llmortem digest: 40 incidents"]
+    assert len(hook.take()[0]["message"]) <= 3000
+    assert lake.titles() == []
+
+
+@pytest.mark.parametrize(
+    ("entry", "change", "is_sent"),
+    [
+        ({"causes": ["gpu_oom"]}, {}, False),
+        ({"causes": ["gpu_oom"]}, {"cause": "gpu_oom"}, True),
+        ({"skip_causes": ["kv_cache_exhaustion"]}, {}, False),
+        ({"min_confidence": "likely"}, {}, True),
+        ({"min_confidence": "confirmed"}, {}, False),
+        ({"deployments": ["ch*"]}, {}, True),
+        ({"deployments": ["search"]}, {}, False),
+        ({"min_requests": 6}, {}, False),
+        ({"min_requests": 6}, {"slowed_requests": 1}, True),
+        ({"min_requests": 6}, {"affected_requests": None}, True),
+        ({"min_minutes": 11}, {}, False),
+        ({"min_requests": 6, "min_minutes": 11}, {"cause": "gpu_oom"}, True),
+        ({"events": ["weekly"]}, {}, False),
+    ],
+)
+def test_filters(tmp_path, hook, entry, change, is_sent):
+    assert len(StatedLake(tmp_path / "lake", **entry).state(incident("a", **change)).titles()) == is_sent
+
+
+def test_an_incident_is_sent_when_it_grows_past_a_filter_and_follow_ups_can_be_turned_off(tmp_path, hook):
+    lake = StatedLake(tmp_path / "lake", min_requests=6, events=["incident"])
+    assert lake.state(incident("a")).titles() == []
+    assert lake.state(incident("a", affected_requests=6)).titles() == [FULL]
+    assert lake.state(incident("a", affected_requests=6), data_until=30).titles() == []
+    assert len(hook.take()) == 1
+
+
+def test_a_failed_delivery_is_retried_and_shows_no_address(lake, hook, caplog, capsys):
+    caplog.set_level("INFO")
+    hook.status = 503
+    warning = lake.state(*history(4)).deliver().warning
+    assert warning == "Could not notify through $HOOK: JSON answered HTTP 503. The next batch will try again."
+    assert hook.attempts == 2
+    hook.status = 200
+    assert (len(lake.titles()), lake.titles()) == (4, [])
+    stored = b"".join(path.read_bytes() for path in lake.lake.root.rglob("*") if path.is_file())
+    for text in (caplog.text, *capsys.readouterr(), stored.decode(errors="replace")):
+        assert TOKEN not in text
+        assert hook.address not in text
+
+
+@pytest.mark.parametrize(("url", "problem"), [("", "is not set"), (f"nonsense://{TOKEN}", "no URL that Apprise knows")])
+def test_a_bad_address_is_named_by_its_variable(lake, monkeypatch, url, problem):
+    monkeypatch.setenv("HOOK", url)
+    warning = lake.state(incident("a")).deliver().warning
+    assert ("$HOOK" in warning, problem in warning, TOKEN in warning) == (True, True, False)
+
+
+def test_two_runs_at_once_send_one_message(lake, hook):
+    lake.state(incident("a"))
+    with ThreadPoolExecutor() as pool:
+        assert sorted(pool.map(lambda _: lake.titles(), range(3))) == [[], [], [FULL]]
+
+
+def test_a_failing_batch_is_told_once_a_day_and_again_after_it_had_recovered(lake, hook):
+    failed, key = ["llmortem's batch failed (run), so incidents may be missed."], "sk-" + "a" * 30
+    assert lake.titles(job="run", failure=f"Refused {key}") == failed
+    assert key not in hook.take()[0]["message"]
+    assert lake.titles(job="intake") == lake.titles(at=90, job="run", failure="Again") == []
+    assert lake.titles(at=30 + 24 * 60, job="run", failure="Again") == failed
+    assert lake.titles(at=1500, job="run") == []
+    assert lake.titles(at=1560, job="run", failure="Again") == failed
+
+
+@pytest.mark.parametrize(
+    ("toml", "problem"),
+    [
+        (f'[[notify]]\nurl_env = "slack://{TOKEN}"', "the name of an environment variable"),
+        ('[[notify]]\nurl_env = "A"\n[[notify]]\nurl_env = "A"', "each its own name"),
+        ('[[notify]]\nurl_env = "A"\ncauses = ["oom"]', "not a cause id"),
+        ('report_url = "reports.example"', "http"),
+    ],
+)
+def test_bad_settings_are_refused(tmp_path, toml, problem):
+    (tmp_path / "llmortem.toml").write_text(toml)
+    with pytest.raises(LlmortemError, match=problem) as refusal:
+        load_settings(tmp_path / "llmortem.toml")
+    assert TOKEN not in str(refusal.value)
