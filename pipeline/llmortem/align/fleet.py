@@ -1,8 +1,8 @@
 """The servers that alignment has found so far, and their names."""
 
 import re
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from llmortem.align.names import deployment_of, is_distinctive, names_a_server
@@ -13,10 +13,14 @@ from llmortem.settings import Server as ServerSetting
 
 @dataclass(eq=False)
 class Server:
+    number: int
+    """Its place in the order in which servers were found."""
     streams: list[Stream] = field(default_factory=list)
     setting: ServerSetting | None = None
     name: str = ""
     deployment: str = ""
+    labels: set[str] = field(default_factory=set)
+    """Names by which another source may know it."""
 
     def of_role(self, *roles: str) -> list[Stream]:
         return [stream for stream in self.streams if stream.role in roles and stream.is_engine]
@@ -26,15 +30,18 @@ class Server:
         return [model for stream in self.streams for model in stream.models]
 
     @property
-    def labels(self) -> set[str]:
-        """Names by which another source may know it."""
-        return {label for s in self.streams for label in (s.origin, s.stem, *s.home.split("/")[-2:]) if label}
+    def origins(self) -> set[str | None]:
+        return {stream.origin for stream in self.streams}
 
     def serves(self, models: list[str]) -> bool:
         """False only if both name their models, and none agree. An adapter goes by a name of its own."""
         if not models or not self.models or any(stream.launch.has_adapters for stream in self.streams):
             return True
-        return any(is_same_model(one, other) for one in models for other in self.models)
+        return any(is_same_model(one, other) for one in models for other in dict.fromkeys(self.models))
+
+
+def in_order(groups: Iterable[Iterable[Server]]) -> list[Server]:
+    return sorted({server for group in groups for server in group}, key=lambda server: server.number)
 
 
 @dataclass
@@ -43,22 +50,36 @@ class Fleet:
     shared: dict[Stream, list[Server]] = field(default_factory=dict)
     """Streams that cover several servers, such as a client's trace behind a load balancer."""
 
+    _in_home: dict[str, set[Server]] = field(default_factory=lambda: defaultdict(set))
+    _labelled: dict[str, set[Server]] = field(default_factory=lambda: defaultdict(set))
+
     def add(self, stream: Stream, server: Server | None = None) -> Server:
         if server is None:
-            server = Server()
+            server = Server(len(self.servers))
             self.servers.append(server)
         server.streams.append(stream)
+        self._in_home[stream.home].add(server)
+        for label in filter(None, (stream.origin, stream.stem, *stream.home.split("/")[-2:])):
+            server.labels.add(label)
+            # The kubelet names a pod's folder NAMESPACE_POD_UID.
+            for name in (label, *(f"_{part}_" for part in label.split("_")[1:-1])):
+                self._labelled[name].add(server)
         return server
 
+    def named(self, origin: str) -> list[Server]:
+        """The servers that have this pod's or host's name among their labels."""
+        return in_order(self._labelled.get(name, ()) for name in (origin, origin.split(":")[0], f"_{origin}_"))
+
     def around(self, stream: Stream) -> list[Server]:
-        """The servers in its folder; else those below it; else those in the nearest folder above."""
-        homes = {server: {member.home for member in server.streams} for server in self.servers}
-        here = [server for server, folders in homes.items() if stream.home in folders]
-        below = [
-            server for server, folders in homes.items() if any(home.startswith(stream.home + "/") for home in folders)
-        ]
-        above = {s: len(home) for s, folders in homes.items() for home in folders if stream.home.startswith(home + "/")}
-        return here or below or [server for server, depth in above.items() if depth == max(above.values())]
+        """The servers in its folder; else the pod that the folder is named after; else those below; else above."""
+        if stream.home in self._in_home:
+            return in_order([self._in_home[stream.home]])
+        folder = stream.home.rpartition("/")[2]
+        if deployment_of(folder) and (pods := [s for s in self.named(folder) if folder in s.origins]):
+            return pods
+        below = [home for home in self._in_home if home.startswith(stream.home + "/")]
+        above = sorted((home for home in self._in_home if stream.home.startswith(home + "/")), key=len)
+        return in_order(self._in_home[home] for home in below or above[-1:])
 
     def name_servers(self, earlier: Mapping[str, list[str]]) -> None:
         """`earlier` has the names that each source's servers had until now.

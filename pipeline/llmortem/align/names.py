@@ -46,6 +46,7 @@ def stem_of(file_name: str) -> str:
     return _ROTATION.sub("", name).strip("-_. ")
 
 
+@lru_cache(maxsize=4096)
 def is_distinctive(stem: str) -> bool:
     """Whether a name could identify a server, which `server` or `0` could not."""
     return not _GENERIC_STEM.fullmatch(stem)
@@ -55,6 +56,7 @@ def names_a_server(folder: str) -> bool:
     return is_distinctive(folder) and not _SCRATCH_FOLDER.fullmatch(folder)
 
 
+@lru_cache(maxsize=4096)
 def deployment_of(pod: str) -> str | None:
     """`llm` for the pods `llm-6f7d9c-x2k4p` and `llm-0`."""
     found = _POD.fullmatch(pod)

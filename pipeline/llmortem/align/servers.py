@@ -1,12 +1,13 @@
 """Which streams are one server. Files that sit together belong together, unless their content says otherwise."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 
-from llmortem.align.fleet import Fleet, Server
+from llmortem.align.fleet import Fleet, Server, in_order
 from llmortem.align.names import deployment_of, is_distinctive
-from llmortem.align.streams import DAY_US, Stream
+from llmortem.align.streams import DAY_US, MINUTE_US, Stream
 from llmortem.align.years import setting_for
 from llmortem.settings import Settings
 
@@ -24,8 +25,7 @@ def find_servers(streams: list[Stream], id_links: dict[int, set[int]], settings:
         else:
             rest.append(stream)
     # Logs say most about a server, so they go first, and each later kind looks for its place among them.
-    for stream in filter(_is_server_log, rest):
-        fleet.add(stream, next((server for server in reversed(fleet.servers) if _continues(server, stream)), None))
+    _add_logs(fleet, list(filter(_is_server_log, rest)))
     rest = [stream for stream in rest if not _is_server_log(stream)]
     for stream in sorted(rest, key=lambda s: (not s.is_engine or s.role in ("log", "other"), s.role != "metrics")):
         if stream.is_engine and stream.role == "metrics":
@@ -35,6 +35,24 @@ def find_servers(streams: list[Stream], id_links: dict[int, set[int]], settings:
         else:
             _share(fleet, stream, _servers_of_side_data(fleet, stream))
     return fleet
+
+
+def _add_logs(fleet: Fleet, logs: list[Stream]) -> None:
+    """`logs` are in the order of their starts. Each is compared only with the servers that it could continue."""
+    # A copy ran at the same time as its original. Any other log must be named alike, and a pod's by its own name.
+    running: dict[Server, int] = {}
+    alike: dict[object, set[Server]] = defaultdict(set)
+    configured = list(fleet.servers)
+    for log in logs:
+        place, is_pod = log.origin or (log.home,), bool(deployment_of(log.stem))
+        running = {server: end for server, end in running.items() if log.span and end > log.span[0]}
+        named_alike = [alike[log.stem], alike["no pod"]] if is_pod else [alike[place, "any"]]
+        candidates = in_order([configured, running, *named_alike])
+        server = fleet.add(log, next((server for server in reversed(candidates) if _continues(server, log)), None))
+        alike[place, "any"].add(server)
+        alike[log.stem if is_pod else "no pod"].add(server)
+        if log.span:
+            running[server] = max(running.get(server, 0), log.span[1])
 
 
 def _only(servers: Iterable[Server]) -> Server | None:
@@ -54,10 +72,21 @@ def _is_server_log(stream: Stream) -> bool:
     return stream.role == "log" and bool(stream.launch.starts or shows_serving)
 
 
+def _misses_start(log: Stream, other: Stream) -> bool:
+    """Whether `log` records starts, but not the one that the other log shows in the middle of it."""
+    if not (log.span and log.launch.starts and other.launch.starts):
+        return False
+    start = other.launch.starts[0]
+    is_inside = log.span[0] + MINUTE_US < start < log.span[1] - MINUTE_US
+    return is_inside and all(abs(start - logged) > MINUTE_US for logged in log.launch.starts)
+
+
 def _is_copy(one: Stream, other: Stream) -> bool:
     """Overlapping exports agree minute by minute, except where one of them begins or ends."""
     names_differ = one.origin and other.origin and one.origin != other.origin
     if names_differ or (one.pids and other.pids and not one.pids & other.pids) or not one.overlaps(other):
+        return False
+    if _misses_start(one, other) or _misses_start(other, one):
         return False
     pairs = [one.load.shared_values(other.load), one.traffic.shared_values(other.traffic)]
     inner = [(a[1:-1], b[1:-1]) if len(a) > 2 else (a, b) for a, b in pairs if len(a)]
@@ -100,8 +129,7 @@ def _by_label(fleet: Fleet, stream: Stream, near: list[Server]) -> Server | None
         return _only(
             s for s in near if any(is_distinctive(log.stem) and log.stem in stream.stem for log in s.of_role("log"))
         )
-    names, in_pod_folder = {stream.origin, stream.origin.split(":")[0]}, f"_{stream.origin}_"
-    named = [s for s in fleet.servers if names & s.labels or any(in_pod_folder in label for label in s.labels)]
+    named = fleet.named(stream.origin)
     # Every machine has a localhost:8000, so an address names a server elsewhere only if there is none here.
     may_be_elsewhere = not near or ":" not in stream.origin
     return _only(server for server in named if server in near) or (_only(named) if may_be_elsewhere else None)
@@ -156,11 +184,12 @@ def _server_of_metrics(fleet: Fleet, metrics: Stream) -> Server | None:
 def _servers_of_trace(fleet: Fleet, trace: Stream, links: set[int]) -> list[Server]:
     near = fleet.around(trace)
     linked = [server for server in fleet.servers if any(log.id in links for log in server.of_role("log"))]
+    linked_set = set(linked)
     if trace.role == "spans":
         by_pid = _only(s for s in near or linked if any(log.pids & trace.pids for log in s.of_role("log")))
         if server := _by_label(fleet, trace, near) or by_pid:
             return [server]
-    serving = [server for server in near if server in linked or server.serves(trace.models)]
+    serving = [server for server in near if server in linked_set or server.serves(trace.models)]
     if not serving and (alone := _only(near)) and alone.of_role("log"):
         # Responses that come with one server's log are about that server, whatever a gateway calls the model.
         is_then = trace.span is None or any(trace.overlaps(log, by_us=-DAY_US) for log in alone.of_role("log"))
