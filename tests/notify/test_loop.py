@@ -17,7 +17,7 @@ from llmortem.batch import Batch
 from llmortem.cli.app import app
 from llmortem.lake.store import Lake
 from tests.lakes import query
-from tests.notify.listeners import serving_mail
+from tests.notify.listeners import START, StatedLake, incident, serving_mail
 from tests.operation.loki import serving_loki
 from tests.operation.servers import answers, eventually, free_ports, program, serving
 from tests.operation.telemetry import MINUTE, server
@@ -152,3 +152,24 @@ def test_one_message_comes_out_and_a_second_and_a_killed_batch_send_no_other(tmp
         assert re.match(r"kv_cache_exhaustion .* 2 of 2 replicas", mail["Subject"])
         text = mail.get_body(("plain",)).get_content()
         assert all(part in text for part in (*PODS, "No sign of it in the", "Why: ", "Next: "))
+
+
+def test_alertmanager_keeps_one_alert_open_until_the_incident_ends(tmp_path, monkeypatch):
+    lake = StatedLake(tmp_path / "lake", kind="alertmanager")
+    with serving_mail() as (mail_port, _), alertmanager(tmp_path, mail_port) as (url, _):
+        monkeypatch.setenv("HOOK", url)
+
+        def now():
+            return (datetime.now(UTC) - START) / MINUTE
+
+        def open_alerts():
+            lake.titles(now())
+            return requests.get(f"{url}/api/v2/alerts", timeout=60).json()
+
+        going_on = incident("a", now() - 30, now() - 15)
+        lake.state(going_on, data_until=now() - 15)
+        (first,), (renewed,) = open_alerts(), open_alerts()
+        assert (renewed["fingerprint"], renewed["startsAt"]) == (first["fingerprint"], first["startsAt"])
+        assert renewed["endsAt"] > first["endsAt"]
+        lake.state(going_on, data_until=now())
+        assert open_alerts() == []

@@ -38,7 +38,9 @@ def notifying(lake: Lake, settings: Settings, *, checks_sources: bool, log: Log)
     except Exception as error:
         # A batch that was turned away has not failed: the one that holds the lock does its work.
         if not lake.is_being_written():
-            notify_after_batch(lake, settings, replace(batch, failure=failure_reason(error)), info=log, warn=log)
+            notify_after_batch(
+                lake, settings, replace(batch, failure=failure_reason(error), week=None), info=log, warn=log
+            )
         raise
     notify_after_batch(lake, settings, replace(batch, failure=" ".join(problems) or None), info=log, warn=log)
 
