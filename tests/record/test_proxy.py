@@ -103,8 +103,8 @@ async def test_each_chunk_arrives_before_the_next_is_sent_and_keep_alives_are_no
 @pytest.mark.parametrize(
     ("sent", "expected"),
     [
-        (None, {"client_left": True, "status": 499, "error": "The client left before it had an answer."}),
-        ([], {"client_left": True, "status": 499, "error": "The client left before it had an answer."}),
+        (None, {"client_left": True}),
+        ([], {"client_left": True, "status": 200}),
         ([delta("Hi")], {"client_left": True, "status": 200}),
         ([delta("Hi", "stop")], {"status": 200}),
     ],

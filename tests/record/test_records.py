@@ -10,8 +10,9 @@ import tracemalloc
 import pytest
 from aiohttp import web
 
-from llmortem.record.call import Body
+from llmortem.record.call import Body, Call
 from llmortem.record.options import MIB
+from llmortem.record.trace import trace_line
 from tests.lakes import analyse
 from tests.record.harness import (
     CHAT,
@@ -206,18 +207,38 @@ async def test_sampling_shortens_healthy_answers_and_changes_no_count_or_verdict
     assert max(len(json.dumps(record, ensure_ascii=False)) for record in shortened) < 900
 
 
-@run_async
-async def test_people_who_cancel_a_stream_are_no_incident(tmp_path):
-    async def handler(request):
-        await (await open_stream(request)).write(sse(delta("Once upon")))
-        await asyncio.Future()
+def left_after(seconds, number, *, has_tokens):
+    call = Call("chat", f"http://127.0.0.1:8000{CHAT}", None, [], request_id=f"chatcmpl-{number}", ending="client_left")
+    if has_tokens:
+        call.status, call.is_stream = 200, True
+        call.receive(sse(delta("Once upon")))
+    call.started_at, call.latency_s = 1_780_000_000 + number, seconds
+    return trace_line(call, keeps_prompts=False, may_thin=False)
 
-    async with recorded(handler, tmp_path / "in") as setup:
-        for _ in range(6):
-            async with setup.client.post(CHAT, json=QUESTION | {"stream": True}) as got:
-                await got.content.readline()
+
+def test_clients_that_leave_at_one_age_have_a_deadline_and_those_at_scattered_ages_cancelled(tmp_path):
+    servers = {
+        "readers": ([1, 4, 9, 15, 22, 40], True, None),
+        "editors": ([0.1, 0.4, 0.5, 0.7, 1.1, 1.6], False, None),
+        "total-limit": ([30, 30.01, 30.02, 30, 30.01, 3], True, "client_timeout"),
+        "short-limit": ([0.999, 1, 1.002, 1.001, 0.998, 1], False, "client_timeout"),
+        "waiters": ([8, 20, 45, 60, 90, 120], False, "client_timeout"),
+    }
+    for offset, (name, (ages, has_tokens, _)) in enumerate(servers.items()):
+        lines = [left_after(age, 100 * offset + n, has_tokens=has_tokens) for n, age in enumerate(ages)]
+        (tmp_path / "in" / name).mkdir(parents=True)
+        (tmp_path / "in" / name / "requests.jsonl").write_bytes(b"".join(lines))
     rows = analyse(tmp_path / "lake", tmp_path / "in")
-    assert rows("select has_client_left, finish_reason, cause, count(*) from requests group by all") == [
-        (True, "abort", None, 6)
-    ]
-    assert rows("select cause from incidents") == []
+    assert rows("select has_client_left, finish_reason, count(*) from requests group by all") == [(True, "abort", 30)]
+    assert dict(rows("select server, cause from incidents")) == {
+        name: cause for name, (_, _, cause) in servers.items() if cause
+    }
+
+
+@run_async
+async def test_a_stream_under_another_content_type_is_still_a_stream(tmp_path):
+    async def handler(request):
+        return web.Response(body=sse(delta("Hi", "stop")), content_type="text/plain")
+
+    record = await record_one(tmp_path, handler)
+    assert (len(record["chunks"]), "error" in record) == (1, False)

@@ -13,10 +13,11 @@ from llmortem.readers.traces.otlp import SpanRow, span_rows, stage_spans
 _SPANS = re.compile(rb'\{\s*"resourceSpans"')
 _CLIENT_SPANS = re.compile(rb'gen_ai\.(?:operation|request\.model|system)|openinference|langfuse\.|"instrumentationLib')
 _WHOLE_RESPONSE = re.compile(rb'\{"id": ?"[^"]*", ?"object": ?"chat\.completion",')
+_NEEDS_NO_BODY = pl.col("error").is_not_null() | pl.col("has_client_left") | (pl.col("recorded_by") == "recorder")
 # The lines that the bulk decoder reads completely: the documented trace record, and a bare chat response.
 _IS_READ_IN_BULK = (
     (pl.col("is_bare") | (pl.col("written_at").is_not_null() & pl.col("latency_s").is_not_null()))
-    & (pl.col("has_answer") | pl.col("has_error_body") | (~pl.col("has_body") & pl.col("error").is_not_null()))
+    & (pl.col("has_answer") | pl.col("has_error_body") | (~pl.col("has_body") & _NEEDS_NO_BODY))
     & ~pl.col("has_several_choices")
     & ~pl.col("has_extra_body")
     & ~(pl.col("has_error_body") & pl.col("http_status").is_null())

@@ -90,6 +90,9 @@ class Call:
 
     def receive(self, data: bytes) -> None:
         self._waiting_since = None
+        if self.first_token_s is None and not self.body.size:
+            # Some gateways send a stream under another content type.
+            self.is_stream |= data.startswith((b"data:", b"event:"))
         if (
             self.first_token_s is None
             and self.is_stream

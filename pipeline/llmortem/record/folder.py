@@ -41,6 +41,8 @@ class Folder:
         except BlockingIOError:
             self.close()
             raise LlmortemError(f"Another recorder is writing to {path}. Give each its own --output.") from None
+        except OSError:
+            pass  # NFS locks no folders.
         if not os.access(path, os.W_OK):
             self.close()
             raise LlmortemError(f"Cannot record into {path}: it is not writable. Give another --output.")

@@ -16,6 +16,8 @@ from llmortem.record.thinning import is_plain_request, thinned
 CLIENT_CLOSED_REQUEST = 499
 # A client that leaves while tokens flow has cancelled. One that leaves after this much silence has given up.
 _GIVING_UP_SILENCE_S = 5
+# An editor's autocompletion drops most of its requests sooner than this, at the next keystroke.
+_GIVING_UP_WAIT_S = 2
 _LARGEST_THINNED_BYTES = 4 * MIB
 _JSON_CONSTRAINTS = ("response_format", "text", "structured_outputs", "guided_json")
 _encode = msgspec.json.Encoder().encode
@@ -118,7 +120,7 @@ class _Trace:
             return {"error": "The recorder was stopped before the answer ended."}
         if call.ending != "client_left":
             return {}
-        if call.first_token_s is None:
+        if call.first_token_s is None and call.latency_s >= _GIVING_UP_WAIT_S:
             error = "The client left before it had an answer."
         elif call.silence_s >= _GIVING_UP_SILENCE_S:
             error = "The client left while the stream was silent."

@@ -31,6 +31,8 @@ _GATEWAY_TIMEOUTS = {
 _SHARED_ABORTS = 3
 # People stop an answer within its first seconds all the time.
 _SHORTEST_DEADLINE_S = 2
+# A proxy's times are exact, so there a shorter deadline shows too: many clients leave within one tenth of a second.
+_SHARED_EXACT_AGES, _SHORTEST_EXACT_DEADLINE_S = 5, 0.3
 
 
 def request_rules(_: Thresholds) -> Iterator[RequestRule]:
@@ -65,4 +67,15 @@ def request_rules(_: Thresholds) -> Iterator[RequestRule]:
         say("was aborted {} s after it arrived, the same age as most other aborts", age.cast(pl.Int64)),
         id="shared_age",
         parameters={"limit_s": age.cast(pl.Int64)},
+    )
+    has_left = is_aborted & HAS_CLIENT_LEFT
+    exactly_alike = pl.max_horizontal(has_left.sum().over("server", (age * 10 + shift) // 1) for shift in (0, 0.5))
+    is_shared = (exactly_alike >= _SHARED_EXACT_AGES) & (exactly_alike * 2 >= has_left.sum().over("server"))
+    yield RequestRule(
+        "timeout",
+        has_left & is_shared & (age >= _SHORTEST_EXACT_DEADLINE_S),
+        "likely",
+        say("lost its client {} s after it arrived, the same age as most others that did", age.round(1)),
+        id="shared_age",
+        parameters={"limit_s": age.round(1)},
     )
