@@ -112,13 +112,11 @@ def caught_up_days(context: dg.AssetExecutionContext, batch: dg.ResourceParam[Ba
 
 @dg.multi_asset(specs=_specs(_RESOLVED, "resolve", ["findings", "caught_up_days", "server_runs"]))
 def resolve(context: dg.AssetExecutionContext, batch: dg.ResourceParam[Batch]) -> Results:
-    known = set(batch.lake.read(t.INCIDENTS)["incident_id"])
     batch.resolve()
     shown = {}
     # `llmortem run` keeps no history for anyone to read, and prints its own verdict.
     if not context.instance.is_ephemeral:
-        for line in verdict.new_incident_lines(batch, known):
-            context.log.warning(line)
+        verdict.log_new_incidents(batch, context.log.warning)
         shown = {"verdict": dg.MetadataValue.md(verdict.latest_verdict(batch))}
     for table in _RESOLVED:
         yield _materialized(table.name, _row_count(batch, table), **(shown if table is t.INCIDENTS else {}))

@@ -1,17 +1,20 @@
 """What a Dagster run shows of the incidents: a verdict on the `incidents` asset, and a log line for each new one."""
 
+from collections.abc import Callable
 from datetime import timedelta
 
 import polars as pl
 
 from llmortem.batch import Batch
-from llmortem.lake.tables import INCIDENTS, SOURCES
+from llmortem.lake.announcements import Ledger
+from llmortem.lake.tables import SOURCES
 from llmortem.notes import load_notes
 from llmortem.render.markdown import as_markdown
 from llmortem.text import one_line
 from llmortem.views.verdict import covered_incidents, verdict
 
 _SHOWN_PERIOD = timedelta(hours=24)
+_NEW_INCIDENT = "New incident {incident_id} on {server}: {cause} ({confidence}). {summary}"
 
 
 def latest_verdict(batch: Batch) -> str:
@@ -25,7 +28,12 @@ def latest_verdict(batch: Batch) -> str:
     return as_markdown(verdict(lake, incidents, covered, load_notes(lake), zone, paths=paths))
 
 
-def new_incident_lines(batch: Batch, known_ids: set[str]) -> list[str]:
-    new = batch.lake.read(INCIDENTS).filter(~pl.col("incident_id").is_in(known_ids)).sort("started_at")
-    line = "New incident {incident_id} on {server}: {cause} ({confidence}). {summary}"
-    return [one_line(line.format_map(row)) for row in new.iter_rows(named=True)]
+def log_new_incidents(batch: Batch, log: Callable[[str], None]) -> None:
+    """Each incident is named once, also if a killed run or one from cron found it."""
+    ledger = Ledger(batch.lake, "dagster")
+    due = ledger.due()
+    for standing in due:
+        if standing.said is None:
+            log(one_line(_NEW_INCIDENT.format_map(standing.incident)))
+    if due:
+        ledger.record(due)
