@@ -120,6 +120,8 @@ class Loki(SettingsTable):
     """The server's base URL, without credentials."""
     selector: str | None = None
     """The engine's streams. Unset, they are found by labels that name an engine, or else by what pods log."""
+    events_selector: str = '{job=~".*(kubernetes[-_/.]events|eventhandler|event-exporter).*"}'
+    """The streams that hold Kubernetes events. Those about the engine's pods are kept. "" fetches none."""
     deployment_label: str | None = None
     """The label for a pod's deployment. Unset, it is `deployment` or OpenTelemetry's, or the pod's name tells."""
     tenant: Tenant | None = None

@@ -1,5 +1,6 @@
 """A Loki source, against the stand-in of `loki.py`."""
 
+import json
 import random
 from datetime import UTC, datetime
 from types import SimpleNamespace
@@ -109,7 +110,7 @@ def test_a_late_line_is_read_by_the_next_batch_and_none_twice(loki, clock, tmp_p
 
 def test_an_outage_loses_nothing(loki, clock, tmp_path):
     say(loki, 100, 3300, 3700, 7000)
-    chosen = settings(loki, selector='{container="vllm"}')
+    chosen = settings(loki, selector='{container="vllm"}', events_selector="")
     assert problems(tmp_path, chosen) == []
     clock.now += 3600
     loki.failing = range(len(loki.queries), 999)
@@ -159,3 +160,32 @@ def test_an_earlier_since_fetches_only_what_the_lake_lacks(loki, tmp_path):
     assert lines(analyse(tmp_path, settings=Settings())) == [2000, 3500]
     assert problems(tmp_path, settings(loki), since=T0 + 500) == []
     assert lines(analyse(tmp_path, settings=Settings())) == [1000, 2000, 3500]
+
+
+def test_events_about_the_servers_pods_are_evidence(loki, tmp_path):
+    push(loki, log().launch().stats(10, 600))
+    evicted = "The node was low on resource: memory."
+    logfmt = 'name={} kind=Pod objectAPIversion=v1 reason=Evicted type=Warning count=1 msg="{}" '
+    event = {
+        "involvedObject": {"kind": "Pod", "name": POD},
+        "type": "Warning",
+        "reason": "BackOff",
+        "message": "Back-off",
+    }
+    stored = [
+        logfmt.format(POD, evicted),
+        logfmt.format("shop-0", "Another program's."),
+        json.dumps(
+            {"kind": "Pod", "name": POD, "type": "Normal", "reason": "Killing", "msg": "Stopping container vllm"}
+        ),
+        json.dumps(event),
+        '{"cut short',
+    ]
+    loki.push({"job": "loki.source.kubernetes_events"}, [(T0 + 601 + n, text) for n, text in enumerate(stored)])
+    ask = analyse(tmp_path, settings=settings(loki))
+    assert ask("select server, message from log_events where kind = 'host' order by logged_at") == [
+        (POD, f"Warning Evicted: {evicted}"),
+        (POD, "Normal Killing: Stopping container vllm"),
+        (POD, "Warning BackOff: Back-off"),
+    ]
+    assert ask(f"select count(*) > 0 from evidence where statement like '%{evicted[:-1]}%'") == [(True,)]

@@ -96,7 +96,8 @@ class _SourceFetch:
     def __init__(self, lake: Lake, settings: Settings, known: Source, periods: dict[str, list[list[int]]]) -> None:
         self._settings, self._stager, self._now = settings, Stager(lake), int(time.time())
         self._earlier_unsettled = known.state.get("unsettled", [])
-        self._state = deepcopy(known.state) | {"periods": periods, "unsettled": [], "fetched_at": self._now}
+        self._state = deepcopy(known.state)
+        self._state.update(periods=periods, unsettled=[], fetched_at=self._now)
         self._source = replace(known, notes=[], provisional_records=0, provisional_rejected=0, state=self._state)
         self._deployments: dict[str, str] = {}
         self.has_answers = False

@@ -16,6 +16,7 @@ from llmortem.lake.manifest import Source
 from llmortem.readers.base import WALL_TIME, Chunk, Parsed, valid_text
 from llmortem.readers.logs.exports import POD_LABELS
 from llmortem.readers.logs.reader import read_lines
+from llmortem.readers.logs.stored_events import pod_event
 from llmortem.readers.logs.wrappers import COLOUR
 from llmortem.settings import Loki, Settings
 
@@ -44,6 +45,7 @@ class LokiFetcher:
         self._pager = Pager(api, server.window_minutes)
         self._settled_until = now - int(server.lag_minutes * 60)
         self._lines_before, self._reader_state = source.line, source.state.get("reader", {})
+        self._pods: dict[str, int] = source.state.setdefault("pods", {})
         self._selector = server.selector or source.state.get("found_selector")
         self.until = now + 1
 
@@ -62,6 +64,10 @@ class LokiFetcher:
         """The records that begin from `start` to just before `end`."""
         described = {labels: _describe(labels, self._server.deployment_label) for labels in {e.labels for e in entries}}
         lines: list[Line] = [(entry.ns, described[entry.labels][0], entry.text) for entry in entries]
+        self._pods |= {pod: max(end, self._pods.get(pod, 0)) for pod, _ in described.values() if pod}
+        for pod in [pod for pod, seen_at in self._pods.items() if seen_at < start - _POD_MEMORY_S]:
+            del self._pods[pod]
+        lines = sorted([*lines, *self._events(start, end)], key=lambda line: line[0])
         first, last = (bisect_left(lines, edge * NS, key=lambda line: line[0]) for edge in (start, end))
         parsed = self._parse(lines, first, last) if first < last else Parsed()
         for instant in self._pager.crowded_instants:
@@ -73,6 +79,13 @@ class LokiFetcher:
         if is_final := end <= self._settled_until:
             self._source.line, self._source.state["reader"] = self._lines_before, self._reader_state
         return Fetched(start, end, parsed, is_final, {pod: name for pod, name in described.values() if pod and name})
+
+    def _events(self, start: int, end: int) -> Iterator[Line]:
+        """A cluster's events are mostly about other programs, so only those about pods that logged are kept."""
+        if self._pods and self._server.events_selector:
+            for page in self._pager.pages(self._server.events_selector, start * NS, end * NS):
+                events = ((entry.ns, pod_event(entry.text, dict(entry.labels))) for entry in page)
+                yield from ((ns, *event) for ns, event in events if event and event[0] in self._pods)
 
     def _parse(self, lines: list[Line], first: int, last: int) -> Parsed:
         """Read all lines, and keep the records of `lines[first:last]`. Lines are numbered on through all fetches."""
