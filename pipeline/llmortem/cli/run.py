@@ -137,6 +137,7 @@ def rebuild(
     from llmortem.cli.progress import shown_progress
     from llmortem.lake.tables import INCIDENTS
     from llmortem.orchestration.jobs import materialize
+    from llmortem.scrub import scrub
     from llmortem.upkeep import mark_everything
     from llmortem.words import count
 
@@ -150,6 +151,9 @@ def rebuild(
         batch.validator.start()
         before = set(store.read(INCIDENTS)["incident_id"])
         mark_everything(store)
+        scrubbed = scrub(store, settings)
         materialize(batch, reads_sources=False)
         after = set(store.read(INCIDENTS)["incident_id"])
+    if scrubbed:
+        print(f"Removed secrets or users' text from {count(scrubbed, 'file')} in the lake.")
     print(f"The lake has {count(len(after), 'incident')}: {len(after - before)} new, and {len(before - after)} gone.")

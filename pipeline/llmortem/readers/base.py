@@ -12,6 +12,7 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from llmortem.redact import NAME_COLUMNS, without_secret_names
 from llmortem.settings import MIB, Settings
 
 WALL_TIME = pl.Datetime("us")
@@ -71,7 +72,8 @@ class Parsed:
 
     def add(self, table: str, frame: pl.DataFrame) -> None:
         if not frame.is_empty():
-            self.frames[table].append(frame)
+            names = [name for name in NAME_COLUMNS if frame.schema.get(name) == pl.String]
+            self.frames[table].append(frame.with_columns(without_secret_names(frame[name]) for name in names))
 
     def reject_all(self, lines: pl.Series, reason: str) -> None:
         self.rejects += [(line, reason) for line in lines]

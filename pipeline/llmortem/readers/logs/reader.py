@@ -5,17 +5,17 @@ polars keeps only 32 compiled patterns. A chunk of ordinary lines uses fewer, so
 
 import polars as pl
 
-from llmortem.readers.base import PYTHON_STRING, Chunk, Parsed, safe_cut
+from llmortem.readers.base import Chunk, Parsed, safe_cut
 from llmortem.readers.logs.clock import assign_times
 from llmortem.readers.logs.context import failure_context, line_context
-from llmortem.readers.logs.errors import shorten_traceback
 from llmortem.readers.logs.fields import MESSAGE, extract_fields
 from llmortem.readers.logs.headers import HEADERS, split_headers
 from llmortem.readers.logs.kinds import HOST_UNITS, LIFECYCLE_KINDS, name_kinds
 from llmortem.readers.logs.outputs import logged_answers
+from llmortem.readers.logs.privacy import safe_messages, without_fragments
 from llmortem.readers.logs.records import REACH_LINES, group_records
 from llmortem.readers.logs.wrappers import COLOUR, PROCESS_PREFIX, unwrap
-from llmortem.redact import MASK, excerpts, without_echoes, without_secrets
+from llmortem.redact import without_secrets
 from llmortem.settings import Settings
 
 _TEXT = pl.col("text")
@@ -28,10 +28,6 @@ _UNKNOWN_PREFIX = (
 )
 _VERSION = r"(?:version |engine \(v)(\d+\.\d+)(?:\.\d)"
 _FIRST_VERSION_WITH_ID_TAILS = (0, 13)
-# A launch configuration runs to some 10,000 characters. A crash dump can run to millions.
-_MESSAGE_HEAD, _MESSAGE_TAIL = 24_000, 8_000
-_PRINTED_PROMPT = rf"(?i)\b(prompt|generated text|prompt_token_ids)(=|: )(?:{PYTHON_STRING}|\[[\d, ]+\])"
-_FREE_TEXT_KINDS = {"error", "warning", "other", "host", "request_failed", *LIFECYCLE_KINDS}
 _COLUMNS = [
     "line",
     "written_at",
@@ -91,6 +87,8 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
     if records.is_empty():
         return parsed
     records = name_kinds(records)
+    if chunk.settings.store_text != "all":
+        records = without_fragments(records)
     # Two services on one host are two origins. The host's own lines are shared by both.
     unit = pl.when(~pl.col("unit").is_in(HOST_UNITS)).then("unit")
     origin = pl.concat_str("origin", unit, separator="/", ignore_nulls=True)
@@ -164,28 +162,8 @@ def _has_id_tails(records: pl.DataFrame, before: bool) -> pl.Expr:
     return pl.lit(flags).forward_fill().fill_null(before)
 
 
-def _shorten_tracebacks(messages: pl.Series) -> pl.Series:
-    rows = (messages.str.len_bytes() > _MESSAGE_HEAD + _MESSAGE_TAIL).arg_true()
-    if rows.is_empty():
-        return messages
-    return messages.clone().scatter(rows, [shorten_traceback(text) for text in without_secrets(messages.gather(rows))])
-
-
 def _redact(records: pl.DataFrame, kind: str, settings: Settings) -> pl.DataFrame:
     keeps_text = settings.store_text == "all"
-    if "public" in records.columns:
-        if not keeps_text:
-            return records.drop("message").rename({"public": "message"})
-        records = records.drop("public")
-    elif kind in _FREE_TEXT_KINDS:
-        message = MESSAGE
-        if not keeps_text:
-            # Prompts reach the log in dumps of a request's state, and in the offline examples' own printing.
-            message = without_echoes(message).str.replace_all(_PRINTED_PROMPT, "${1}${2}" + MASK)
-        messages = records.select(message).to_series()
-        if kind in ("error", "engine_death"):
-            messages = _shorten_tracebacks(messages)
-        return records.with_columns(excerpts(messages, _MESSAGE_HEAD, _MESSAGE_TAIL))
-    elif kind not in ("access", "fsm_failure"):
-        return records
-    return records.with_columns(without_secrets(records["message"]))
+    if "public" not in records.columns:
+        return records.with_columns(safe_messages(records, kind, keeps_text=keeps_text))
+    return records.with_columns(message=without_secrets(records["message" if keeps_text else "public"])).drop("public")

@@ -1,0 +1,88 @@
+"""What is kept of a log record's message.
+
+Where a record is known to be about a request's text, only its known parts are kept. Elsewhere any line may explain a
+crash, so it is kept, less whatever has the shape of a secret or of an echoed request.
+"""
+
+import polars as pl
+
+from llmortem.readers.logs.errors import EXCEPTION_LINE, shorten_traceback
+from llmortem.readers.logs.fields import MESSAGE
+from llmortem.redact import MASK, excerpts, without_secrets, without_user_text
+
+# A launch configuration runs to some 10,000 characters. A crash dump can run to millions.
+_MESSAGE_HEAD, _MESSAGE_TAIL = 24_000, 8_000
+_SETTINGS_KINDS = ("start", "args", "config", "setup", "ready")
+_FREE_TEXT_KINDS = ("error", "engine_death", "warning", "other", "host", "request_failed", "shutdown")
+_PARSER = r"parser|detector"
+_HANDLES_REQUESTS = rf"{_PARSER}|reasoning|serving|chat_utils|harmony|protocol|render|logger\.py|tokeniz"
+# A parser's own words end where it quotes the answer. A line that begins otherwise is more of such a quotation.
+_PARSERS_WORDS = (
+    r"^(?:Parsed|Invalid|Failed|Error|Skipping|Tool|Required|Could not|Cannot|Unable|Unknown|Unexpected|Missing|Regex"
+    r"""|Detected|Model attempted|Malformed|Incomplete|No)\b[^:'"{\[<\n]*"""
+)
+_LONGEST_BARE_LINE = 2000
+# The end of a request's line, or of a JSON body, whose beginning is not on this line.
+END_OF_REQUEST = (
+    r"""['"], (?:params: \w+Params\(|(?:prompt|output)_token_ids: |finish_reason: |input_ids=|chunks=\d|'output_ids')"""
+    r"""|^[^{\[\n]*['"]\}[\]},]"""
+)
+
+
+def without_fragments(records: pl.DataFrame) -> pl.DataFrame:
+    """Mask the later parts of long lines that a container runtime or the journal has split.
+
+    Such a part has no header and may be all prompt, whatever error it seems to report.
+    """
+    rows = (records["kind"].is_in(["other", "error"]) & records["level"].is_null()).arg_true()
+    if rows.is_empty():
+        return records
+    is_long_text = (pl.col("kind") == "other") & (MESSAGE.str.len_bytes() > _LONGEST_BARE_LINE)
+    is_long_text |= (MESSAGE.str.len_bytes() >= 16_000) & MESSAGE.str.contains(r"\\n")
+    is_fragment = (is_long_text | MESSAGE.str.contains(END_OF_REQUEST)) & ~MESSAGE.str.contains("\n", literal=True)
+    is_fragment &= ~MESSAGE.str.contains(f"^{EXCEPTION_LINE}") | is_long_text
+    rows = rows.filter(records.select("kind", "message")[rows].select(is_fragment).to_series())
+    if rows.is_empty():
+        return records
+    is_masked = pl.int_range(pl.len()).is_in(rows.cast(pl.Int64).implode())
+    return records.with_columns(
+        message=pl.when(is_masked).then(pl.lit(MASK)).otherwise(MESSAGE),
+        kind=pl.when(is_masked).then(pl.lit("other", records.schema["kind"])).otherwise("kind"),
+    )
+
+
+def safe_messages(records: pl.DataFrame, kind: str, *, keeps_text: bool) -> pl.Series:
+    """The messages of records of one kind, as they may be stored."""
+    messages = records["message"]
+    if kind in ("access", "fsm_failure"):
+        return without_secrets(messages if keeps_text else without_user_text(messages))
+    if kind not in (*_SETTINGS_KINDS, *_FREE_TEXT_KINDS):
+        return messages
+    if kind in _FREE_TEXT_KINDS and not keeps_text:
+        messages = without_user_text(_without_parsed_text(records) if kind in ("other", "warning") else messages)
+    if kind in ("error", "engine_death"):
+        messages = _shorten_tracebacks(messages)
+    return excerpts(messages, _MESSAGE_HEAD, _MESSAGE_TAIL)
+
+
+def _without_parsed_text(records: pl.DataFrame) -> pl.Series:
+    """Tool and reasoning parsers log pieces of the answer in any wording, and so does request handling at DEBUG."""
+    logger, level = pl.col("logger"), pl.col("level")
+    if not records["level"].is_in(["DEBUG", "WARNING"]).any():
+        return records["message"]
+    words = MESSAGE.str.extract(_PARSERS_WORDS, 0)
+    is_parsers_warning = (level == "WARNING") & logger.str.contains(_PARSER) & ~MESSAGE.str.contains("Traceback \\(")
+    return records.select(
+        message=pl.when((level == "DEBUG") & logger.str.contains(_HANDLES_REQUESTS))
+        .then(pl.lit(MASK))
+        .when(is_parsers_warning & words.ne_missing(MESSAGE))
+        .then(pl.concat_str(words.str.strip_chars_end(), pl.lit(MASK), separator=" ", ignore_nulls=True))
+        .otherwise(MESSAGE)
+    ).to_series()
+
+
+def _shorten_tracebacks(messages: pl.Series) -> pl.Series:
+    rows = (messages.str.len_bytes() > _MESSAGE_HEAD + _MESSAGE_TAIL).arg_true()
+    if rows.is_empty():
+        return messages
+    return messages.clone().scatter(rows, [shorten_traceback(text) for text in without_secrets(messages.gather(rows))])

@@ -1,0 +1,162 @@
+"""A secret and a prompt are planted in every place where the engines, their launchers and their clients print one."""
+
+import json
+import os
+import random
+import string
+from datetime import date
+
+import polars as pl
+import pytest
+
+from llmortem import redact
+from llmortem.batch import open_batch
+from llmortem.lake.store import Lake
+from llmortem.readers.logs import privacy
+from llmortem.render.report_files import write_weekly_report
+from llmortem.scrub import scrub
+from llmortem.settings import Settings
+from llmortem.upkeep import mark_everything, prune
+from tests.lakes import analyse, query
+from tests.readers.samples import chat, json_lines, lines, record, stats
+
+FIRST_SEED = int(os.environ.get("LLMORTEM_TEST_SEED", "0"))
+SECRET_PLACES = [
+    "non-default args: {{'api_key': ['a1', '{s}'], 'model_loader_extra_config': {{'token': '{s}'}}}}",
+    "args: Namespace(api_key='{s}', hf_token='{s}', ssl_keyfile_password='{s}')",
+    "server_args=ServerArgs(model_path='m', admin_api_key='{s}')",
+    "Running vllm serve m --api-key first-key {s} --port 1", "Running with --api_key {s}", "Given --api-key={s}",
+    "argv: ['--api-key', 'first-key', '{s}', '--hf-token', '{s}']", "Env: AWS_SECRET_ACCESS_KEY={s} MY_PAT={s}",
+    "remote_url: redis://:{s}@redis:6379", "Cloning https://{s}@host/repo", "Using amqp://me:p@{s}@host",
+    "Fetching https://host/m.safetensors?sv=1&X-Amz-Signature={s}", "Headers({{'cookie': 'session={s}'}})",
+    "scope [(b'authorization', b'Basic {s}'), (b'x-api-key', b'{s}')]", 'Config: {{\\"token\\": \\"{s}\\"}}',
+    "login(token='{s}')",
+]  # fmt: skip
+PROMPT_PLACES = [
+    ("INFO", "logger", "Received request a: prompt: {p!r}, params: SamplingParams(n=1)"),
+    ("INFO", "logger", "Generated response a (streaming delta): output: {p!r}, finish_reason: None"),
+    ("DEBUG", "logger", "Request a details: prompt: {p!r}, prompt_token_ids: {ids}"),
+    ("DEBUG", "request_logger", "Request a JSON body: {body}"),
+    ("INFO", "api_server", "response_body={body}"),
+    ("INFO", "api_server", "response_body={{streaming_complete: content={p!r}, chunks=3}}"),
+    ("DEBUG", "hermes_tool_parser", "finding {p} in {p}"),
+    ("DEBUG", "serving_chat", "Unparsed tool call output (9 chars): {p!r}"),
+    ("WARNING", "qwen3coder_tool_parser", "Parsed value 'x\n{p}' of parameter 'a' is not a float in tool 'b'."),
+    ("WARNING", "inkling_tool_parser", "holding {p}"),
+    ("WARNING", "backend_guidance", "LLMatcher error: Parser Error: bad token; Tokens: ⟦{p}⟧"),
+    ("ERROR", "dump_input", "Dumping scheduler output: NewRequestData(prompt={p!r},prompt_token_ids={ids},x=1)"),
+    ("ERROR", "serving", "ValueError: Unknown part type in message {{'role': 'user', 'content': {p!r}}}"),
+    ("ERROR", "serving", "ValueError: Unknown tool result {{'id': 1, 'result': {p!r}}}"),
+    ("ERROR", "serving", "ValueError: Only string content is supported, but got {p}."),
+    ("ERROR", "serving", "TypeError: Unexpected content part: {p!r}"),
+    ("ERROR", "serving", "ValueError: json parser could not parse region as JSON.\nContent: {p!r}"),
+    ("ERROR", "serving", "1 validation error: [type=string_type, input_value={p!r}, input_type=str]"),
+    ("ERROR", "serving", "Invalid: [{{'type': 'missing', 'input': {body}}}]"),
+    ("ERROR", "serving", "Upstream said {escaped}"),
+    ("ERROR", "serving", "Bad request, cut short: {{'prompt': ['a', '{word}"),
+    ("ERROR", "connector", "OSError: cannot open data:image/png;base64,{word} or https://host/a.png?q={word}"),
+]  # fmt: skip
+BARE_PLACES = [
+    "[2026-03-14 09:26:53] Receive: obj=GenerateReqInput(rid='a', text={p!r}, input_ids={ids})",
+    "Prompt: {p!r}, Generated text: {p!r}",
+    "the rest of {word}', params: SamplingParams(n=1), prompt_token_ids: None.",
+    "{word} Traceback (most recent call last): x', prompt_token_ids: {ids}",
+    "{long}",
+    'the end of {word}"}}}}]}}',
+]
+CLIENT_ERRORS = [
+    "litellm.Timeout: Request timed out.\nMessages: `[{{'role': 'user', 'content': {p!r}}}]`",
+    "[{{'type': 'missing', 'msg': 'Field required', 'input': {body}}}]",
+    "Incorrect API key provided: sk-{s}",
+]
+
+
+def planted(folder, seed):
+    """Write the files, and return what must not be stored."""
+    rng = random.Random(seed)
+    secret, word = ("".join(rng.choices(string.ascii_letters + string.digits, k=20)) for _ in range(2))
+    noise = rng.sample(["it's", 'a "quote"', "back\\slash", "{brace}]", "é ✓", "a, b: c"], 3)
+    prompt, token = " ".join([*noise[:2], "please see", word, noise[2]]), rng.randrange(10**8, 10**9)
+    body = json.dumps({"messages": [{"role": "user", "content": prompt}]})
+    values = {"s": secret, "p": prompt, "word": word, "ids": [1, token], "body": body, "escaped": json.dumps(body)}
+    values["long"] = f"{word} said " * 200
+    places = [*(("INFO", "x", text) for text in SECRET_PLACES), *PROMPT_PLACES]
+    log = [
+        f"{level} 03-14 09:26:53 [{logger}.py:{n}] {line}"
+        for n, (level, logger, text) in enumerate(places)
+        for line in text.format(**values).split("\n")
+    ]
+    log += [line for text in BARE_PLACES for line in (stats(), text.format(**values))]
+    trace = [
+        record(status=400, error=text.format(**values), request_id=f"e{n}") for n, text in enumerate(CLIENT_ERRORS)
+    ]
+    trace += [record(response=chat(id_=f"sk-{secret}{n}") | {"model": f"sk-{secret}"}) for n in range(2)]
+    folder.mkdir()
+    (folder / "server.log").write_text(lines(stats(), "INFO:     Application startup complete.", *log))
+    (folder / "trace.jsonl").write_text(json_lines(*trace))
+    return secret, word, str(token)
+
+
+def found_in(lake, needles):
+    """The texts and files in which any of them is stored."""
+    found = set()
+    for path in (path for path in lake.rglob("*") if path.suffix in (".parquet", ".json", ".html", ".md")):
+        if path.suffix == ".parquet":
+            texts = [str(value) for row in pl.read_parquet(path).rows() for value in row]
+        else:
+            texts = path.read_text().splitlines()
+        found |= {(path.relative_to(lake).parts[0], t[:200]) for t in texts if any(n in t for n in needles)}
+    return found
+
+
+def test_nothing_planted_reaches_the_lake(tmp_path):
+    needles = planted(tmp_path / "in", FIRST_SEED)
+    ask = analyse(tmp_path / "lake", tmp_path / "in")
+    assert found_in(tmp_path / "lake", needles) == set()
+    assert ask("select count(*) from requests where request_id like 'redacted-%'") == [(2,)]
+    with open_batch(Lake(tmp_path / "lake"), Settings(), []) as batch:
+        assert scrub(batch.lake, Settings()) == 0
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "RuntimeError: Worker failed with error 'CUDA error: an illegal memory access was encountered', please check",
+        "[{'type': 'missing', 'loc': ('body', 'model'), 'msg': 'Field is required here'}]",
+        "OSError: Can't load the tokenizer for 'org/m'. Pass `token=<your_token>` or use --api-key to log in.",
+        "ValueError: Rope config {'rope_type': 'yarn', 'factor': 4.0} is invalid for eos_token='<|im_end|>'",
+        "KeyError: 'content'",
+        "401 Client Error: Unauthorized for url: https://hub.example/org/m/resolve/main/config.json",
+    ],
+)
+def test_an_errors_own_words_stay(message):
+    assert redact.without_secrets(redact.without_user_text(pl.Series([message]))).to_list() == [message]
+
+
+def test_a_masked_json_object_is_still_json():
+    (masked,) = redact.without_secrets(pl.Series([json.dumps({"api_key": "a secret", "n": "1"})]))
+    assert json.loads(masked) == {"api_key": redact.MASK, "n": "1"}
+
+
+@pytest.mark.parametrize("is_pruned", [False, True])
+def test_a_rebuild_scrubs_what_an_older_release_stored(tmp_path, monkeypatch, is_pruned):
+    needles, lake = planted(tmp_path / "in", 7), Lake(tmp_path / "lake")
+    with monkeypatch.context() as older:
+        older.setattr(redact, "_SECRETS", ())
+        older.setattr(redact, "_USER_TEXT", ())
+        older.setattr(privacy, "END_OF_REQUEST", "^$")
+        analyse(lake.root, tmp_path / "in")
+        write_weekly_report(lake, Settings(), None)
+    assert {place for place, _ in found_in(lake.root, needles)} == {"staged", "findings", "tables", "reports"}
+    causes = query(lake.root, "select distinct cause from incidents order by all")
+    with open_batch(lake, Settings(), []) as batch:
+        if is_pruned:
+            prune(lake, date(2099, 1, 1), is_dry_run=False)
+        mark_everything(lake)
+        assert scrub(lake, Settings()) > 0
+        batch.align()
+        batch.catch_up()
+        batch.resolve()
+    assert found_in(lake.root, needles) == set()
+    assert query(lake.root, "select distinct cause from incidents order by all") == causes
+    assert json.loads(next((lake.root / "reports").glob("*.json")).read_text())
