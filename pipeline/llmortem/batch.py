@@ -132,7 +132,7 @@ class Batch:
         if self.lake.manifest().unchecked:
             self.progress("Checking quality")
             if self.ingested.new_segments:
-                from llmortem.render.charts import warm_up
+                from llmortem.render.vega import warm_up
 
                 # After a small batch the validator is still loading, and the report can use that time.
                 warm_up()

@@ -44,6 +44,13 @@ def seconds(value: float) -> str:
     return f"{value:.2f}" if value < 10 else f"{value:.1f}" if value < 100 else f"{value:,.0f}"
 
 
+def timing(value_s: float) -> str:
+    """A latency, to two or three figures. The space does not break."""
+    if value_s < 0.9995:
+        return f"{value_s * 1000:.{value_s < 0.01:d}f}\u00a0ms"
+    return f"{value_s:,.{value_s < 99.95:d}f}\u00a0s"
+
+
 def duration(total_s: float) -> str:
     """In its two largest units."""
     total_s = abs(total_s)

@@ -1,8 +1,36 @@
 -- Temporary tables for one report. The variables and the macros `exclusion` and `noted_cause` are set beforehand.
 
--- The report's steps count from 0 at its start. The previous period's are negative.
+-- The report's steps count from 0 at its start. The whole previous period is step -1.
 create temp macro step_of(_at) as
-floor((epoch_us(_at) - epoch_us(getvariable('since'))) / getvariable('step_us'))::integer;
+greatest(floor((epoch_us(_at) - epoch_us(getvariable('since'))) / getvariable('step_us')), -1)::integer;
+
+create temp macro bin_of(_seconds) as floor(ln(_seconds + 1e-6) * 200)::integer;
+
+-- An aggregate over bins of time, where `_up_to` counts the requests of a bin and of all faster ones.
+create temp macro percentile(_share, _low_s, _end_s, _requests, _up_to, _total) as
+arg_min(_end_s - (_end_s - _low_s) * (_up_to - _share * _total) / _requests, _up_to) filter (_up_to / _total >= _share);
+
+-- Aggregates over `signals`. A log times no request, but the requests present over those served give the mean time
+-- (Little's law).
+create temp macro mean_latency_s(_sum_s, _count, _running, _waiting, _requests) as
+coalesce(
+    sum(_sum_s) / nullif(sum(_count), 0),
+    10 * nullif(sum(_running + coalesce(_waiting, 0)) filter (_requests is not null), 0)
+        / nullif(sum(_requests) filter (_running is not null), 0)
+);
+
+create temp macro mean_token_s(_decoding_s, _tokens, _running) as
+coalesce(
+    sum(_decoding_s) / nullif(sum(_tokens) filter (_decoding_s is not null), 0),
+    10 * nullif(sum(_running) filter (_tokens is not null), 0) / nullif(sum(_tokens) filter (_running is not null), 0)
+);
+
+-- noted_signals: the signals of both periods, less what the notes exclude.
+create temp view noted_signals as
+from signals
+where
+    started_at >= getvariable('previous_since') and started_at < getvariable('until')
+    and exclusion(started_at, server, deployment, null::varchar, null::varchar) is null;
 
 -- Whether a request's time says something about the server. A quick refusal would flatter it, and a log alone
 -- often gives the times of only the aborted requests.

@@ -43,10 +43,10 @@ def test_the_page_draws_its_charts_fetches_nothing_and_shows_markup_as_text(flee
         assert len(charts) == 4
         for chart in charts:
             assert max(line.bounding_box()["width"] for line in chart.locator(".mark-line path").all()) > 300
-        for title in ("KV cache in use", "Queue depth", "FSM failures", "Degenerate outputs"):
+        for title in ("KV cache in use", "grammar rejected", "Malformed answers", "All failed requests"):
             assert title in charts[1].text_content()
         bands = [band.bounding_box() for band in charts[1].locator(".mark-rect path").all()]
-        assert len(bands) == 5
+        assert len(bands) == 4
         assert len({(round(band["x"]), round(band["width"])) for band in bands}) == 1, "the panels share one time axis"
 
         page.set_viewport_size({"width": 360, "height": 740})

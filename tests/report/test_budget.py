@@ -3,7 +3,7 @@
 import pytest
 
 from llmortem.render.report import as_markdown
-from llmortem.report import summary
+from llmortem.report import headline
 from tests.report.lakes import REFUSED, REJECTED, at, incident, make_lake, report_on, request, run
 
 UNSEEN = {"features_version": None}
@@ -24,7 +24,7 @@ def test_client_errors_spend_no_budget_and_refused_connections_do(tmp_path):
     report = report_on(make_lake(tmp_path, **tables))
     assert (report.current.traffic.client_errors, report.current.traffic.success_rate) == (50, 0.99)
     assert report.current.objectives[0].budget_spent == 1
-    assert summary.verdict(report)[0] == "good"
+    assert headline.verdict(report)[0] == "good"
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_without_answers_the_rate_is_not_measurable(tmp_path, healthy, failed, h
     assert (report.current.traffic.success_rate, report.current.traffic.http_success_rate) == (None, http_rate)
     assert report.causes[0].failed_requests == 1
     assert "Error budget spent: at least 10×" in as_markdown(report)
-    assert "Well-formed answers: not measurable" in as_markdown(report)
+    assert "Well-formed answers" not in as_markdown(report)
 
 
 def test_access_lines_give_the_http_rate_and_a_floor_for_the_budget(tmp_path):
@@ -71,7 +71,7 @@ def test_an_outage_that_no_trace_saw_spends_budget_at_the_usual_rate(tmp_path):
         20,
     )
     assert report.current.objectives[0].budget_spent == pytest.approx(20)
-    assert "through downtime" in summary.verdict(report)[1]
+    assert "through downtime" in headline.verdict(report)[1]
 
 
 FIRST = {"since": at(), "until": at(hours=1)}

@@ -22,11 +22,11 @@ def test_downsampling_keeps_a_ten_second_peak_and_a_gap(tmp_path):
     assert len(problem.detail.readings) <= 150
     assert max(reading.waiting for reading in problem.detail.readings) == 77
 
-    svg, absent = charts.incident_chart(problem.episodes[0], problem.detail, ZoneInfo("Asia/Kolkata"))
+    svg, _ = charts.incident_chart(problem.episodes[0], problem.detail, ZoneInfo("Asia/Kolkata"))
     (line,) = [path for path in svg.split("<path") if 'stroke="#0072b2"' in path]
     assert line.count("M") == 2, "the line is lifted once, for the missing hour"
     assert ">12:00<" in svg and ">03:00<" not in svg, "the axis runs from 05:30 to 17:30 in this zone"
-    assert "KV cache in use" in absent
+    assert "KV cache in use" not in svg
 
 
 def test_many_incidents_are_grouped(tmp_path):

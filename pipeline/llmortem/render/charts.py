@@ -1,187 +1,212 @@
-"""Charts: Vega-Lite specifications, drawn to SVG when the report is written, so that the page needs no script."""
+"""The report's charts: the period at a glance, and what explains each incident."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
-from itertools import pairwise
 from statistics import median
-from typing import Any
+from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-import vl_convert
-
-from llmortem.report.model import Detail, Episode, Report
+from llmortem.render import vega
+from llmortem.render.vega import AMBER, BLUE, GREEN, GREY, LIGHT_GREY, VERMILION, Panel, Point, Spec
+from llmortem.report import model
+from llmortem.report.headline import episodes
+from llmortem.report.model import Detail, Episode, Report, Slowness
 from llmortem.report.period import Span
-from llmortem.words import duration, target
+from llmortem.report.slowness import SIGNALS
+from llmortem.words import duration, share, target, timing
 
-Spec = dict[str, Any]
-Point = tuple[float, float]
-
-# From Okabe and Ito's palette, which stays distinct under every common colour blindness.
-_BLUE, _VERMILION, _AMBER, _GREY = "#0072b2", "#d55e00", "#e69f00", "#5b6570"
-# Narrow enough that the labels can still be read when the chart is scaled to a phone.
-_WIDTH = 370
-_TICK_STEPS_S = (10, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
-_LONGEST_SCRAPE_S = 300
-_CONFIG = {
-    "font": "Helvetica, Arial, sans-serif",
-    "aria": False,
-    "background": None,
-    "view": {"stroke": None},
-    "axis": {"labelFontSize": 12, "labelColor": _GREY, "title": None, "gridColor": "#e6e9ec", "tickColor": "#b8bfc6"},
-    "axisX": {"domainColor": "#b8bfc6", "labelFlush": False, "labelOverlap": True},
-    "axisY": {"domain": False, "ticks": False, "labelPadding": 5, "minExtent": 40},
-    "title": {"anchor": "start", "frame": "group", "fontSize": 12, "fontWeight": 600, "color": "#1c2530", "offset": 4},
-}
+_PHASES = {"queue_s": ("Queue", AMBER), "prefill_s": ("Prefill", GREEN), "decode_s": ("Decode", BLUE)}
+_NEARLY_FULL = 0.8
 
 
-def stretches(points: Sequence[Point], step_s: float, reach_s: float) -> list[list[Point]]:
-    """Runs of points for a step line, each closed one step after its last. Points over `reach_s` apart stay apart."""
-    runs: list[list[Point]] = []
-    for point in points:
-        if not runs or point[0] - runs[-1][-1][0] > reach_s:
-            runs.append([])
-        runs[-1].append(point)
-    return [[*run, (run[-1][0] + step_s, run[-1][1])] for run in runs]
+class Key(NamedTuple):
+    """An entry of a chart's legend. `shape` is a class of report.css."""
+
+    label: str
+    colour: str
+    shape: str = "line"
 
 
-def incident_chart(episode: Episode, detail: Detail, zone: ZoneInfo) -> tuple[str, list[str]]:
-    """The panels that have data, on one time axis, and the names of those that have none."""
-    per = f"per {duration(detail.step_s)}"
-    signals = (
-        ("kv_usage_ratio", "KV cache in use", "peak", _BLUE),
-        ("waiting", "Queue depth", "peak", _BLUE),
-        ("fsm_failures", "FSM failures", per, _VERMILION),
-        ("degenerate_outputs", "Degenerate outputs", per, _VERMILION),
-        ("failed_requests", "All failed requests", per, _VERMILION),
-    )
-    series = {
-        name: [(r.started_at.timestamp(), value) for r in detail.readings if (value := getattr(r, name)) is not None]
-        for name, *_ in signals
+class Chart(NamedTuple):
+    svg: str
+    keys: list[Key]
+
+
+def overview_chart(report: Report) -> Chart | None:
+    """Latency and success against their objectives, over the traffic that they were measured on."""
+    starts = sorted({step.started_at for step in report.steps} | {step.started_at for step in report.latency_steps})
+    if len(starts) < 2:
+        return None
+    window = Span(starts[0], min(starts[-1] + timedelta(seconds=report.step_s), report.until))
+    keys: list[Key] = []
+    panels = [*_latency_panels(report, window, keys), *_success_panels(report, window, keys), *_traffic_panels(report)]
+    spans = [Span(episode.started_at, episode.ended_at) for episode in episodes(report) if episode.is_dated]
+    marks = [vega.bands(spans, window)]
+    keys += [Key("Incident", GREY, "band")] * bool(spans)
+    if not panels:
+        return None
+    return Chart(vega.stacked(panels, marks, window, ZoneInfo(report.timezone)), list(dict.fromkeys(keys)))
+
+
+def _latency_panels(report: Report, window: Span, keys: list[Key]) -> Iterable[Panel]:
+    steps, step_s = report.latency_steps, report.step_s
+    for measure, title, height in (("latency", "Whole answer", 84), ("ttft", "First token", 44)):
+        timed = [(step.started_at, times) for step in steps if (times := getattr(step, measure))]
+        earlier = getattr(report.previous, measure, None)
+        lines = {
+            Key("p95", VERMILION): _points((at, times.p95_s) for at, times in timed),
+            Key("Median", BLUE): _points((at, times.p50_s) for at, times in timed),
+        }
+        levels = {Key("p95 before", VERMILION, "dotted"): earlier.p95_s if earlier else None}
+        if not timed and measure == "latency":
+            lines = {Key("Mean", BLUE): _points((step.started_at, step.mean_latency_s) for step in steps)}
+            levels = {Key("Mean before", BLUE, "dotted"): report.previous.mean_latency_s if report.previous else None}
+        if not any(lines.values()):
+            continue
+        limits = (goal.limit_s for goal in report.current.objectives if goal.name == f"{measure}_s")
+        levels[Key("Objective", GREY, "dashed")] = next(limits, None)
+        drawn = {key: level for key, level in levels.items() if level}
+        y = vega.number_scale(max([*drawn.values(), *(value for points in lines.values() for _, value in points)]))
+        layers = [vega.level(level, window, key.colour, key.shape, y) for key, level in drawn.items()]
+        layers += [vega.line(vega.held(points, step_s), key.colour, y) for key, points in lines.items()]
+        keys += [*lines, *drawn]
+        yield Panel(f"{title}, seconds", height, layers)
+
+
+def _success_panels(report: Report, window: Span, keys: list[Key]) -> Iterable[Panel]:
+    """None where nothing failed: a flat line at 100% says no more than the tile."""
+    lines = {
+        Key("HTTP success", AMBER, "thick"): _points(
+            (step.started_at, step.http_success_rate) for step in report.steps
+        ),
+        Key("Well-formed", GREEN): _points((step.started_at, step.success_rate) for step in report.steps),
     }
-    absent = [title for name, title, *_ in signals if not series[name]]
-    if len(absent) == len(signals):
-        return "", absent
+    worst, goal = (
+        min((rate for points in lines.values() for _, rate in points), default=1),
+        report.current.objectives[0].target,
+    )
+    if worst == 1:
+        return
+    lowest = max(0, 1 - (1 - min(goal, worst)) * 1.15)
+    digits = max(0, math.ceil(-math.log10((1 - lowest) * 100 / 4)))
+    y = vega.scale(lowest, 1, {"tickCount": 3, "format": f".{digits + 1}~%"})
+    layers = [vega.level(goal, window, GREY, "dashed", y)]
+    for key, points in lines.items():
+        layers.append(vega.line(vega.stretches(points, report.step_s, report.step_s), key.colour, y, key.shape))
+    keys += [*(key for key, points in lines.items() if points), Key("Objective", GREY, "dashed")]
+    yield Panel(f"Success rate, against {target(goal)}", 64, layers)
+
+
+def _traffic_panels(report: Report) -> Iterable[Panel]:
+    counted = _points((step.started_at, step.requests) for step in report.steps)
+    timed = _points((step.started_at, step.requests) for step in report.latency_steps)
+    points = max(counted, timed, key=lambda points: sum(requests for _, requests in points))
+    if peak := max((requests for _, requests in points), default=0):
+        y = vega.scale(0, peak, {"tickCount": 2, "labelExpr": "format(datum.value, '~s')", "tickMinStep": 1})
+        area = vega.area(vega.stretches(points, report.step_s, report.step_s), LIGHT_GREY, y, opacity=1)
+        yield Panel(f"Requests per {duration(report.step_s)}", 30, [area])
+
+
+def incident_chart(episode: Episode, detail: Detail, zone: ZoneInfo) -> Chart | None:
+    """The panels that show something during the incident, each scaled to it, on one time axis."""
+    keys: list[Key] = []
+    slowness = detail.slowness
+    panels = [*(_slowness_panels(episode, slowness, keys) if slowness else ()), *_reading_panels(episode, detail)]
+    if not panels:
+        return None
+    starts = [reading.started_at for reading in detail.readings]
+    starts += [point.started_at for point in slowness.phases[0].points] if slowness else []
     step = timedelta(seconds=detail.step_s)
-    window = Span(
-        min(detail.readings[0].started_at, episode.started_at),
-        max(detail.readings[-1].started_at + step, episode.ended_at + step / 2),
-    )
-    start = episode.started_at.timestamp()
-    band = {
-        "data": {"values": [{"t": start, "end": max(episode.ended_at.timestamp(), start + window.seconds / 150)}]},
-        "mark": {"type": "rect", "color": _GREY, "opacity": 0.16},
-        "encoding": {"x2": {"field": "end"}},
-    }
-    panels, drawn = [], [signal for signal in signals if series[signal[0]]]
-    for name, title, unit, colour in drawn:
-        points, is_ratio = series[name], name == "kv_usage_ratio"
-        # A gauge holds until its next reading is overdue. A count belongs to its own step only.
-        reach_s = _reach_s(points, detail.step_s) if unit == "peak" else detail.step_s
-        peak = max(value for _, value in points)
-        top = max(1, peak)
-        y = _y([0, top], {"values": [0, 1 if is_ratio else peak], "format": ".0%" if is_ratio else ",d"})
-        area = {"type": "area", "color": colour, "fillOpacity": 0.3, "line": {"color": colour, "strokeWidth": 1.4}}
-        layers = [band, _steps(stretches(points, detail.step_s, reach_s), area, y)]
-        x = _x(window, zone, has_labels=name == drawn[-1][0])
-        if peak or is_ratio:
-            panels.append(_panel(f"{title}, {unit}" if unit == "peak" else f"{title} {unit}", 46, x, layers))
-        else:
-            panels.append(_panel(f"{title}: none", 10, x, layers))
-    return _svg({"vconcat": panels, "spacing": 8}), absent
+    window = Span(min([episode.started_at, *starts]), max([episode.ended_at, *starts]) + step)
+    band = vega.bands([Span(episode.started_at, episode.ended_at)], window)
+    return Chart(vega.stacked(panels, [band], window, zone), [*keys, Key("The incident", GREY, "band")])
 
 
-def overview_chart(report: Report) -> str:
-    """Both success rates against the objective, over the traffic that they were measured on."""
-    steps, step_s = report.steps, report.step_s
-    if len(steps) < 2:
-        return ""
-    window, zone = Span(report.since, report.until), ZoneInfo(report.timezone)
+def _slowness_panels(episode: Episode, slowness: Slowness, keys: list[Key]) -> Iterable[Panel]:
+    step_s = slowness.step_s
 
-    def runs(name: str) -> list[list[Point]]:
-        points = [(s.started_at.timestamp(), value) for s in steps if (value := getattr(s, name)) is not None]
-        return stretches(points, step_s, step_s)
+    def scale_of(*series: Sequence[Point]) -> Spec:
+        return vega.number_scale(max(_top(points, episode, step_s) for points in series))
 
-    panels, goal = [], report.current.objectives[0].target
-    if rates := [value for name in ("success_rate", "http_success_rate") for run in runs(name) for _, value in run]:
-        lowest = max(0, 1 - (1 - min(goal, *rates)) * 1.15)
-        digits = max(0, math.ceil(-math.log10((1 - lowest) * 100 / 4)))
-        y = _y([lowest, 1], {"tickCount": 4, "format": f".{digits + 1}~%"})
+    # Each phase is drawn as the sum up to it, the largest sum at the back.
+    sums: dict[float, float] = {}
+    stack = []
+    for phase in slowness.phases:
+        sums = {at: sums.get(at, 0) + value for at, value in _of(phase.points)}
+        stack.append((_PHASES.get(phase.name, ("", BLUE)), list(sums.items())))
+    if sums:
+        y, is_split = scale_of(stack[-1][1]), len(stack) > 1
+        layers = [vega.area(vega.held(points, step_s), colour, y, opacity=1) for (_, colour), points in reversed(stack)]
+        keys += [Key(label, colour, "box") for (label, colour), _ in stack if is_split]
+        yield Panel(f"Mean latency{' by phase' * is_split}, seconds", 70, layers)
+    for moved in slowness.moved:
+        signal, points = SIGNALS[moved.name], _of(moved.points)
+        before, during = (_worded(value, signal.unit) for value in (moved.before, moved.during))
+        y = vega.ratio_scale() if signal.unit == "ratio" else scale_of(points)
+        yield Panel(
+            f"{signal.title}: {before} before, {during} during",
+            46,
+            [vega.line(vega.held(points, step_s), VERMILION, y)],
+        )
+    if slowness.replicas:
+        # The replicas that were hit come last, and so lie on top.
+        replicas = sorted((replica.name in episode.servers, _of(replica.points)) for replica in slowness.replicas)
+        y = scale_of(*(points for _, points in replicas))
         layers = [
-            _steps([[(edge.timestamp(), goal) for edge in window]], _line(_GREY, 1) | {"strokeDash": [4, 3]}, y),
-            _steps(runs("http_success_rate"), _line(_AMBER, 3.5), y),
-            _steps(runs("success_rate"), _line(_BLUE, 1.6), y),
+            vega.line(
+                [run for was_hit, points in replicas if was_hit == is_hit for run in vega.held(points, step_s)],
+                colour,
+                y,
+                "thin",
+            )
+            for is_hit, colour in ((False, GREY), (True, VERMILION))
         ]
-        title = f"Success rate per {duration(step_s)}, against {target(goal)}"
-        panels.append(_panel(title, 120, _x(window, zone, has_labels=False), layers))
-    y = _y(
-        [0, max(1, *(step.requests for step in steps))],
-        {"tickCount": 2, "labelExpr": "format(datum.value, '~s')", "tickMinStep": 1},
-    )
-    traffic = _steps(runs("requests"), {"type": "area", "color": "#aeb7c0"}, y)
-    panels.append(_panel(f"Requests per {duration(step_s)}", 40, _x(window, zone, has_labels=True), [traffic]))
-    return _svg({"vconcat": panels, "spacing": 8})
+        if len({was_hit for was_hit, _ in replicas}) > 1:
+            keys += [Key("Replicas hit", VERMILION), Key("The others", GREY)]
+        yield Panel("Mean latency of each replica, seconds", 46, layers)
 
 
-def _reach_s(points: Sequence[Point], step_s: int) -> float:
-    spacing_s = median([later[0] - earlier[0] for earlier, later in pairwise(points)] or [step_s])
-    # A 15 s scrape lands in 10 s buckets that are one or two apart.
-    return max(step_s, min(max(spacing_s * 1.5, 20), _LONGEST_SCRAPE_S))
+def _reading_panels(episode: Episode, detail: Detail) -> Iterable[Panel]:
+    per, step_s = f" per {duration(detail.step_s)}", detail.step_s
+    where = f" on {episode.servers[0]}" * (len(episode.servers) > 1)
+    for name, title, is_gauge in (
+        ("kv_usage_ratio", f"Peak KV cache in use{where}", True),
+        ("waiting", f"Longest queue{where}", True),
+        ("fsm_failures", f"Tokens that a grammar rejected{per}", False),
+        ("degenerate_outputs", f"Malformed answers{per}", False),
+        ("failed_requests", f"All failed requests{per}", False),
+    ):
+        points = _points((reading.started_at, getattr(reading, name)) for reading in detail.readings)
+        peak, is_ratio = max(_during(points, episode, step_s), default=0), name == "kv_usage_ratio"
+        if not peak or (is_ratio and detail.slowness and peak < _NEARLY_FULL):
+            continue
+        top = _top(points, episode, step_s)
+        y = vega.ratio_scale() if is_ratio else vega.scale(0, top, {"values": [0, round(top)], "format": ",d"})
+        # A gauge holds until its next reading is overdue. A count belongs to its own step only.
+        runs = vega.held(points, step_s) if is_gauge else vega.stretches(points, step_s, step_s)
+        yield Panel(title, 46, [vega.area(runs, BLUE if is_gauge else VERMILION, y)])
 
 
-def _line(colour: str, width: float) -> Spec:
-    return {"type": "line", "color": colour, "strokeWidth": width}
+def _during(points: Sequence[Point], episode: Episode, step_s: int) -> list[float]:
+    """A request counts where it began, which may be a little before the incident's first sign."""
+    since, until = episode.started_at.timestamp() - 2 * step_s, episode.ended_at.timestamp() + step_s
+    return [value for at, value in points if since <= at <= until]
 
 
-def _steps(runs: list[list[Point]], mark: Spec, y: Spec) -> Spec:
-    # A null between two runs breaks the line.
-    values = [{"t": t, "v": value} for run in runs for t, value in (*run, (run[-1][0], None))]
-    return {
-        "data": {"values": values},
-        "mark": mark | {"interpolate": "step-after", "invalid": "break-paths-show-domains"},
-        "encoding": {"y": y},
-    }
+def _top(points: Sequence[Point], episode: Episode, step_s: int) -> float:
+    """The incident's own peak, or the usual level before it. A taller neighbour is cut off, and does not flatten it."""
+    earlier = [value for at, value in points if at < episode.started_at.timestamp()]
+    return max([*_during(points, episode, step_s), median(earlier or [0])])
 
 
-def _panel(title: str, height: int, x: Spec, layers: list[Spec]) -> Spec:
-    return {"title": title, "width": _WIDTH, "height": height, "encoding": {"x": x}, "layer": layers}
+def _worded(value: float, unit: str) -> str:
+    return share(value) if unit == "ratio" else timing(value) if unit == "seconds" else f"{value:,.{value < 20:d}f}"
 
 
-def _y(domain: list[float], axis: Spec) -> Spec:
-    scale = {"domain": domain, "nice": False, "zero": False}
-    return {"field": "v", "type": "quantitative", "stack": None, "scale": scale, "axis": axis}
+def _points(pairs: Iterable[tuple[datetime, float | None]]) -> list[Point]:
+    return [(at.timestamp(), value) for at, value in pairs if value is not None]
 
 
-def _x(window: Span, zone: ZoneInfo, *, has_labels: bool) -> Spec:
-    """Vega knows only UTC and the machine's zone, so time is a plain number here and the ticks are worked out."""
-    ticks = _ticks(window, zone)
-    labels = " : ".join([*(f"datum.value == {at} ? '{label}'" for at, label in ticks.items()), "''"])
-    return {
-        "field": "t",
-        "type": "quantitative",
-        "scale": {"domain": [edge.timestamp() for edge in window], "nice": False, "zero": False, "clamp": True},
-        "axis": {"values": list(ticks), "labelExpr": labels, "labels": has_labels, "ticks": has_labels},
-    }
-
-
-def _ticks(window: Span, zone: ZoneInfo) -> dict[int, str]:
-    days = 86400 * math.ceil(window.seconds / 7.1 / 86400)
-    step_s = next((step for step in _TICK_STEPS_S if window.seconds <= step * (5 if step < 60 else 6)), days)
-    midnight = window.since.astimezone(zone).replace(hour=0, minute=0, second=0, microsecond=0)
-    ticks = {}
-    for index in range(int((window.seconds + 90_000) // step_s) + 1):
-        local: datetime = midnight + timedelta(seconds=index * step_s)
-        if window.since <= local < window.until:
-            date = f"{local:%a} {local.day}" if step_s <= 86400 else f"{local.day} {local:%b}"
-            is_date = step_s >= 3600 and local.hour == 0
-            ticks[int(local.timestamp())] = date if is_date else local.strftime("%H:%M:%S" if step_s < 60 else "%H:%M")
-    return ticks
-
-
-def warm_up() -> None:
-    """The first chart starts a JavaScript engine, which takes most of a second."""
-    _svg({"mark": "point", "data": {"values": []}})
-
-
-def _svg(spec: Spec) -> str:
-    return vl_convert.vegalite_to_svg(spec | {"config": _CONFIG, "padding": 2}, allowed_base_urls=[])
+def _of(points: list[model.Point]) -> list[Point]:
+    return _points((point.started_at, point.value) for point in points)

@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import asdict
-from datetime import UTC, timedelta
+from datetime import UTC
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -12,7 +12,8 @@ from markupsafe import Markup, escape
 
 from llmortem import words
 from llmortem.render import charts
-from llmortem.report import grids, summary
+from llmortem.render.vega import time_ticks
+from llmortem.report import fleet, grids, headline, summary, tiles
 from llmortem.report.clock import Clock
 from llmortem.report.model import Report
 from llmortem.text import markdown_block, markdown_text, plain
@@ -80,13 +81,17 @@ def _render(template: str, report: Report, filters: dict[str, Any], **escaping: 
         loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, **escaping
     )
     environment.filters |= filters
-    clock = Clock(ZoneInfo(report.timezone), has_seconds=report.until - report.since < timedelta(hours=6))
+    clock = Clock(ZoneInfo(report.timezone), has_seconds=report.step_s <= 60)
     return environment.get_template(template).render(
         report=report,
         clock=clock,
         charts=charts,
         grids=grids,
         summary=summary,
+        headline=headline,
+        tiles=tiles.tiles(report),
+        fleet=fleet,
+        time_ticks=time_ticks,
         words=words,
         roles=_ROLES,
     )

@@ -11,7 +11,9 @@ from llmortem.lake.engine import literal
 from llmortem.lake.store import Lake
 from llmortem.notes import NOTES_NAME, Notes, load_notes
 from llmortem.report.causes import Failures, background_rates, rank_causes
-from llmortem.report.model import SCHEMA_VERSION, Coverage, DataFault, Report, ServerCoverage
+from llmortem.report.latency import Latency
+from llmortem.report.load import deployment_loads
+from llmortem.report.model import SCHEMA_VERSION, Caller, Coverage, DataFault, Report, ServerCoverage
 from llmortem.report.period import Period, Span
 from llmortem.report.problems import group_problems
 from llmortem.report.scope import Scope, fetch
@@ -20,6 +22,8 @@ from llmortem.report.traffic import Tally
 from llmortem.report.uptime import Uptime
 from llmortem.settings import Settings
 from llmortem.views.groups import known_sum
+
+_MOST_CALLERS = 100
 
 
 class Extent(NamedTuple):
@@ -46,7 +50,8 @@ def measure(lake: Lake, settings: Settings, period: Period) -> Report:
 def build_report(connection: duckdb.DuckDBPyConnection, period: Period, settings: Settings, notes: Notes) -> Report:
     """The connection gains temporary tables, so it serves for one report."""
     scope = Scope(connection, period, settings, notes)
-    tally, uptime = Tally(scope), Uptime(scope)
+    latency, uptime = Latency(scope), Uptime(scope)
+    tally = Tally(scope, latency)
     stops = uptime.stops(period.span)
     failures = Failures(scope, period.span, stops)
     earlier: Failures | None = Failures(scope, period.previous, [])
@@ -69,11 +74,15 @@ def build_report(connection: duckdb.DuckDBPyConnection, period: Period, settings
         causes=causes,
         background=background_rates(failures, earlier, tally),
         problems=group_problems(scope, failures.episodes, causes),
-        services=describe_services(scope, tally),
+        services=describe_services(scope, tally, latency),
         stops=stops,
         changes=uptime.changes(period.span),
         coverage=coverage,
         excluded=failures.excluded(),
+        latency_steps=latency.steps(),
+        fleets=latency.fleets(),
+        callers=[Caller(**row) for row in scope.rows("callers", most=_MOST_CALLERS)],
+        loads=deployment_loads(scope),
     )
 
 

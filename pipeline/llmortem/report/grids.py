@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from llmortem.report.clock import Clock
-from llmortem.report.model import Episode, Percentiles, Problem, Report, Service
-from llmortem.words import MISSING, count, duration, number, percent, points, seconds, share, some
+from llmortem.report.model import Episode, Load, Percentiles, Problem, Report, Service
+from llmortem.words import MISSING, count, duration, number, percent, points, seconds, share, some, timing
 
 _MOST_ROWS = 12
 _MOST_SERVERS = 40
@@ -79,12 +79,19 @@ def remark(episode: Episode) -> str:
 
 def _episode_cells(episode: Episode, clock: Clock) -> list[str]:
     notes = " ".join(filter(None, [remark(episode), episode.ticket])) or MISSING
-    return [when(episode, clock), some(episode.servers), number(episode.failed_requests), episode.incident_id, notes]
+    return [
+        when(episode, clock),
+        some(episode.servers),
+        number(episode.failed_requests),
+        number(episode.slowed_requests or None),
+        episode.incident_id,
+        notes,
+    ]
 
 
 def repeats(problem: Problem, clock: Clock) -> Grid:
     rows = [_episode_cells(episode, clock) for episode in problem.episodes[1:]]
-    return _grid("When|Servers|>Failed|Incident|Notes", rows, most=_MOST_EPISODES)
+    return _grid("When|Servers|>Failed|>Slowed|Incident|Notes", rows, most=_MOST_EPISODES)
 
 
 def other_problems(report: Report, clock: Clock) -> Grid:
@@ -93,7 +100,7 @@ def other_problems(report: Report, clock: Clock) -> Grid:
         for problem in report.problems
         if not problem.detail
     ]
-    return _grid("Cause|>Incidents|The worst|Servers|>Failed|Incident|Notes", rows)
+    return _grid("Cause|>Incidents|The worst|Servers|>Failed|>Slowed|Incident|Notes", rows)
 
 
 def _times(times: Percentiles | None) -> str:
@@ -199,6 +206,64 @@ def changes(report: Report, clock: Clock) -> Grid:
         for change in report.changes
     ]
     return _grid("When|Servers|Setting|Before|After", rows)
+
+
+def callers(report: Report) -> Grid:
+    rows = [
+        [
+            caller.caller,
+            number(caller.requests),
+            share(caller.request_share),
+            share(caller.previous_request_share),
+            share(caller.token_share),
+            number(caller.failed_requests),
+            *(MISSING if value is None else timing(value) for value in (caller.latency_p50_s, caller.latency_p95_s)),
+        ]
+        for caller in report.callers
+    ]
+    before = "Week before" if report.week else "Period before"
+    headings = f"Caller|>Requests|>Share of requests|>{before}|>Share of tokens|>Failed|>Median answer|>p95"
+    return _grid(headings, rows, "Those that used the most tokens, prompt and answer together, come first.")
+
+
+def loads(report: Report, clock: Clock) -> Grid:
+    def headroom(load: Load) -> str:
+        if not load.is_limit_seen:
+            return "Limit not reached"
+        if not load.sustained_tokens_per_s:
+            return "None: always queued"
+        spare = 1 - load.tokens_per_s / load.sustained_tokens_per_s
+        return share(spare) if spare > 0 else f"None: {share(-spare)} over"
+
+    rows = [
+        [
+            load.deployment,
+            clock.moment(load.busiest_at),
+            f"{load.replicas:.0f}",
+            MISSING if load.requests_per_s is None else f"{load.requests_per_s:,.1f}",
+            number(round(load.tokens_per_s)),
+            number(round(load.sustained_tokens_per_s)) if load.sustained_tokens_per_s else MISSING,
+            headroom(load),
+        ]
+        for load in report.loads
+    ]
+    note = (
+        "Tokens are those generated. Sustained is the most that as many replicas generated for ten minutes without a "
+        "queue or a slowdown, in the last eight weeks. Until a queue has formed, the limit is unknown, and higher."
+    )
+    return _grid("Deployment|Busiest hour|>Replicas|>Requests/s|>Tokens/s|>Sustained|>Headroom", rows, note)
+
+
+def weekly_peaks(report: Report) -> Grid:
+    weeks = sorted({peak.week for load in report.loads for peak in load.weeks})
+    rows = []
+    for load in report.loads:
+        peaks = {peak.week: round(peak.tokens_per_s) for peak in load.weeks}
+        first, last = load.weeks[0].tokens_per_s, load.weeks[-1].tokens_per_s
+        if len(peaks) > 1 and first:
+            change = f"{last / first - 1:+.0%}".replace("-", "−")
+            rows.append([load.deployment, *(number(peaks.get(week)) for week in weeks), change])
+    return _grid("|".join(["Deployment", *(f">{week[5:]}" for week in weeks), ">Change"]), rows)
 
 
 def coverage(report: Report, clock: Clock) -> Grid:

@@ -17,7 +17,12 @@ class Objective:
     achieved: float | None
     budget_spent: float | None
     is_lower_bound: bool = False
-    """Whether the budget counts only downtime and the failures that show without seeing an answer."""
+    """Whether the budget counts only downtime and the failures that show without seeing an answer.
+
+    For a time objective: whether it counts only the requests that histograms prove too slow."""
+    achieved_low: float | None = None
+    achieved_high: float | None = None
+    """The bounds of `achieved`, where it is estimated within a histogram's bucket."""
 
 
 @dataclass(frozen=True)
@@ -36,12 +41,25 @@ class Traffic:
 
 
 @dataclass(frozen=True)
+class Percentiles:
+    p50_s: float
+    p95_s: float
+    p99_s: float
+    source: Literal["requests", "histograms"]
+
+
+@dataclass(frozen=True)
 class Reliability:
     traffic: Traffic
     outage_s: float
     missed_requests: int
     """An estimate of the requests that outages turned away without a trace."""
     objectives: list[Objective]
+    ttft: Percentiles | None
+    latency: Percentiles | None
+    mean_latency_s: float | None
+    """From a log alone, an estimate: the requests present over the rate at which they are served."""
+    time_per_token_s: float | None
 
 
 @dataclass(frozen=True)
@@ -50,6 +68,37 @@ class Step:
     requests: int
     success_rate: float | None
     http_success_rate: float | None
+
+
+@dataclass(frozen=True)
+class LatencyStep:
+    started_at: datetime
+    requests: int
+    ttft: Percentiles | None
+    latency: Percentiles | None
+    mean_latency_s: float | None
+
+
+@dataclass(frozen=True)
+class Point:
+    started_at: datetime
+    value: float
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    points: list[Point]
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """A deployment's replicas, each with its mean latency in every step in which it served requests."""
+
+    deployment: str
+    usual_latency_s: float
+    """The median of all those means."""
+    replicas: list[Series]
 
 
 @dataclass(frozen=True)
@@ -125,6 +174,24 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class MovedSignal:
+    name: str
+    before: float
+    during: float
+    points: list[Point]
+
+
+@dataclass(frozen=True)
+class Slowness:
+    step_s: int
+    phases: list[Series]
+    """Mean `queue_s`, `prefill_s` and `decode_s` on the servers that were hit, or only their `latency_s`."""
+    moved: list[MovedSignal]
+    replicas: list[Series]
+    """The mean latency of each server of the deployment, if it has several."""
+
+
+@dataclass(frozen=True)
 class Detail:
     mechanism: str
     chain: list[str]
@@ -133,6 +200,7 @@ class Detail:
     will_not_help: str
     step_s: int
     readings: list[Reading]
+    slowness: Slowness | None
 
 
 @dataclass(frozen=True)
@@ -145,14 +213,6 @@ class Problem:
     failed_requests: int | None
     episodes: list[Episode]
     detail: Detail | None
-
-
-@dataclass(frozen=True)
-class Percentiles:
-    p50_s: float
-    p95_s: float
-    p99_s: float
-    source: Literal["requests", "histograms"]
 
 
 @dataclass(frozen=True)
@@ -196,6 +256,42 @@ class Change:
     setting: str
     before: str | None
     after: str | None
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Shares are of all traced requests, those without a caller included."""
+
+    caller: str
+    requests: int
+    request_share: float
+    previous_request_share: float | None
+    token_share: float | None
+    failed_requests: int
+    latency_p50_s: float | None
+    latency_p95_s: float | None
+
+
+@dataclass(frozen=True)
+class WeeklyPeak:
+    week: str
+    tokens_per_s: float
+
+
+@dataclass(frozen=True)
+class Load:
+    """A deployment's busiest hour of the period. Tokens are those generated."""
+
+    deployment: str
+    busiest_at: datetime
+    replicas: float
+    requests_per_s: float | None
+    tokens_per_s: float
+    sustained_tokens_per_s: float | None
+    """The most per replica that it held for ten calm minutes in the last eight weeks, times `replicas`."""
+    is_limit_seen: bool
+    """Whether a standing queue formed in those weeks. If not, it can sustain more than it was seen to."""
+    weeks: list[WeeklyPeak]
 
 
 @dataclass(frozen=True)
@@ -254,3 +350,7 @@ class Report:
     changes: list[Change]
     coverage: Coverage
     excluded: list[Excluded]
+    latency_steps: list[LatencyStep]
+    fleets: list[Fleet]
+    callers: list[Caller]
+    loads: list[Load]

@@ -8,11 +8,14 @@ from llmortem.catalog import CAUSES
 from llmortem.report.model import CauseTotal, Detail, Episode, Evidence, Problem, Reading
 from llmortem.report.period import Span
 from llmortem.report.scope import Scope
+from llmortem.report.slowness import slowness
 from llmortem.views.causes import chain_so_far
 from llmortem.views.groups import known_sum
 
 _MOST_DETAILED = 8
 _MOST_READINGS = 150
+# A mean needs more requests behind it than a peak does.
+_MOST_MEANS = 60
 _LEAST_MARGIN = timedelta(minutes=2)
 _EXCERPT_CHARS = 280
 
@@ -47,6 +50,7 @@ def _detail(scope: Scope, episode: Episode) -> Detail:
     # The half of a sound answer that a timeout or a crash leaves would only mislead.
     if scope.settings.store_text != "none" and cause.may_spoil_answers:
         excerpts = scope.rows("excerpt", incident_id=episode.incident_id, **edges)
+    is_slow = cause.slows_requests and not cause.takes_server_down and episode.is_dated
     return Detail(
         mechanism=cause.mechanism,
         chain=list(chain_so_far(cause, episode.failed_requests)),
@@ -55,6 +59,7 @@ def _detail(scope: Scope, episode: Episode) -> Detail:
         will_not_help=cause.will_not_help,
         step_s=step_s,
         readings=[Reading(**row) for row in readings],
+        slowness=slowness(scope, episode, window, window.step_s(_MOST_MEANS)) if is_slow else None,
     )
 
 

@@ -1,6 +1,7 @@
 """What every section of a report works from: the lake's views, the period, and the operator's notes applied."""
 
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +15,7 @@ from llmortem.rules.terms import OVERLOAD_STATUSES
 from llmortem.settings import Settings
 
 Row = dict[str, Any]
-_FEWEST_STEPS, _MOST_STEPS = 12, 90
+_FEWEST_STEPS, _MOST_STEPS = 24, 120
 
 
 def fetch(connection: duckdb.DuckDBPyConnection, name: str, **parameters: Any) -> list[Row]:
@@ -54,10 +55,14 @@ class Scope:
         ).fetchall()
         self.rows("counts")
 
-    @property
+    def start_of(self, step: int) -> datetime:
+        return self.period.span.since + timedelta(seconds=step * self.step_s)
+
+    @cached_property
     def step_s(self) -> int:
-        """Under a minute only for the shortest periods, since a rate over a handful of requests is noise."""
-        span = self.period.span
+        """Fits the part of the period that has data. It is rarely under a minute: a rate over few requests is noise."""
+        (extent,) = self.rows("extent", **self.period.span._asdict())
+        span = Span(**extent).within(self.period.span) if extent["since"] else self.period.span
         return max(span.step_s(_MOST_STEPS), min(60, span.step_s(_FEWEST_STEPS)))
 
     def rows(self, name: str, **parameters: Any) -> list[Row]:

@@ -2,40 +2,32 @@
 
 from collections import defaultdict
 
-from llmortem.report.model import Capacity, Percentiles, Service
+from llmortem.report.latency import Latency
+from llmortem.report.model import Capacity, Service
 from llmortem.report.scope import Row, Scope
 from llmortem.report.traffic import Tally, traffic_of
 
 _Key = tuple[str, str | None]
 
 
-def describe_services(scope: Scope, tally: Tally) -> list[Service]:
+def describe_services(scope: Scope, tally: Tally, latency: Latency) -> list[Service]:
     """Each deployment, followed by its servers."""
     capacity = {(row.pop("deployment"), row.pop("server")): Capacity(**row) for row in scope.rows("capacity")}
     current, previous = _by_service(tally.current), _by_service(tally.previous)
     known: set[_Key] = {*current, *capacity}
     keys = sorted(known, key=lambda key: (key[0], key[1] or ""))
-    times = {_measured(row): Percentiles(**row, source="requests") for row in scope.rows("percentiles")}
-    untimed = [name for name, server in keys if server is None and (name, None, "latency") not in times]
-    if untimed:
-        for row in scope.rows("histogram_percentiles", deployments=untimed):
-            times.setdefault(_measured(row), Percentiles(**row, source="histograms"))
     return [
         Service(
             deployment=key[0],
             server=key[1],
             traffic=traffic_of(current[key]),
             previous_success_rate=traffic_of(previous[key]).success_rate,
-            ttft=times.get((*key, "ttft")),
-            latency=times.get((*key, "latency")),
+            ttft=latency.percentiles("ttft", *key),
+            latency=latency.percentiles("latency", *key),
             capacity=capacity.get(key),
         )
         for key in keys
     ]
-
-
-def _measured(row: Row) -> tuple[str, str | None, str]:
-    return row.pop("deployment"), row.pop("server"), row.pop("measure")
 
 
 def _by_service(rows: list[Row]) -> dict[_Key, list[Row]]:

@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from datetime import timedelta
+from typing import Literal
 
+from llmortem.report.latency import Latency
 from llmortem.report.model import Objective, Reliability, Step, Traffic
 from llmortem.report.period import Span
 from llmortem.report.scope import Row, Scope
@@ -12,10 +13,10 @@ _KEYS = {"step", "server", "deployment"}
 
 
 class Tally:
-    """Request counts for each server and step. Steps below zero belong to the previous period."""
+    """Request counts for each server and step. Step -1 is the previous period."""
 
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+    def __init__(self, scope: Scope, latency: Latency) -> None:
+        self._scope, self._latency = scope, latency
         rows = scope.rows("traffic")
         self.current = [row for row in rows if row["step"] >= 0]
         self.previous = [row for row in rows if row["step"] < 0]
@@ -24,16 +25,16 @@ class Tally:
         by_step = defaultdict(list)
         for row in self.current:
             by_step[row["step"]].append(row)
-        since, step_s = self._scope.period.span.since, self._scope.step_s
         totals = {step: traffic_of(rows) for step, rows in sorted(by_step.items())}
         return [
-            Step(since + timedelta(seconds=step * step_s), total.requests, total.success_rate, total.http_success_rate)
+            Step(self._scope.start_of(step), total.requests, total.success_rate, total.http_success_rate)
             for step, total in totals.items()
         ]
 
     def reliability(self, span: Span, outages: dict[str, list[Span]]) -> Reliability:
-        rows = self.current if span == self._scope.period.span else self.previous
-        traffic, totals, wanted = traffic_of(rows), _sum(rows), self._scope.settings.objectives
+        is_current = span == self._scope.period.span
+        rows = self.current if is_current else self.previous
+        traffic, wanted = traffic_of(rows), self._scope.settings.objectives
         is_judged = traffic.success_rate is not None
         missed = sum(
             self._missed(span, name, spans, _outcomes([row for row in rows if row["deployment"] == name], is_judged)[1])
@@ -43,11 +44,42 @@ class Tally:
         spent = _spent(failed + missed, counted + missed, wanted.success_rate)
         objectives = [Objective("success_rate", wanted.success_rate, None, traffic.success_rate, spent, not is_judged)]
         for name in ("ttft_s", "latency_s"):
-            if limit := getattr(wanted, name):
-                slow, timed, share = totals[f"over_{name}"], totals[f"with_{name}"], wanted.latency_share
-                objectives.append(Objective(name, share, limit, _rate(slow, timed), _spent(slow, timed, share)))
-        outage_s = sum(piece.seconds for spans in outages.values() for piece in spans)
-        return Reliability(traffic, outage_s, missed, objectives)
+            if limit_s := getattr(wanted, name):
+                objectives.append(self._time_objective(name, limit_s, rows, is_current=is_current))
+        means = self._latency.means(is_current=is_current)
+        return Reliability(
+            traffic=traffic,
+            outage_s=sum(piece.seconds for spans in outages.values() for piece in spans),
+            missed_requests=missed,
+            objectives=objectives,
+            ttft=self._latency.percentiles("ttft", is_current=is_current),
+            latency=self._latency.percentiles("latency", is_current=is_current),
+            mean_latency_s=means.get("latency_s"),
+            time_per_token_s=means.get("token_s"),
+        )
+
+    def _time_objective(
+        self, name: Literal["ttft_s", "latency_s"], limit_s: float, rows: list[Row], *, is_current: bool
+    ) -> Objective:
+        measure, target = name.removesuffix("_s"), self._scope.settings.objectives.latency_share
+        traced = _sum(
+            row for row in rows if not self._latency.uses_histograms(measure, row["deployment"], is_current=is_current)
+        )
+        slow, timed = traced[f"over_{name}"], traced[f"with_{name}"]
+        if not (buckets := self._latency.over_limit(measure, is_current=is_current)):
+            return Objective(name, target, limit_s, _rate(slow, timed), _spent(slow, timed, target))
+        timed += buckets["timed"]
+        fewest, estimate, most = (slow + buckets[key] for key in ("fewest", "estimate", "most"))
+        return Objective(
+            name=name,
+            target=target,
+            limit_s=limit_s,
+            achieved=_rate(estimate, timed),
+            budget_spent=_spent(fewest, timed, target),
+            is_lower_bound=fewest < most,
+            achieved_low=_rate(most, timed),
+            achieved_high=_rate(fewest, timed),
+        )
 
     def _missed(self, span: Span, deployment: str, outages: list[Span], requests: int) -> int:
         """The requests that would have come at the usual rate, in outages for which the traces do not speak."""
@@ -100,10 +132,10 @@ def _sum(rows: Iterable[Row]) -> Counter[str]:
     return totals
 
 
-def _rate(bad: int, total: int) -> float | None:
+def _rate(bad: float, total: float) -> float | None:
     return (total - bad) / total if total else None
 
 
-def _spent(bad: int, total: int, target: float) -> float | None:
+def _spent(bad: float, total: float, target: float) -> float | None:
     # Rounded, so that exactly meeting an objective is not a miss by a binary fraction.
     return round(bad / total / (1 - target), 9) if total else None
