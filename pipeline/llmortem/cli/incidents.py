@@ -94,7 +94,11 @@ def incidents(
 
 def explain(
     id_: Annotated[
-        str, typer.Argument(metavar="ID", help="An incident's id or its first characters, or a request's id or key.")
+        str,
+        typer.Argument(
+            metavar="ID|TIME",
+            help="An incident's id or its first characters, a request's id or key, or a time, date or START..END.",
+        ),
     ],
     format: Annotated[
         TextFormat, typer.Option("--format", help="markdown is a bug report, with flags and without users' text.")
@@ -102,9 +106,10 @@ def explain(
     lake: LakeOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Tell one incident or one request: what happened, why, the evidence, and what to do."""
+    """Tell one incident, one request or one moment: what happened, why, the evidence, and what to do."""
     import polars as pl
 
+    from llmortem.cli.moments import is_period, is_time
     from llmortem.lake.tables import REQUESTS
     from llmortem.notes import load_notes
     from llmortem.readers.request_ids import client_id
@@ -121,6 +126,10 @@ def explain(
     incident, blocks = find_incident(store, id_)
     if incident:
         blocks += explain_incident(store, incident, load_notes(store), zone, is_public=is_public)
+    elif is_time(id_) or is_period(id_):
+        from llmortem.cli.explain_time import explain_time
+
+        blocks = explain_time(store, id_, zone, is_public=is_public)
     else:
         # The id may have been copied from the engine's log, which adds to it.
         spellings = [id_, *(pl.select(client_id(pl.lit(id_), pl.lit(has_tail))).item() for has_tail in (False, True))]

@@ -277,6 +277,27 @@ CAPACITY_LIMITS = Table("capacity_limits", "One row per incident and limit worke
     Column("statement", TEXT, "The arithmetic."),
 ))  # fmt: skip
 
+ROLLOUTS = Table("rollouts", "One row per deployment and rollout, with its verdict: did the change help?", (
+    Column("rollout_id", TEXT, "Made from its first new replica and that one's start, so a rerun keeps it."),
+    Column("deployment", TEXT, "The deployment whose replicas were replaced."),
+    Column("started_at", INSTANT, "When the first new replica started."),
+    Column("ended_at", INSTANT, "When the last was ready."),
+    Column("old_replicas", INT, "Servers before it."),
+    Column("new_replicas", INT, "Servers that it started."),
+    Column("is_complete", FLAG, "False while old replicas serve on, as beside a canary."),
+    Column("old_version", TEXT, "The engine's version before; null without a log of the start."),
+    Column("new_version", TEXT, "Its version after."),
+    Column("changed_settings", TEXT, "A JSON object with `[old, new]` for each setting that differs. Null in a pair "
+           "is the default."),
+    Column("changes", TEXT, "The same in words; null if no change is visible."),
+    Column("verdict", TEXT, "`better`, `worse`, `mixed`, `no_change` or `inconclusive`, as `llmortem compare` says."),
+    Column("is_settled", FLAG, "Whether the data covers all the time that the verdict is taken from."),
+    Column("latency_ratio", FLOAT, "Mean latency after over before, at like load."),
+    Column("latency_ratio_low", FLOAT, "The lower end of its 95% interval."),
+    Column("latency_ratio_high", FLOAT, "The upper end."),
+    Column("summary", TEXT, "The reason for the verdict."),
+), key=("rollout_id",))  # fmt: skip
+
 CHECKS = Table("checks", "One row per quality check and input file, and per day for the daily tables.", (
     Column("table_name", TEXT, "The table that was checked."),
     Column("check_name", TEXT, "The check."),
@@ -292,6 +313,6 @@ TABLES = {
     table.name: table
     for table in (
         FILES, REJECTS, SOURCES, SERVER_RUNS, MODEL_TOKENS, LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, REQUESTS,
-        TIMELINE, SIGNALS, INCIDENTS, REPLACED_INCIDENTS, EVIDENCE, *ANALYSES, CHECKS,
+        TIMELINE, SIGNALS, INCIDENTS, REPLACED_INCIDENTS, EVIDENCE, *ANALYSES, ROLLOUTS, CHECKS,
     )
 }  # fmt: skip

@@ -6,13 +6,23 @@ from typing import Any
 
 import polars as pl
 
+from llmortem.analysis.before_after import judge_rollouts
 from llmortem.analysis.stage import analyse
 from llmortem.catalog import CAUSES, Run
 from llmortem.diagnose.run import with_runs
 from llmortem.lake.catalog import export_catalog
 from llmortem.lake.staged import FINDINGS
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import CAPACITY_LIMITS, EVIDENCE, INCIDENTS, MODEL_TOKENS, REQUESTS, SERVER_RUNS, SOURCES
+from llmortem.lake.tables import (
+    CAPACITY_LIMITS,
+    EVIDENCE,
+    INCIDENTS,
+    MODEL_TOKENS,
+    REQUESTS,
+    ROLLOUTS,
+    SERVER_RUNS,
+    SOURCES,
+)
 from llmortem.resolve.background import mark_background, with_positions
 from llmortem.resolve.claims import (
     claim_for_outages,
@@ -67,6 +77,9 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> dict[str, int
     publish_replacements(lake, tables[INCIDENTS], findings)
     for table, rows in tables.items():
         lake.publish_whole(table, rows)
+    # Rollouts are judged on the published incidents.
+    tables[ROLLOUTS] = judge_rollouts(lake, changed)
+    lake.publish_whole(ROLLOUTS, tables[ROLLOUTS])
     export_catalog(lake)
     manifest.finish_resolve()
     lake.commit(manifest)

@@ -1,0 +1,101 @@
+"""The statistics of a comparison: weights that give two sides the same load, and intervals for what differs.
+
+Each side is a series of blocks of time. Neighbouring requests share a batch and a queue, so they are not independent
+and an interval from their count would be far too narrow. It comes from a jackknife instead, which leaves out one
+stretch of blocks at a time.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+_STRETCHES = 8
+FEWEST_BLOCKS = 3
+
+
+class Estimate(NamedTuple):
+    ratio: float
+    low: float
+    high: float
+    """After over before, with its 95% interval."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A row for each replicate and a column for each block. Row 0 has all the data; the others leave out a stretch."""
+
+    before: Array
+    after: Array
+    before_stretches: int
+    shared: float
+    """How much of the two sides' load is alike: 1 for the same distribution, 0 for none in common."""
+
+    def estimate(self, before: Array, after: Array) -> Estimate:
+        """From a figure's positive value in each replicate. A replicate without one is NaN."""
+        from scipy.special import stdtrit
+
+        logs = np.log(after / before)
+        groups = [part[np.isfinite(part)] for part in np.split(logs[1:], [self.before_stretches])]
+        ratio = float(np.exp(logs[0]))
+        if min(map(len, groups)) < FEWEST_BLOCKS:
+            return Estimate(ratio, 0, np.inf)
+        variances = [_variance(group) for group in groups]
+        # Welch's degrees of freedom.
+        freedom = sum(variances) ** 2 / sum(v**2 / (len(g) - 1) for v, g in zip(variances, groups, strict=True))
+        reach = min(float(stdtrit(freedom, 0.975) * np.sqrt(sum(variances))), 50)
+        return Estimate(ratio, ratio * float(np.exp(-reach)), ratio * float(np.exp(reach)))
+
+
+def _variance(replicates: Array) -> float:
+    """The jackknife's, widened where neighbouring stretches are still alike, as they are when speed drifts."""
+    number, centred = len(replicates), replicates - replicates.mean()
+    squares = float(centred @ centred) + 1e-12
+    # Independent values have a sample autocorrelation of about -1 / n.
+    alike = min(max(float(centred[1:] @ centred[:-1]) / squares + 1 / number, 0), 0.5)
+    return (number - 1) / number * squares * (1 + alike) / (1 - alike)
+
+
+def even_weights(before_blocks: int, after_blocks: int) -> Weights:
+    return matching_weights(np.ones(before_blocks), np.ones(after_blocks), 1)
+
+
+def matching_weights(before_load: Array, after_load: Array, tolerance: float) -> Weights:
+    """Overlap weights: a block counts as much as its load is typical of the other side.
+
+    Loads that differ by about `tolerance`, as a share, are alike.
+    """
+    logs = np.log(np.concatenate([before_load, after_load]))
+    alike = np.exp(-0.5 * ((logs[:, None] - logs) / tolerance) ** 2)
+    is_after = np.arange(len(logs)) >= len(before_load)
+
+    def weigh(kept: Array) -> Array:
+        before, after = (
+            (kept * side / (kept * side).sum(axis=1, keepdims=True)) @ alike for side in (~is_after, is_after)
+        )
+        weights: Array = kept * np.where(is_after, before, after) / np.maximum(before + after, 1e-300)
+        return weights
+
+    whole = weigh(np.ones((1, len(logs))))[0]
+    before_stretch, after_stretch = _stretches(whole[~is_after]), _stretches(whole[is_after])
+    before_stretches = int(before_stretch.max()) + 1
+    stretch = np.concatenate([before_stretch, after_stretch + before_stretches])
+    weights = weigh((stretch != np.arange(-1, stretch.max() + 1)[:, None]).astype(np.float64))
+    shared = float(whole[~is_after].mean() + whole[is_after].mean())
+    return Weights(weights[:, ~is_after], weights[:, is_after], before_stretches, shared)
+
+
+def _stretches(weights: Array) -> NDArray[np.intp]:
+    """Numbers runs of neighbouring blocks that have about the same weight in all."""
+    weights = weights + 1e-9
+    middles = (np.cumsum(weights) - weights / 2) / weights.sum()
+    return np.unique((middles * _STRETCHES).astype(int), return_inverse=True)[1]
+
+
+def quantiles(counts: Array, lower: Array, upper: Array, share: float) -> Array:
+    """For each row of counts in buckets, interpolated as PromQL does. Buckets may overlap."""
+    edges = np.unique(np.concatenate([lower, upper]))
+    below = counts @ np.clip((edges - lower[:, None]) / (upper - lower)[:, None], 0, 1)
+    return np.array([np.interp(share * row[-1], row, edges) if row[-1] > 0 else np.nan for row in below])

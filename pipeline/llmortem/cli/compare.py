@@ -1,0 +1,88 @@
+"""`llmortem compare`."""
+
+import json
+import sys
+from contextlib import ExitStack
+from enum import StrEnum
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from llmortem.cli.alerts import FOUND_EXIT
+from llmortem.cli.options import ConfigOption, LakeOption, open_project
+from llmortem.errors import LlmortemError
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+
+
+class Gate(StrEnum):
+    worse = "worse"
+    mixed = "mixed"
+    no_change = "no_change"
+    inconclusive = "inconclusive"
+
+
+def compare(
+    sides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[BEFORE AFTER]",
+            help="Two periods (START..END, or a date), two servers or deployments, or two folders or files. "
+            "Without these and --at: each deployment's last rollout.",
+            show_default=False,
+        ),
+    ] = None,
+    at: Annotated[str | None, typer.Option("--at", metavar="TIME", help="When the change was made.")] = None,
+    window: Annotated[
+        str | None,
+        typer.Option(
+            "--window",
+            metavar="LENGTH",
+            help="How far to look on each side of a change, such as 30m. Default: 1h, then 24h if that cannot tell. "
+            "For two servers, how far back. Default: 24h.",
+        ),
+    ] = None,
+    server: Annotated[
+        str | None, typer.Option("--server", metavar="NAME", help="Only this server or deployment.")
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option("--tolerance", metavar="PERCENT", min=1, max=1000, help="The least change that counts.")
+    ] = 10,
+    fail_on: Annotated[
+        list[Gate] | None,
+        typer.Option("--fail-on", help=f"Exit with {FOUND_EXIT} on this verdict. May be repeated."),
+    ] = None,
+    format: Annotated[Format, typer.Option("--format", help="json is an array, with an object per deployment.")] = (
+        Format.text
+    ),
+    lake: LakeOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Say whether a change helped: before against after, at like load and without warm-up."""
+    if sides and (len(sides) != 2 or at):
+        raise LlmortemError("Give either --at TIME, or two things to compare: periods, servers or folders.")
+    from llmortem.analysis import comparison
+    from llmortem.cli.compare_sides import Request
+    from llmortem.cli.moments import length_of
+    from llmortem.render.terminal import print_blocks
+    from llmortem.views.comparison import comparison_blocks, comparison_json
+
+    store, settings = open_project(lake, config)
+    judge = partial(comparison.compare, tolerance=tolerance / 100)
+    request = Request(store, settings, judge, server, length_of(window, "--window") if window else None)
+    with ExitStack() as scratch:
+        if sides:
+            results = request.two(sides[0], sides[1], scratch, prefers_lake=lake is not None)
+        else:
+            results = request.at(at) if at is not None else request.last_rollouts()
+        if format == Format.json:
+            print(json.dumps([comparison_json(result) for result in results], indent=1))
+        else:
+            print_blocks([block for result in results for block in comparison_blocks(result, settings.report_timezone)])
+    if failures := {result.verdict for result in results} & set(fail_on or []):
+        print(f"llmortem: failing on {', '.join(sorted(failures))}, as asked.", file=sys.stderr)
+        raise typer.Exit(FOUND_EXIT)
