@@ -37,7 +37,32 @@ def failed(error, **options):
 TABLE = "| id | state | owner |\n|---|---|---|\n" + "".join(f"| {n} | open | nobody |\n" for n in range(60))
 CHORUS = "Row, row, down the stream we go,\nround and round and to and fro.\n"
 SALAD = "theпоря 관련ment اللstructure 的ทุกing आपkeysдом نظرowany тестを 회사ation " * 2
+STEMS = ["lan", "Ver", "hin", "mor", "cab", "tre", "gau", "orch", "skim", "fen"]
+ENDINGS = ["tern", "dict", "ge", "occo", "inet", "aty", "ard", "nel", "age"]
+WORDS = " ".join([PROSE, *(stem + ending for stem in STEMS for ending in ENDINGS)])
+ANALYSIS, FINAL = f"<|channel|>analysis<|message|>{PROSE}", "<|end|><|start|>assistant<|channel|>final<|message|>It is"
+STEPS = "".join(f"{n}. Open drawer {n * n}, and put the {n * 7} socks that are left into it.\n" for n in range(1, 90))
+
+
+def raw(text, finish):
+    body = {"object": "text_completion", "choices": [{"text": text, "finish_reason": finish}]}
+    return lambda at, id_: exchange(at, "", finish, id_=id_) | {"response": body | {"id": id_}}
+
+
 CASES = {
+    "word salad": (whole(WORDS), "word_salad", "sampling_misconfigured"),
+    "word salad when greedy": (whole(WORDS, temperature=0), "word_salad", "numerical_corruption"),
+    "a salad of scripts when hot": (cut(SALAD, temperature=2), "script_salad", "sampling_misconfigured"),
+    "a list of words": (whole(WORDS.replace(" ", ", ")), None, None),
+    "raw channels": (raw(f"{ANALYSIS}{FINAL} nine.", "stop"), None, None),
+    "raw channels, cut in the answer": (raw(ANALYSIS + FINAL, "length"), "cut_off", "max_tokens_truncation"),
+    "raw channels, cut before it": (raw(ANALYSIS, "length"), "reasoning_cut_off", "reasoning_budget_exhausted"),
+    "the same without special tokens": (
+        raw(f"analysis{PROSE}", "length"),
+        "reasoning_cut_off",
+        "reasoning_budget_exhausted",
+    ),
+    "a formulaic answer with no finish reason": (whole(STEPS, None, max_tokens=9000), None, None),
     "prose": (whole(PROSE), None, None),
     "a closing banner": (whole(f"{PROSE}\n{'!' * 60}"), None, None),
     "a rule": (whole(f"Title\n{'-' * 150}\n{PROSE}"), None, None),

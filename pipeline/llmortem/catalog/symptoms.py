@@ -5,6 +5,7 @@ _MALFORMED_TEXT = {
     "character_run": "ran into a string of `!`",
     "token_zero": "sampled token 0 against all odds",
     "script_salad": "came out as a salad of scripts",
+    "word_salad": "decayed into unrelated words",
     "ran_past_turn": "ran on past the end of the turn",
     "whitespace_runaway": "filled up with whitespace",
     "loop": "looped until stopped",

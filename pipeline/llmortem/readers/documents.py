@@ -1,5 +1,6 @@
 """Decides what each JSON value in a file is, and puts stream events back together into requests."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,9 @@ from llmortem.readers.traces.suggest import suggest_mapping
 # A stream that has been silent for this many lines is taken as cut off.
 STREAM_REACH_LINES = 5000
 _LIST_KEYS = ("results", "responses", "records", "requests", "data", "items", "logs", "events")
+_SCRAPE_NAME = re.compile(r"(?i)(?<![a-z])(?:metrics|scrapes?)(?![a-z])|\.prom\b")
+_SCRAPE_TEXT = re.compile(rb"(?i)/(?:metrics|health|ping)\b|prometheus")
+_INFERENCE_TEXT = re.compile(rb"/(?:completions|responses|messages|generate)\b")
 _SUGGESTION_TRIES = 5
 UNKNOWN_RECORD = "JSON, but no request, response, span or metric; map its fields under [[trace_mappings]]"
 
@@ -94,10 +98,27 @@ class Collector:
         else:
             self._set_body_aside()
         stage_request_bodies(parsed, [body for body in self._bodies if body.line < cut], self.chunk)
+        if self._holds_only_failed_scrapes():
+            parsed.format, self.exchanges = "failed scrape", []
+            parsed.notes.append("It holds only errors from fetching metrics or a health check, which are no requests.")
         for line, other in self.others:
             if line < cut:
                 parsed.absorb(other)
         return sorted((exchange for exchange in self.exchanges if exchange.line < cut), key=lambda e: e.line)
+
+    def _holds_only_failed_scrapes(self) -> bool:
+        """A scrape that fails leaves curl's error, or the server's, where the metrics would be."""
+
+        def is_bare_error(exchange: Exchange) -> bool:
+            record = exchange.record
+            is_described = record.get("request") or record.get("url") or record.get("latency_s") or exchange.api
+            return bool(record.get("error")) and not is_described and not record.get("chunks")
+
+        if not self.exchanges or not all(map(is_bare_error, self.exchanges)):
+            return False
+        name = "/".join(self.chunk.path.split("/")[-2:])
+        is_scrape = _SCRAPE_NAME.search(name) or _SCRAPE_TEXT.search(self.chunk.data)
+        return bool(is_scrape) and not _INFERENCE_TEXT.search(self.chunk.data)
 
     def _take(self, value: Any, line: int, last_line: int, is_event: bool) -> None:
         if is_log_array(value):

@@ -23,4 +23,6 @@ def client_ids(ids: pl.Series, *, has_tail: pl.Series | None = None) -> pl.Serie
 
 
 def _without_tail(id_: pl.Expr, has_tail: pl.Expr) -> pl.Expr:
-    return pl.when(has_tail & id_.str.contains(r"-[89ab][0-9a-f]{7}$")).then(id_.str.head(-9)).otherwise(id_)
+    # After an id of the server's own making, any 8 hex digits are a tail.
+    tail = r"-[89ab][0-9a-f]{7}$|^chatcmpl-[0-9a-f]{16}-[0-9a-f]{8}$"
+    return pl.when(has_tail & id_.str.contains(tail)).then(id_.str.head(-9)).otherwise(id_)

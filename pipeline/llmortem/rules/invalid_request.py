@@ -8,6 +8,6 @@ from llmortem.settings import Thresholds
 
 def request_rules(_: Thresholds) -> Iterator[RequestRule]:
     statement = say("was refused: {}", HOW_IT_FAILED)
-    has_reason = ~ERROR.str.contains(r"^(?:HTTP )?(?:\d{3} ?)?(?:Bad Request)?$")
+    has_reason = ~ERROR.str.contains(r"^(?:HTTP )?(?:\d{3} ?)?(?:Bad Request)?$|^Client error '\d{3} ")
     yield RequestRule("refused", IS_CLIENT_ERROR & has_reason, "confirmed", statement)
     yield RequestRule("refused", IS_CLIENT_ERROR, "suspected", statement)

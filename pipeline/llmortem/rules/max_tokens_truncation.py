@@ -8,6 +8,7 @@ from llmortem.rules.terms import FINISH, HAS_FAILED, IS_LIMITED, IS_REAL_PROMPT,
 from llmortem.settings import Thresholds
 
 _COMPLETIONS_DEFAULT = 16
+_BENCHMARK_REQUESTS, _BENCHMARK_SHARE = 10, 0.9
 
 
 def request_rules(t: Thresholds) -> Iterator[RequestRule]:
@@ -41,9 +42,15 @@ def request_rules(t: Thresholds) -> Iterator[RequestRule]:
         "likely",
         say("ended inside a tool call's arguments, at its limit of {} tokens", limit),
     )
+    # A span does not show `ignore_eos`. A benchmark shows in its ids, or in that nearly all of its requests end so.
+    is_span_only = FINISH.is_null() & pl.col("has_span") & ~HAS_FAILED
+    is_full = (used >= limit).filter(is_span_only)
+    is_benchmark = pl.col("request_id").str.contains(r"-bench(?:mark)?-").fill_null(False) | (
+        (is_full.sum() >= _BENCHMARK_REQUESTS) & (is_full.mean() >= _BENCHMARK_SHARE)
+    ).over("server").fill_null(False)
     yield RequestRule(
         "reached_limit",
-        FINISH.is_null() & pl.col("has_span") & ~HAS_FAILED & (used >= limit) & matters,
+        is_span_only & (used >= limit) & matters & ~is_benchmark,
         "suspected",
         say("generated all of its {} tokens; no source shows the text", limit),
     )

@@ -5,13 +5,22 @@ from collections.abc import Iterator
 import polars as pl
 
 from llmortem.rules.readings import stretches
-from llmortem.rules.terms import HAS_NO_TEXT, HIDES_REASONING, IS_REAL_PROMPT, IS_UNFINISHED, TOKENS, RequestRule, say
+from llmortem.rules.terms import (
+    HAS_NO_TEXT,
+    HIDES_REASONING,
+    IS_NEARLY_GREEDY,
+    IS_REAL_PROMPT,
+    IS_SCRIPT_SALAD,
+    IS_UNFINISHED,
+    IS_WORD_SALAD,
+    TOKENS,
+    RequestRule,
+    say,
+)
 from llmortem.settings import Thresholds
 
 # Wider than any banner or rule that fits a terminal.
 _BEYOND_A_BANNER = 200
-# Quoting a foreign word changes script between words. A salad changes it inside them, again and again.
-_SALAD_SWITCHES = 4
 _ZERO_IDS = 8
 
 
@@ -77,10 +86,9 @@ def request_rules(t: Thresholds) -> Iterator[RequestRule]:
         needs_support=True,
     )
     switches = pl.col("script_switches")
-    is_dense = switches * 200 >= pl.col("content_chars") + pl.col("reasoning_chars")
     yield RequestRule(
         "script_salad",
-        (switches >= _SALAD_SWITCHES) & is_dense & IS_REAL_PROMPT,
+        IS_SCRIPT_SALAD,
         "suspected",
         say("changes writing system inside words {} times", switches),
     )
@@ -90,6 +98,12 @@ def request_rules(t: Thresholds) -> Iterator[RequestRule]:
         "suspected",
         say("mixes four or more writing systems"),
         needs_support=True,
+    )
+    yield RequestRule(
+        "word_salad",
+        IS_WORD_SALAD & IS_NEARLY_GREEDY,
+        "suspected",
+        say("ends in unrelated words, although it was sampled at temperature {}", "temperature"),
     )
     is_visibly_empty = ~HIDES_REASONING | (pl.col("empty_tail_chunks") >= t.empty_min_tokens)
     yield RequestRule(

@@ -19,7 +19,10 @@ def request_rules(t: Thresholds) -> Iterator[RequestRule]:
     # A request that was cut off by a timeout might have found its way out, unless it had looped for long.
     is_open = is_unfinished & (~HAS_FAILED | (covered >= _LONG_LOOP_FACTOR * t.loop_min_chars))
     # The records of a JSON array are alike by design, so only exact repeats count there.
-    is_prose = ~pl.col("starts_as_json")
+    # Where no finish reason was recorded, an answer that ends its sentence most likely ended by itself.
+    is_known_cut = FINISH.is_not_null() | HAS_FAILED | (pl.col("completion_tokens") >= pl.col("max_tokens"))
+    is_known_cut = (is_known_cut | (pl.col("chunks") > 0)).fill_null(False)
+    is_prose = ~pl.col("starts_as_json") & (is_known_cut | ~pl.col("ends_sentence"))
     needed = (
         pl.when(period >= _PARAGRAPH_CHARS)
         .then(min(_PARAGRAPH_REPEATS, t.loop_min_repeats))
@@ -61,7 +64,7 @@ def request_rules(t: Thresholds) -> Iterator[RequestRule]:
     )
     yield RequestRule(
         "loop",
-        is_unfinished & is_repetitive,
+        is_unfinished & is_known_cut & is_repetitive,
         "suspected",
         say("was repeating itself when it was cut"),
         needs_support=True,

@@ -42,6 +42,21 @@ IS_REAL_PROMPT = ~pl.col("ignores_eos").fill_null(False)
 STOPS_AT_ONCE = HAS_NO_TEXT & HAS_STOPPED & pl.col("stop_string").is_null() & IS_REAL_PROMPT
 TOKENS = pl.coalesce("completion_tokens", "chunks")
 HIDES_REASONING = (pl.col("reasoning_tokens") > 0).fill_null(False) | pl.col("run_reasoning_parser").is_not_null()
+IS_PARSED = pl.col("api").ne_missing("completions") & ~pl.col("is_raw_text").fill_null(False)
+"""Whether the reasoning and tool parsers had their turn. Raw text is meant to hold their markers."""
+# Quoting a foreign word changes script between words. A salad changes it inside them, again and again.
+IS_SCRIPT_SALAD = (
+    (pl.col("script_switches") >= 4)
+    & (pl.col("script_switches") * 200 >= pl.col("content_chars") + pl.col("reasoning_chars"))
+    & IS_REAL_PROMPT
+)
+# Prose repeats its small words, and ends a clause every ten words or so. A list has a mark after each item.
+IS_WORD_SALAD = (pl.col("distinct_word_ratio") >= 0.95) & (pl.col("clause_end_ratio") <= 0.06) & IS_REAL_PROMPT
+IS_NEARLY_GREEDY = (
+    (pl.col("temperature") <= 0.3).fill_null(False)
+    & (pl.col("repetition_penalty").fill_null(1) <= 1.05)
+    & (pl.col("frequency_penalty").fill_null(0) + pl.col("presence_penalty").fill_null(0) <= 0.1)
+)
 
 
 def say(template: str, *values: pl.Expr | str) -> pl.Expr:

@@ -40,6 +40,8 @@ def logged_answers(responses: pl.DataFrame, settings: Settings) -> pl.DataFrame:
         is_from_log=True,
         has_answer=True,
         is_stream=MESSAGE.str.contains(r"^Generated response \S+ \(streaming"),
+        # Only vLLM's line for a whole chat response is written after the parsers ran.
+        is_raw_text=~MESSAGE.str.contains(r"^Generated response (?:chatcmpl-|resp_)\S*: "),
         tool_calls=is_call.cast(pl.Int64),
         content=pl.when(~is_call).then(output.str.replace(r"(?s)^\[reasoning: .*\]\s*", "")),
         reasoning=output.str.extract(r"(?s)^\[reasoning: (.*)\]"),

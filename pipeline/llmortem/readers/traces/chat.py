@@ -114,6 +114,7 @@ class Record(Shape):
     custom_id: str | None = None
     gateway_timeout: str | None = None
     gateway_timeout_s: float | None = None
+    is_raw_text: bool | None = None
     is_request_partial: bool = False
     """Whether `request` holds only some of the settings, so that one that is absent may still have been sent."""
     request: _Request | None = None
@@ -159,6 +160,7 @@ class Row(Shape):
     has_answer: bool = False
     has_several_choices: bool = False
     is_completion: bool = False
+    is_raw_text: bool | None = None
     is_stream: bool | None = None
     max_tokens: int | None = None
     temperature: float | None = None
@@ -220,6 +222,7 @@ def flat_row(text: bytes) -> Row:
     elif record.response:
         _add_events(row, [record.response])
     row.omitted_chars, row.omitted_reasoning_chars = record.omitted_chars, record.omitted_reasoning_chars
+    row.is_raw_text = record.is_raw_text
     if record.client_left:
         row.has_client_left, row.finish_reason = True, row.finish_reason or "abort"
     return row

@@ -53,7 +53,8 @@ def read(value: Json, line: int, parsed: Parsed) -> list[Exchange]:
 def _exchange(texts: list[str], line: int, model: Any = None, finish: Any = None, counts: Any = None) -> Exchange:
     choices = [{"index": n, "message": {"content": text}, "finish_reason": finish} for n, text in enumerate(texts)]
     body = {"model": model if isinstance(model, str) else None, "choices": choices, "usage": counts}
-    return Exchange(line, record={"response": body, "is_request_partial": True})
+    # Harnesses often call the engine as a library, or its completions route, and so get unparsed text.
+    return Exchange(line, record={"response": body, "is_request_partial": True, "is_raw_text": True})
 
 
 def _answers(value: Json) -> list[str]:

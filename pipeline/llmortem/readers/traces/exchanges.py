@@ -132,6 +132,7 @@ def stage_rows(parsed: Parsed, parts: list[pl.DataFrame], chunk: Chunk) -> None:
         error=_error_message(pl.col("error")),
         is_from_log=False,
     )
+    rows = rows.with_columns(is_raw_text=pl.when(pl.col("api") == "completions").then(True).otherwise("is_raw_text"))
     is_hidden = pl.any_horizontal(pl.col("content", "arguments").str.contains(_PLACEHOLDER)).fill_null(False)
     rows = add_features(rows.with_columns(has_answer=pl.col("has_answer") & ~is_hidden), chunk.settings).with_columns(
         pl.col("content_chars") + pl.col("omitted_chars"), pl.col("reasoning_chars") + pl.col("omitted_reasoning_chars")

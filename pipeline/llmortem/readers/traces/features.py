@@ -10,7 +10,7 @@ from llmortem.readers.traces.repetition import Repetition, measure_repetition
 from llmortem.redact import excerpts, without_secrets
 from llmortem.settings import Settings
 
-FEATURES_VERSION = 1
+FEATURES_VERSION = 2
 EXCERPT_HEAD, EXCERPT_TAIL = 100, 100
 
 _CONTENT, _REASONING, _TAIL = pl.col("content"), pl.col("reasoning"), pl.col("tail")
@@ -39,6 +39,25 @@ _TOOL_MARKUP = (
     r"|<tool_call>\s*(?:\{|<function)|\[TOOL_CALLS\]\s*[\[\w]|<\|tool_call>|<｜DSML｜\w*(?:_calls|invoke)"
     r"|^\s*\[[\w.]+\(\w+=[^\n]*\)\]\s*\z"
 )
+# The first that fits names the style.
+_TOOL_STYLES = {
+    "qwen3_xml": r"<function=[^>]+>\s*(?:<parameter=|</function>)",
+    "glm": r"<arg_key>",
+    "hermes": r"<tool_call>\s*\{",
+    "mistral": r"\[TOOL_CALLS\]",
+    "kimi": r"<\|tool_calls_section_begin\|>",
+    "harmony": r"<\|channel\|>commentary to=",
+    "minimax": r"<minimax:tool_call>",
+    "llama": r'<\|python_tag\|>\s*\{|\A\s*\{[^{]*"parameters":',
+    "pythonic": r"\A\s*\[[\w.]+\(\w+=",
+}
+_NEXT_CHANNEL = "<|end|><|start|>assistant"
+_ANALYSIS = r"\A\s*(?:(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>|analysis([A-Z]))"
+_AFTER_ANALYSIS = (
+    r"<\|end\|>\s*<\|start\|>assistant(?:<\|channel\|>final(?:<\|message\|>)?)?|assistant(?:final|commentary)"
+)
+_SALAD_CHARS, _SALAD_WORDS, _MOST_CLAUSE_ENDS = 500, 45, 6
+_CLAUSE_END = r"[,.;:!?|،।](?:\s|$)|\n"
 # gpt-oss's channels, with and without their special tokens.
 _LEAKED_CHANNEL = r"<\|channel\|>analysis|(?s:\Aanalysis\S.*assistantfinal)"
 _THINK_OPEN, _THINK_CLOSE = r"(?:<think>|\[THINK\]|◁think▷)", r"(?:</think>|\[/THINK\]|◁/think▷)"
@@ -59,8 +78,12 @@ _SENTENCE_ENDS = '.!?。！？।؟}])"”`'
 def add_features(rows: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     """Replace `content`, `reasoning` and `arguments` by their features, where `has_answer`."""
     rows = rows.with_columns(pl.col("content", "reasoning", "arguments").cast(pl.String).fill_null(""))
-    rows = _with_ends(_with_tail(_split_off_thinking(rows))).with_columns(features_version=FEATURES_VERSION)
-    rows = rows.with_columns(*_markup(rows), _script_switches(rows), *_repetition(rows), _is_json_broken(rows))
+    rows = _with_ends(_with_tail(_split_off_thinking(_split_channels(rows)))).with_columns(
+        features_version=FEATURES_VERSION
+    )
+    rows = rows.with_columns(
+        *_markup(rows), _script_switches(rows), *_repetition(rows), *_word_variety(rows), _is_json_broken(rows)
+    )
     if settings.store_text == "excerpt":
         rows = rows.with_columns(excerpt=excerpts(rows["tail"], EXCERPT_HEAD, EXCERPT_TAIL))
     elif settings.store_text == "all":
@@ -68,6 +91,19 @@ def add_features(rows: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     names = [column.name for column in FEATURES if column.name in rows.columns]
     return rows.with_columns(pl.when("has_answer").then(pl.col(names)).name.keep()).drop(
         "content", "reasoning", "arguments", "tail", "first_char", "last_char"
+    )
+
+
+def _split_channels(rows: pl.DataFrame) -> pl.DataFrame:
+    """In gpt-oss's raw output, the analysis channel is the reasoning and the rest is the answer."""
+    if "is_raw_text" not in rows.columns or not rows["is_raw_text"].any():
+        return rows
+    has_channels = pl.col("is_raw_text") & _CONTENT.str.contains(_ANALYSIS)
+    text = pl.when(has_channels).then(_CONTENT).str.replace(_ANALYSIS, "${1}")
+    parts = text.str.extract_groups(rf"(?s)\A(.*?)(?:(?:{_AFTER_ANALYSIS})(.*))?\z").struct
+    return rows.with_columns(
+        reasoning=pl.coalesce(parts[0], _REASONING),
+        content=pl.when(has_channels).then(parts[1].fill_null("")).otherwise(_CONTENT),
     )
 
 
@@ -142,12 +178,18 @@ def _markup(rows: pl.DataFrame) -> list[pl.Series]:
     )
     candidates = _Candidates(rows, has_hint)
     prose = _CONTENT.str.replace_all(r"(?s)```.*?(?:```|$)|`[^`\n]*`", "``")
+    # Between two of gpt-oss's channels, `<|end|>` ends no turn.
+    prose = prose.str.replace_all(_NEXT_CHANNEL, " ", literal=True)
+    style = pl.coalesce(
+        pl.when(pl.col("prose").str.contains(pattern)).then(pl.lit(name)) for name, pattern in _TOOL_STYLES.items()
+    )
     everything = pl.concat_str(_REASONING, _CONTENT, _TAIL, separator=" ")
     found = candidates.rows.with_columns(prose=prose).select(
         bang_run_chars=everything.str.extract_all("!{4,}").list.eval(pl.element().str.len_bytes()).list.max(),
         has_bang_string=_TAIL.str.contains(r"^\s*[{\[]") & _TAIL.str.contains(r'[:,\[{]\s*"!{4,}"|!{16}"'),
         turn_marker=pl.coalesce(pl.col("prose").str.extract(_TURN_MARKER, group) for group in range(1, 5)),
         has_tool_markup=pl.col("prose").str.contains(_TOOL_MARKUP),
+        tool_markup_style=pl.when(pl.col("prose").str.contains(_TOOL_MARKUP)).then(style),
         has_stray_think_end=pl.col("prose").str.contains(
             rf"(?m)^{_THINK_CLOSE}|[.!?]{_THINK_CLOSE}|{_THINK_CLOSE}\n|{_LEAKED_CHANNEL}"
         )
@@ -168,6 +210,23 @@ def _script_switches(rows: pl.DataFrame) -> pl.Series:
     mixed = candidates.rows.select(pl.when(scripts >= 4).then(_TAIL)).to_series()
     counts = mixed.str.count_matches(_SWITCH) if mixed.count() else mixed.str.len_bytes()
     return candidates.spread(counts).alias("script_switches")
+
+
+def _word_variety(rows: pl.DataFrame) -> list[pl.Series]:
+    """Word salad has no grammar in any language: its words do not repeat, and they form no clauses."""
+    end = _TAIL.str.tail(_SALAD_CHARS)
+    is_long = _TAIL.str.len_bytes() >= _SALAD_CHARS
+    candidates = _Candidates(rows, is_long & (end.str.count_matches(_CLAUSE_END) <= _MOST_CLAUSE_ENDS))
+    words = end.str.to_lowercase().str.extract_all(r"[\p{L}\p{M}]+")
+    pieces, clause_ends = end.str.count_matches(r"\S+"), end.str.count_matches(_CLAUSE_END)
+    # Ids, numbers, hashtags, code and scripts without spaces are not words in this sense.
+    plain_words = end.str.count_matches(r"(?:^|\s)[\p{L}\p{M}-]{2,}")
+    is_measured = (plain_words >= _SALAD_WORDS) & (plain_words >= 0.7 * pieces)
+    found = candidates.rows.select(
+        distinct_word_ratio=pl.when(is_measured).then(words.list.n_unique() / words.list.len()).round(3),
+        clause_end_ratio=pl.when(is_measured).then(clause_ends / pieces).round(3),
+    )
+    return [candidates.spread(column) for column in found]
 
 
 def _repetition(rows: pl.DataFrame) -> list[pl.Series]:

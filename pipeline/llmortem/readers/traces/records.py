@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 from typing import Any
 
 from llmortem.readers.times import Written, parse_time
-from llmortem.readers.traces.answers import decoded
+from llmortem.readers.traces.answers import decoded, status_in
 from llmortem.readers.traces.apis import (
     Json,
     api_of_body,
@@ -84,6 +84,9 @@ def from_events(events: list[Json], line: int) -> Exchange:
 
 def from_record(record: Json, line: int, mapping: dict[str, str]) -> Exchange | None:
     """The exchange that a JSON object records, or None if it records none."""
+    if not mapping and isinstance(record.get("message"), dict) and "finish_reason" in record and "index" in record:
+        # One choice, as `jq .choices[0]` or `print(response.choices[0])` shows it.
+        record = {"choices": [record]}
     if not mapping and api_of_body(record):
         body = {"response": as_chat_body(record), "request": settings_in(record) or record.get("request")}
         exchange = Exchange(line, api=api_of_body(record), record=body)
@@ -125,6 +128,7 @@ def from_record(record: Json, line: int, mapping: dict[str, str]) -> Exchange | 
         or status_of(error)
         or status_of(isinstance(error, dict) and error.get("error"))
     )
+    status = status or (status_in(error) if isinstance(error, str) else None)
     if not error and not status and str(fields.get("http_status")).lower() in _FAILURE_WORDS:
         error = f"its status is {fields['http_status']}"
     # A harness's own row number is no request id.

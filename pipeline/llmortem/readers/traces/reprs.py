@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 _CLASSES = (
-    r"(?:Parsed)?ChatCompletion(?:Chunk)?|Completion|Response|Message|AIMessage|ModelResponse(?:Stream)?"
+    r"(?:Parsed)?ChatCompletion(?:Chunk|Message)?|(?:Parsed)?Choices?|Completion|Response|Message|AIMessage|ModelResponse(?:Stream)?"
     r"|Response[A-Z]\w*Event|Raw[A-Z]\w*Event"
 )
 # Node prints an object's keys without quotes, and LangChain a message's fields without brackets or commas.
@@ -44,7 +44,8 @@ def parse_printed(text: str) -> Any:
             value = _value(tree.body)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             continue
-        return value
+        is_message = text.startswith("ChatCompletionMessage(")
+        return {"choices": [{"message": value}]} if is_message else value
     raise ValueError("a printed object that is cut short or is not plain data")
 
 
