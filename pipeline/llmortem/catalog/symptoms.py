@@ -14,6 +14,7 @@ _MALFORMED_TEXT = {
 }
 _ERRORS = {
     "grammar_rejection": "had a token rejected by the grammar",
+    "refused_in_benchmark": "got refused during a benchmark, whose figures leave them out",
     "refused": "got refused",
     "connection_refused": "could not connect",
     "timeout": "timed out",

@@ -1,5 +1,6 @@
 """Finds the records that describe one request: a client's, a tracing tool's and a gateway's, or a corrected file's."""
 
+from bisect import bisect_left
 from itertools import product
 
 import polars as pl
@@ -11,6 +12,7 @@ _SAME_START_S = 2
 # Times are compared on ever coarser grids, so that the closest records pair first. nginx logs whole seconds.
 _GRID_S = (0.05, 0.4, 2.5)
 _LATENCY_GRID_S = 0.6
+_WHOLE_SECOND_SLACK_S = 1.1
 _GROUP, _START, _ID = pl.col("group"), pl.col("start_s"), pl.col("request_id")
 
 
@@ -102,35 +104,45 @@ def _by_time(records: pl.DataFrame) -> pl.DataFrame:
 
 
 def _pairs(outer: pl.DataFrame, inner: pl.DataFrame) -> pl.DataFrame:
-    """Pair records that fall into one cell of a grid, in order. A range join would grow with the square of the rate."""
+    """Each pair as the inner record's `group`, and the outer one's as `into`."""
     found = [pl.DataFrame(schema={"group": pl.UInt32, "into": pl.UInt32})]
-    everyone, is_untimed = pl.lit(True), pl.col("latency_s").is_null()
+
+    def keep(pairs: pl.DataFrame) -> None:
+        nonlocal outer, inner
+        found.append(pairs.filter(_may_be_one()).select(group="group_right", into="group"))
+        outer = outer.join(found[-1], left_on="group", right_on="into", how="anti")
+        inner = inner.join(found[-1], on="group", how="anti")
+
+    # Records in one cell of a grid pair in order. A range join would grow with the square of the request rate.
+    for width, shift, latency_shift in product(_GRID_S, (0, 0.5), (0, 0.5)):
+        end, latency = pl.col("end_s") / width + shift, pl.col("latency_s") / min(width, _LATENCY_GRID_S)
+        sides = [_in_cells(rows, end, latency + latency_shift) for rows in (outer, inner)]
+        keep(sides[0].join(sides[1], on=["cell", "latency_cell", "is_refused", "nth"]))
     # Without a duration, a proxy's time is the end, and a response's `created` is the start.
-    passes = [
-        (everyone, everyone, "end_s", "end_s", True),
-        (everyone, is_untimed, "end_s", "start_s", False),
-        (is_untimed, everyone, "start_s", "start_s", False),
-    ]
-    for (outer_filter, inner_filter, outer_time, inner_time, has_latency), width in product(passes, _GRID_S):
-        for shift, latency_shift in product((0, 0.5), (0, 0.5) if has_latency else (0,)):
-            latency = pl.col("latency_s") / min(width, _LATENCY_GRID_S) + latency_shift if has_latency else pl.lit(0.0)
-            sides = [
-                _in_cells(rows.filter(keep), pl.col(time) / width + shift, latency)
-                for rows, keep, time in ((outer, outer_filter, outer_time), (inner, inner_filter, inner_time))
-            ]
-            pairs = sides[0].join(sides[1], on=["cell", "latency_cell", "is_refused", "nth"]).filter(_may_be_one())
-            found.append(pairs.select(group="group_right", into="group"))
-            outer = outer.join(pairs, on="group", how="anti")
-            inner = inner.join(found[-1], on="group", how="anti")
-            if outer.is_empty() or inner.is_empty():
-                return pl.concat(found)
+    is_untimed = pl.col("latency_s").is_null()
+    for is_alike in (pl.col("is_refused"), ~pl.col("is_refused")):
+        keep(_in_order(outer.filter(is_alike & ~is_untimed), "end_s", inner.filter(is_alike & is_untimed)))
+        keep(_in_order(outer.filter(is_alike & is_untimed), "start_s", inner.filter(is_alike)))
     return pl.concat(found)
 
 
-def _in_cells(rows: pl.DataFrame, time: pl.Expr, latency: pl.Expr) -> pl.DataFrame:
-    rows = rows.with_columns(cell=time.floor(), latency_cell=latency.floor()).drop_nulls(["cell", "latency_cell"])
+def _in_cells(rows: pl.DataFrame, end: pl.Expr, latency: pl.Expr) -> pl.DataFrame:
+    rows = rows.with_columns(cell=end.floor(), latency_cell=latency.floor()).drop_nulls("cell")
     order = pl.int_range(pl.len()).over("cell", "latency_cell", "is_refused")
     return rows.sort("start_s", "rank").with_columns(nth=order)
+
+
+def _in_order(outer: pl.DataFrame, outer_time: str, inner: pl.DataFrame) -> pl.DataFrame:
+    """Walk both in order of time. With whole seconds, pairing the nearest first would leave records over."""
+    outer, inner = outer.sort(outer_time, "rank"), inner.sort("start_s", "rank")
+    inner_times, at = inner["start_s"].to_list(), 0
+    partners = {}
+    for row, time in enumerate(outer[outer_time] if inner_times else ()):
+        at = bisect_left(inner_times, time - _WHOLE_SECOND_SLACK_S, at)
+        if at < len(inner_times) and inner_times[at] <= time + _WHOLE_SECOND_SLACK_S:
+            partners[row], at = at, at + 1
+    rows = [pl.Series(list(side), dtype=pl.UInt32) for side in (partners, partners.values())]
+    return outer[rows[0]].hstack(inner[rows[1]].select(pl.all().name.suffix("_right")))
 
 
 def _may_be_one() -> pl.Expr:

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from llmortem.errors import SkippedError
-from llmortem.readers.base import Reader
+from llmortem.readers.base import Chunk, Parsed, Reader
 from llmortem.readers.json_lines import read_json_lines
 from llmortem.readers.logs.reader import read_backward_log
 from llmortem.readers.logs.sniff import is_engine_line, is_error_line, is_installer_line, is_log_line
@@ -17,6 +17,8 @@ from llmortem.readers.pastes.responses import is_json_log_line
 from llmortem.readers.sheets import find_layout
 from llmortem.readers.tabular import read_csv, read_parquet
 from llmortem.readers.times import ISO_TIME
+from llmortem.readers.traces.gateways import add_access_lines, is_access_log, read_access_log
+from llmortem.readers.traces.records import mapping_for
 from llmortem.readers.traces.reprs import NODE_OBJECT, PRINTED_ERROR, PRINTED_OBJECT
 from llmortem.readers.transcripts import STATUS_LINE, read_transcript
 
@@ -31,8 +33,20 @@ class Format(NamedTuple):
     """Whether it can only be read in one piece."""
 
 
+def _read_log(chunk: Chunk) -> Parsed:
+    """`docker compose logs` and the like put a gateway's lines among the engine's."""
+    parsed = read_log_or_paste(chunk)
+    add_access_lines(chunk, parsed)
+    return parsed
+
+
+def _read_access_log(chunk: Chunk) -> Parsed:
+    return read_json_lines(chunk) if mapping_for(chunk.path, chunk.settings) else read_access_log(chunk)
+
+
 FORMATS = {
-    "log": Format(read_log_or_paste),
+    "log": Format(_read_log),
+    "access_log": Format(_read_access_log),
     "backward_log": Format(read_backward_log, is_whole=True),
     "exposition": Format(read_exposition),
     "json_lines": Format(read_json_lines),
@@ -71,6 +85,8 @@ def recognise(head: bytes) -> str:
         re.sub(f"{COLOUR}|{MANGLED_COLOUR}", "", line[:_SNIFF_CHARS]).rstrip("\r").rsplit("\r", 1)[-1]
         for line in whole_lines
     ]
+    if is_access_log(lines):
+        return _log_format(lines) if any(map(is_engine_line, lines)) else "access_log"
     objects = [line for line in whole_lines if re.match(r'\s?\{\s*"', line)]
     if sum(map(is_json_log_line, objects[:20])) > len(objects[:20]) / 2:
         return _log_format(whole_lines)

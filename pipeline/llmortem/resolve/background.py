@@ -43,6 +43,8 @@ def mark_background(findings: pl.DataFrame, days: pl.DataFrame, thresholds: Thre
     """Add `is_background`."""
     is_counted = (pl.col("scope") == "request") | pl.col("symptom").is_in(_COUNTED_IN_LOGS)
     is_counted &= ~pl.col("is_claimed") & pl.col("position").is_not_null()
+    # Real callers always send a few bad requests. A benchmark's are all meant to be served.
+    is_counted &= pl.col("symptom") != "refused_in_benchmark"
     # Among many thousands of answers a few will always look suspect, whatever the cause that they suggest.
     ordinary = [cause.id for cause in CAUSES.values() if cause.background != "never"]
     may_trickle = pl.col("cause").is_in(ordinary) | (pl.col("confidence") == "suspected")
