@@ -5,6 +5,11 @@ import os
 import random
 from datetime import UTC, datetime
 
+import polars as pl
+
+from llmortem.lake.store import Lake
+from llmortem.lake.tables import REQUESTS
+from llmortem.quality.accounting import rows_add_up
 from tests.lakes import analyse
 from tests.readers.samples import CREATED, REQUEST, chat, json_lines, lines, scrape, stats
 from tests.readers.test_trace_formats import envoy
@@ -18,7 +23,14 @@ def lake_of(folder, files):
     for name, content in files.items():
         (folder / "input" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "input" / name).write_text(content)
-    return analyse(folder / "lake", folder / "input")
+    ask = analyse(folder / "lake", folder / "input")
+    assert accounting(folder)["passed"]
+    return ask
+
+
+def accounting(folder):
+    lake = Lake(folder / "lake")
+    return rows_add_up(lake, lake.manifest()).row(0, named=True)
 
 
 def flat(n, **fields):
@@ -75,6 +87,10 @@ def test_harnesses_that_each_count_from_zero_keep_their_requests(tmp_path):
 def test_requests_without_ids_from_two_callers_stay_apart(tmp_path):
     ask = lake_of(tmp_path, {name: json_lines(*(flat(n, caller=name) for n in range(9))) for name in "ab"})
     assert ask("select caller, count(*) from requests group by all order by all") == [("a", 9), ("b", 9)]
+    day = Lake(tmp_path / "lake").published(REQUESTS, "2026-03-14")
+    pl.read_parquet(day, hive_partitioning=False).head(15).write_parquet(day)
+    assert accounting(tmp_path)["detail"].startswith("18 request records were read")
+    assert accounting(tmp_path)["observed"] == 3
 
 
 def test_a_corrected_sheet_replaces_its_rows_and_a_new_one_adds_to_them(tmp_path):

@@ -95,4 +95,5 @@ def test_faults_of_the_pipeline_itself_are_caught(lake, validator):
         *((name, "unique_keys") for name in ("files", "requests", "timeline", "evidence")),
         ("metric_samples", "required_values"),
         ("incidents", "time_order"),
+        ("requests", "rows_add_up"),
     }

@@ -13,6 +13,7 @@ from llmortem.lake.manifest import WHOLE_FILES
 from llmortem.lake.store import Lake
 from llmortem.lake.suites import SUITES
 from llmortem.lake.tables import CHECKS
+from llmortem.quality.accounting import rows_add_up
 from llmortem.quality.validator import Validator
 
 SAMPLE_ROWS = 5_000
@@ -29,7 +30,7 @@ def run_checks(lake: Lake, validator: Validator) -> pl.DataFrame:
     if not due:
         return CHECKS.frame()
     days = [day for day in due if day != WHOLE_FILES]
-    results = [CHECKS.frame()]
+    results = [rows_add_up(lake, manifest)]
     for suite in SUITES.values():
         parts = [_rows(lake, suite, day) for day in days] if suite.table.is_daily else [_rows(lake, suite, None)]
         results += _run_suite(suite, parts, validator)

@@ -133,8 +133,8 @@ class Collector:
         elif known := format_of(value, is_mapped=bool(self.mapping)):
             other, exchanges = known.read(value, line, self.chunk)
             self.others.append((line, other))
-            for exchange in exchanges:
-                exchange.last_line = last_line
+            for found in exchanges:
+                found.last_line = last_line
             self.exchanges += exchanges
         elif inner := self._wrapped_records(value):
             self._take(inner, line, last_line, is_event)

@@ -62,7 +62,7 @@ def _answers(value: Json) -> list[str]:
     if api_of_body(value):
         return []
     given = next((value[key] for key in _ANSWER_KEYS if value.get(key) is not None), None)
-    texts = given if isinstance(given, list) else [given]
+    texts: list[Any] = given if isinstance(given, list) else [given]
     if not all(isinstance(text, str) for text in texts):
         return []
     is_body = any(text.startswith(("data:", "event:")) or api_of_body(as_object(text)) for text in texts[:1])
@@ -91,7 +91,7 @@ def _lm_eval(sample: Json, line: int, parsed: Parsed) -> list[Exchange]:
     for number, texts in enumerate(sample["resps"]):
         texts = [texts] if isinstance(texts, str) else texts
         call = calls[number] if number < len(calls) else {}
-        prompt, options, *_ = [*(call.values() if isinstance(call, dict) else call), None, None]
+        prompt, options, *_ = [*list(call.values() if isinstance(call, dict) else call), None, None]
         options = decoded(options)
         # A scoring call has its continuation where a generating call has its options.
         if not all(isinstance(text, str) for text in texts) or (calls and not isinstance(options, dict)):

@@ -198,8 +198,8 @@ def _outcome() -> list[pl.Expr]:
     has_left = (_STATUS == 499) | ((_STATUS == 0) & pl.col("flags").str.contains("DC")).fill_null(False)
     has_left_stream = (_STATUS == 200) & pl.col("flags").str.contains("DC") & flag.is_null()
     # No engine answers 504 itself.
-    timeout = pl.when(is_nginx & (_STATUS == 504)).then(pl.lit("nginx_proxy_read_timeout"))
-    timeout = timeout.otherwise(flag.replace_strict(_ENVOY_TIMEOUTS, default=None))
+    nginx_timeout = pl.when(is_nginx & (_STATUS == 504)).then(pl.lit("nginx_proxy_read_timeout"))
+    timeout = nginx_timeout.otherwise(flag.replace_strict(_ENVOY_TIMEOUTS, default=None))
     error = (
         pl.when(has_left).then(pl.lit("the client closed the request"))
         .when(flag.is_not_null()).then("Envoy " + flag + ": " + flag.replace_strict(_ENVOY_ERRORS, default=None))

@@ -102,7 +102,8 @@ def from_record(record: Json, line: int, mapping: dict[str, str]) -> Exchange | 
     error = error_of(record) if error_of(record) is record else fields.get("error")
     if found is None:
         is_outcome = bool(mapping) or is_flat_record({str(key).lower().replace(" ", "_"): 0 for key in record})
-        if not is_outcome and not error and not (request and as_number(fields.get("http_status"))):
+        is_call = request or (fields.get("started_at") and fields.get("ended_at"))
+        if not is_outcome and not error and not (is_call and 100 <= (as_number(fields.get("http_status")) or 0) < 600):
             return None
         if isinstance(record.get("response"), dict) and not as_number(fields.get("http_status")):
             fields["http_status"] = named_fields(record["response"], {})["http_status"]

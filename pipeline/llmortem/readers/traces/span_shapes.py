@@ -104,6 +104,7 @@ def _plain(value: Any) -> Any:
     """An OTLP `AnyValue` without its type tags."""
     if not isinstance(value, dict):
         return value
+    inner: Any
     kind, inner = next(iter(value.items()), ("", None))
     if kind in ("arrayValue", "array_value"):
         return [_plain(item) for item in inner.get("values") or ()]
