@@ -2,10 +2,12 @@
 
 import json
 import math
+import os
 import subprocess
 import threading
 import time
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
@@ -19,8 +21,10 @@ from llmortem.ingest import prometheus, query_api
 from llmortem.lake.store import Lake
 from llmortem.readers.metrics.series import make_series
 from llmortem.settings import Settings
-from tests.lakes import analyse
+from tests.lakes import analyse, command, query
+from tests.operation.loki import serving_loki
 from tests.operation.servers import answers, eventually, free_ports, program, serving
+from tests.telemetry import Log
 
 NOW = math.floor(time.time()) - 120
 # Off any grid that resampling would use, but for one sample a minute, which falls on the edge of a window.
@@ -98,9 +102,9 @@ def gateway(url):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            query = dict(parse_qsl(urlsplit(self.path).query))
-            front.queries.append(query | {"tenant": self.headers["X-Scope-OrgID"]})
-            status, body = front.interfere(len(front.queries) - 1, span_of(query)) or (None, None)
+            asked = dict(parse_qsl(urlsplit(self.path).query))
+            front.queries.append(asked | {"tenant": self.headers["X-Scope-OrgID"]})
+            status, body = front.interfere(len(front.queries) - 1, span_of(asked)) or (None, None)
             if status is None:
                 answer = requests.get(url + self.path, timeout=60)
                 status, body = answer.status_code, answer.text
@@ -122,8 +126,8 @@ def gateway(url):
         front.shutdown()
 
 
-def span_of(query):
-    return int(query["query"].rpartition("[")[2].removesuffix("s]"))
+def span_of(asked):
+    return int(asked["query"].rpartition("[")[2].removesuffix("s]"))
 
 
 def error(text):
@@ -221,7 +225,7 @@ def test_a_limit_or_a_timeout_halves_the_window(gateway, tmp_path, monkeypatch, 
     has_ended, gateway.interfere = threading.Event(), interfere
     monkeypatch.setattr(query_api, "TIMEOUT_S", 60 if LIMITS[limit] else 1)
     assert fetch(tmp_path, gateway.url, backfill_hours=1 / 6, tenant="team-a") == []
-    assert [(span_of(query), query["timeout"], query["tenant"]) for query in gateway.queries] == [
+    assert [(span_of(asked), asked["timeout"], asked["tenant"]) for asked in gateway.queries] == [
         (seconds, "100s", "team-a") for seconds in (600, 300, 300)
     ]
     has_ended.set()
@@ -274,3 +278,22 @@ def test_replicas_behind_thanos_stay_apart():
 
 def test_an_address_without_a_scheme_is_explained(tmp_path):
     assert "must start with http://" in fetch(tmp_path, "127.0.0.1:9090")[0]
+
+
+def test_a_live_look_needs_no_settings_and_no_home(url, tmp_path):
+    """The second look fetches nothing that the first did, and still judges its whole period."""
+    log = Log(datetime.fromtimestamp(NOW - 7000, UTC), is_stamped=False).launch(model="heron")
+    log.crash(6900, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.")
+    lately = datetime.fromtimestamp(NOW - 1200, UTC).isoformat()
+    environment = os.environ | {"HOME": str(tmp_path / "home")}
+    with serving_loki() as loki:
+        loki.push({"pod": "heron-0", "container": "vllm"}, [(NOW - 7000 + at, text) for at, text in log.lines])
+        servers = ("--prometheus", url, "--loki", loki.url.removeprefix("http://"))
+        wide, narrow = (
+            command("run", *servers, "--since", since, cwd=tmp_path, env=environment) for since in ("3h", lately)
+        )
+    assert (wide.returncode, narrow.returncode) == (0, 0), wide.stderr + narrow.stderr
+    assert "2 incidents on heron-0" in wide.stdout
+    assert query(tmp_path / "llmortem-lake", _WAITING) == ALL
+    assert ("gpu_oom" in narrow.stdout, "kv_cache_exhaustion" in narrow.stdout) == (True, False)
+    assert [path.name for path in tmp_path.iterdir()] == ["llmortem-lake"]

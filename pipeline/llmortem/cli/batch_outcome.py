@@ -1,5 +1,7 @@
 """What one batch found, for `run` and `triage`."""
 
+from datetime import datetime
+
 import polars as pl
 
 from llmortem.batch import Batch
@@ -23,6 +25,8 @@ class Outcome:
         self.alerts = alerts
         self._batch, self._is_kept, self._sources = batch, is_kept, batch.sources()
         self._paths = [entry.path for entry in entries]
+        if batch.since:
+            self._sources = _fetched_since(batch, self._sources, batch.since)
         if alerts:
             self._incidents = batch.lake.read(INCIDENTS).filter(pl.col("incident_id").is_in(alerts.incident_ids))
             self.verdict = self._news()
@@ -70,3 +74,14 @@ class Outcome:
         if due.is_empty() and covered_incidents(lake, covered).height:
             return [Block("No incident is new, or has grown. `llmortem incidents` lists the earlier ones.")]
         return self._verdict_on(covered)
+
+
+def _fetched_since(batch: Batch, sources: pl.DataFrame, since: datetime) -> pl.DataFrame:
+    """The lake may hold earlier periods of the same sources. Only files that the command names are judged whole."""
+    names = [server.source_name for server in batch.settings.queried_servers]
+    is_fetched = pl.col("path").is_in(names) if batch.paths else pl.lit(True)
+    recent = sources.filter(~is_fetched | (pl.col("last_at") >= since))
+    if recent.is_empty():
+        nothing = f"{' and '.join(names)} gave nothing since {since:%F %T} UTC. Check the selector, or widen --since."
+        raise LlmortemError(" ".join(batch.ingested.problems) or nothing)
+    return recent.with_columns(pl.when(is_fetched).then(pl.col("first_at").clip(since)).otherwise("first_at"))

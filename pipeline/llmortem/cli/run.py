@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from llmortem.cli import live
 from llmortem.cli.alerts import CONDITIONS, FOUND_EXIT, Alerts, say, unless_closed
 from llmortem.cli.interrupts import stopping_cleanly
 from llmortem.cli.options import ConfigOption, LakeOption, SchedulerOption, WaitOption, open_project
@@ -41,6 +42,11 @@ def run(
             "is new or has grown. May be repeated.",
         ),
     ] = None,
+    prometheus: live.PrometheusOption = None,
+    loki: live.LokiOption = None,
+    since: live.SinceOption = None,
+    tenant: live.TenantOption = None,
+    loki_selector: live.LokiSelectorOption = None,
     scheduler: SchedulerOption = None,
     wait: WaitOption = 0,
     lake: LakeOption = None,
@@ -48,6 +54,7 @@ def run(
 ) -> None:
     """Read logs, scrapes and traces, and say what went wrong and why."""
     store, settings = open_project(lake, config)
+    settings, start = live.apply_live_flags(settings, prometheus, loki, since, tenant, loki_selector)
     paths = paths or []
     if not paths and not settings.sources and not settings.queried_servers:
         raise LlmortemError(
@@ -64,6 +71,7 @@ def run(
         require_inputs(store, paths)
         load_notes(store)
         with open_batch(store, settings, paths, wait_s=wait, scheduler=scheduler) as batch:
+            batch.since = start
             outcome = _analyse(batch, fail_on or [])
             failures = _finish(batch, outcome) & set(fail_on or [])
         to_report += batch.ingested.problems
@@ -93,8 +101,8 @@ def _analyse(batch: "Batch", fail_on: list[str]) -> "Outcome":
 
         def print_verdict() -> None:
             hide_bar()
-            # Named paths are judged whole, however often they are given.
-            outcome = Outcome(batch, None if batch.paths else Alerts(batch.lake, fail_on))
+            # Named paths and periods are judged whole, however often they are given.
+            outcome = Outcome(batch, None if batch.paths or batch.since else Alerts(batch.lake, fail_on))
             outcomes.append(outcome)
             with unless_closed(sys.stdout):
                 print_blocks(outcome.verdict)
