@@ -119,7 +119,7 @@ def test_a_wrong_name_gets_a_remedy(lake, arguments, words):
 def test_explain_tells_the_chain_the_load_and_what_will_not_help(lake):
     text = said("explain", incident_id(lake, "numerical_corruption")[:5], *lake)
     for part in (
-        "the sampler returns token 0", "Not grammar_desync", "also occur without load", "of the cache's time",
+        "the sampler returns token 0", "Not grammar_desync", "also occur without load", "of the KV cache that",
         "requests.jsonl.gz:73]", "VLLM_COMPUTE_NANS_IN_LOGITS=1", "Dropping `response_format` hides the FSM line",
     ):  # fmt: skip
         assert part in text

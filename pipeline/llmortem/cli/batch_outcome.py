@@ -11,7 +11,7 @@ from llmortem.errors import LlmortemError
 from llmortem.lake.tables import CHECKS, FILES, INCIDENTS, SOURCES
 from llmortem.notes import load_notes
 from llmortem.views.coverage import blind_spots, file_outcomes
-from llmortem.views.document import Block
+from llmortem.views.document import Block, cited
 from llmortem.views.verdict import covered_incidents, verdict
 
 
@@ -21,7 +21,7 @@ class Outcome:
         entries = batch.entries()
         if batch.paths and not any(entry.status == "read" for entry in entries):
             more = f" ({len(entries) - 1} more{' in the `files` table' * is_kept})" if len(entries) > 1 else ""
-            raise LlmortemError(f"Nothing could be read. {entries[0].path}: {entries[0].reason}{more}")
+            raise LlmortemError(f"Nothing could be read. {cited(vars(entries[0]))}: {entries[0].reason}{more}")
         self.alerts = alerts
         self._batch, self._is_kept, self._sources = batch, is_kept, batch.sources()
         self._paths = [entry.path for entry in entries]

@@ -36,7 +36,7 @@ def triage(
     # A cluster's workers could not see the temporary lake.
     settings = load_settings(config).model_copy(update={"scheduler": None})
     with stopping_cleanly("stopped."), tempfile.TemporaryDirectory(prefix="llmortem-") as folder:
-        lake = Lake(Path(folder))
+        lake = Lake(Path(folder), is_temporary=True)
         require_inputs(lake, paths)
         with open_batch(lake, settings, paths) as batch:
             with shown_progress(batch, names_stages=False):

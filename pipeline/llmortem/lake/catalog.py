@@ -50,6 +50,8 @@ def export_catalog(lake: Lake) -> None:
 
     Its views look for the lake in the variable `llmortem_lake`, else beside the file, else where it is now.
     """
+    if lake.is_temporary:
+        return
     folder = f"coalesce(getvariable('llmortem_lake'), {_OWN_FOLDER}, {literal(lake.root)})"
     comments = (
         f'comment on column {table.name}."{column.name}" is {literal(column.description)}'

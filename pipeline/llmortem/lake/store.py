@@ -60,6 +60,8 @@ def is_whole_parquet(file: IO[bytes]) -> bool:
 @dataclass(frozen=True)
 class Lake:
     root: Path
+    is_temporary: bool = False
+    """Whether it ends with this process. It then need not survive a crash, or open in other tools."""
 
     def __post_init__(self) -> None:
         # `Path` has made one slash of a URL's two.
@@ -174,9 +176,9 @@ class Lake:
         temporary = self.scratch(".json")
         temporary.write_text(text)
         for folder in ("staged", "pending", "findings"):
-            sync(self.root / folder)
+            self._sync(self.root / folder)
         self.install(temporary, self.manifest_path)
-        sync(self.root)
+        self._sync(self.root)
 
     def scratch(self, suffix: str = ".parquet") -> Path:
         return self.root / "scratch" / f"{uuid.uuid4().hex}{suffix}"
@@ -194,9 +196,12 @@ class Lake:
         self.install(path, self.staged(name))
         return name
 
-    @staticmethod
-    def install(temporary: Path, target: Path) -> None:
-        sync(temporary)
+    def _sync(self, path: Path) -> None:
+        if not self.is_temporary:
+            sync(path)
+
+    def install(self, temporary: Path, target: Path) -> None:
+        self._sync(temporary)
         temporary.replace(target)
 
     def publish(self, table: Table, files: dict[str, Path]) -> None:
@@ -207,7 +212,7 @@ class Lake:
             if target.exists() and filecmp.cmp(path, target, shallow=False):
                 path.unlink()
             else:
-                sync(path)
+                self._sync(path)
                 changed[target] = path
         with locks.folder_lock(self.published(table).parent, is_exclusive=True):
             if len(changed) > 1:
@@ -216,7 +221,7 @@ class Lake:
                     self.install(self.write(table, table.frame()), target)
             for target, path in changed.items():
                 path.replace(target)
-        sync(self.published(table).parent)
+        self._sync(self.published(table).parent)
 
     def pin(self, table: Table, paths: list[Path] | None = None) -> list[IO[bytes]]:
         """Open a table's files as they are now, for a reader that does not hold the writer's lock.

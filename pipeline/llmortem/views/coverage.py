@@ -20,10 +20,10 @@ _CLOCKS = {
     "overlap": "a guess",
 }
 _BLIND_SPOTS = {
-    "requests": "No responses: `!` runs, loops and empty answers return HTTP 200 and are not logged. Add a client "
-    "trace.",
+    "requests": "No answers: an empty, garbled or looping one has HTTP 200, and is not logged. To see those, add a "
+    "gateway's log, or put `llmortem record` in front of a replica.",
     "logs": "No server log: crashes, launch flags and grammar errors cannot be seen.",
-    "samples": "No Prometheus metrics: preemptions, and the length of a stall, cannot be seen.",
+    "samples": "No Prometheus metrics: latency percentiles, preemptions and the length of a stall cannot be seen.",
 }
 
 

@@ -60,12 +60,12 @@ def explain_incident(lake: Lake, incident: Row, notes: Notes, zone: str, *, is_p
     return blocks
 
 
-def whole_account(lake: Lake, group: IncidentGroup, zone: str) -> list[Item]:
+def whole_account(lake: Lake, group: IncidentGroup, zone: str, *, names_server: bool) -> list[Item]:
     """What `explain` says, as the lines of one block: the evidence and the fix first, and no incident ids."""
     account = _Account(lake, group.lead, zone, is_public=False)
     items = with_text(
         Item(stretch(group.started_at, group.ended_at, zone) if group.lead["is_dated"] else "", "When"),
-        Item(account.server, "Server"),
+        Item(account.server if names_server else account.about, "Server"),
         Item(some(group.servers[1:], 6), "Also on"),
     )
     for topic in sorted(account.topics(), key=lambda topic: not topic.is_essential):
@@ -92,8 +92,8 @@ class _Account:
         self._victims = requests.sort("started_at").head(_VICTIMS).collect().to_dicts()
         run = run_at(lake, incident["server"], incident["started_at"])
         self.run = Run(run or {"model": self._victims[0]["model"] if self._victims else None})
-        about = " ".join(filter(None, (self.run.get(name) for name in ("engine", "version", "model"))))
-        self.server: str = incident["server"] + (f" ({about})" if about else "")
+        self.about = " ".join(filter(None, (self.run.get(name) for name in ("engine", "version", "model"))))
+        self.server: str = incident["server"] + (f" ({self.about})" if self.about else "")
 
     def topics(self) -> list[_Topic]:
         incident, run, zone = self._incident, self.run, self._zone
@@ -142,9 +142,7 @@ def _limit_items(limits: list[Row]) -> list[Item]:
 
 def _load_items(effects: list[Row], *, has_victims: bool) -> Iterator[Item]:
     if has_victims and not effects:
-        yield Item(
-            "No gauges cover these requests, so it cannot be said. The server log or Prometheus scrapes would show."
-        )
+        yield Item("Unknown: nothing shows the server's load during these requests. Its log or its metrics would.")
     for symptom in dict.fromkeys(row["symptom"] for row in effects):
         of_symptom = [row for row in effects if row["symptom"] == symptom]
         telling = [row for row in of_symptom if row["loaded_requests"] and row["verdict"] != "too_few_requests"]
@@ -154,7 +152,7 @@ def _load_items(effects: list[Row], *, has_victims: bool) -> Iterator[Item]:
         }
         yield from (Item(row["statement"]) for row in reversed(distinct.values()))
         if (held := of_symptom[0]["cache_time_ratio"]) and any(row["loaded_requests"] for row in of_symptom):
-            yield Item(f"Those requests held about {held:.0%} of the cache's time while they lasted.")
+            yield Item(f"While they lasted, those requests held about {held:.0%} of the KV cache that was in use.")
 
 
 def _victim_items(victims: list[Row], zone: str, *, is_public: bool) -> Iterator[Item]:

@@ -43,13 +43,15 @@ def verdict(
 ) -> list[Block]:
     """`paths` are the files that were given. `in_full` is for a reader who cannot ask `explain` afterwards."""
     groups = worst_first(merge_replicas(incidents.to_dicts(), notes))
+    # The only server of a paste has no name worth showing: it is named after a file or a folder.
+    names_server = not in_full or covered["server"].drop_nulls().n_unique() > 1
     unread = unread_files(lake, paths) if paths else 0
-    blocks = [_headline(len(groups), unread, covered, zone)]
+    blocks = [_headline(len(groups), unread, covered, zone, names_server=names_server)]
     blocks[0].items += _background(lake, covered)
     for number, group in enumerate(groups[:_MOST_TOLD], 1):
         block = describe_group(lake, group, zone, f"{number}. ")
         if in_full:
-            block.items = whole_account(lake, group, zone)
+            block.items = whole_account(lake, group, zone, names_server=names_server)
         blocks.append(block)
     if rest := groups[_MOST_TOLD:]:
         causes = ", ".join(f"{n:,} {cause}" for cause, n in Counter(group.cause for group in rest).items())
@@ -58,9 +60,10 @@ def verdict(
     return blocks
 
 
-def _headline(incidents: int, unread: int, covered: pl.DataFrame, zone: str) -> Block:
+def _headline(incidents: int, unread: int, covered: pl.DataFrame, zone: str, *, names_server: bool) -> Block:
     servers = covered["server"].drop_nulls().unique().sort()
     where = f" on {servers[0]}" if len(servers) == 1 else f" on {len(servers)} servers" if len(servers) else ""
+    where = where if names_server else ""
     dated = covered.filter(pl.col("clock_basis") != "file_date")
     when = "" if dated.is_empty() else ", " + stretch(*span_of(dated), zone)
     if incidents:
