@@ -161,3 +161,15 @@ def test_the_busiest_hour_is_held_against_what_was_sustained(tmp_path, waiting, 
     text = text_of(report_on(lake_of(tmp_path, signals)))
     assert f"| a | Mon 14 Dec 01:00 | 2 | 300 | {sustained} | {headroom} |" in text.replace("01:00:00", "01:00")
     assert r"| a | 208 | 300 | \+44% |" in text
+
+
+def test_a_rollout_has_its_verdict_and_a_mark_on_the_chart(tmp_path):
+    rollout = {
+        "deployment": "a", "started_at": at(minutes=5), "new_replicas": 2, "changes": "version 0.11.2 to 0.12.0",
+        "verdict": "no_change", "summary": "Latency is as before.",
+    }  # fmt: skip
+    rollouts = [rollout, rollout | {"started_at": at(days=2)}]
+    report = report_on(lake_of(tmp_path, steady("a", 0, 10, **timed(2)), rollouts=rollouts))
+    assert len(report.rollouts) == 1
+    assert "00:05:00 | a | version 0.11.2 to 0.12.0 | No change | Latency is as before. |" in text_of(report)
+    assert charts.overview_chart(report).svg.count('class="mark-rule role-mark') == 2, "one in each panel"

@@ -42,8 +42,8 @@ def overview_chart(report: Report) -> Chart | None:
     keys: list[Key] = []
     panels = [*_latency_panels(report, window, keys), *_success_panels(report, window, keys), *_traffic_panels(report)]
     spans = [Span(episode.started_at, episode.ended_at) for episode in episodes(report) if episode.is_dated]
-    marks = [vega.bands(spans, window)]
-    keys += [Key("Incident", GREY, "band")] * bool(spans)
+    marks = [vega.bands(spans, window), vega.rules(rollout.started_at for rollout in report.rollouts)]
+    keys += [Key("Incident", GREY, "band")] * bool(spans) + [Key("Rollout", GREEN, "rule")] * bool(report.rollouts)
     if not panels:
         return None
     return Chart(vega.stacked(panels, marks, window, ZoneInfo(report.timezone)), list(dict.fromkeys(keys)))

@@ -103,6 +103,11 @@ def bands(spans: Iterable[Span], window: Span) -> Spec:
     }
 
 
+def rules(moments: Iterable[datetime]) -> Spec:
+    values = [{"t": moment.timestamp()} for moment in moments]
+    return {"data": {"values": values}, "mark": {"type": "rule", "color": GREEN, "strokeWidth": 1.5}}
+
+
 def stacked(panels: list[Panel], marks: list[Spec], window: Span, zone: ZoneInfo) -> str:
     """The panels as SVG, one above the other on one time axis, with the same marks behind each."""
     drawn = [

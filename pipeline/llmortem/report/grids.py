@@ -208,6 +208,20 @@ def changes(report: Report, clock: Clock) -> Grid:
     return _grid("When|Servers|Setting|Before|After", rows)
 
 
+def rollouts(report: Report, clock: Clock) -> Grid:
+    rows = [
+        [
+            clock.moment(rollout.started_at),
+            rollout.deployment,
+            rollout.changes or "None visible",
+            rollout.verdict.replace("_", " ").capitalize(),
+            rollout.summary,
+        ]
+        for rollout in reversed(report.rollouts)
+    ]
+    return _grid("Began|Deployment|What changed|Verdict|Why", rows)
+
+
 def callers(report: Report) -> Grid:
     rows = [
         [

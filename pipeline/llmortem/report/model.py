@@ -259,6 +259,18 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Rollout:
+    deployment: str
+    started_at: datetime
+    ended_at: datetime | None
+    replicas: int
+    changes: str | None
+    verdict: str
+    latency_ratio: float | None
+    summary: str
+
+
+@dataclass(frozen=True)
 class Caller:
     """Shares are of all traced requests, those without a caller included."""
 
@@ -352,5 +364,6 @@ class Report:
     excluded: list[Excluded]
     latency_steps: list[LatencyStep]
     fleets: list[Fleet]
+    rollouts: list[Rollout]
     callers: list[Caller]
     loads: list[Load]
