@@ -33,6 +33,7 @@ class _Run:
     error_at: int | None = None
     """The first error since the start last made progress."""
     last_error_at: int | None = None
+    last_record_at: int = 0
     was_starting: bool = False
     """Whether a progress bar or a traceback shows it starting."""
     served_at: int | None = None
@@ -81,7 +82,7 @@ def build_runs(records: pl.DataFrame, seen: pl.DataFrame, active_minutes: list[i
             for minute in active_minutes
             if run.started_at - MINUTE_US < minute * MINUTE_US < until - MINUTE_US * bool(following)
         ]
-        last_seen = max(last_seen or 0, run.started_at, run.ended_at or 0, run.error_at or 0)
+        last_seen = max(last_seen or 0, run.started_at, run.ended_at or 0, run.error_at or 0, run.last_record_at)
         if following and active:
             # One segment may hold both runs, and then only the minute of the last activity is known.
             last_seen = max(last_seen, min(active[-1] + MINUTE_US - 1, until)) if last_seen < active[-1] else last_seen
@@ -157,6 +158,7 @@ def _from_log(records: pl.DataFrame, seen: pl.DataFrame, active_minutes: list[in
             is_stop = kind == "shutdown" and not run.stops_itself(at, message)
             run.ended_at, run.end_reason = at, "shutdown" if is_stop else "crash"
             run.end_path, run.end_line = path, line
+        runs[-1].last_record_at = at
         has_begun = has_begun or kind != "error"
     return runs
 
@@ -167,10 +169,11 @@ def _from_metrics(records: pl.DataFrame, seen: pl.DataFrame) -> list[_Run]:
     )
     # The start is worked out from the boot time at each scrape, and may wobble by a second.
     starts = starts.filter(pl.col("start").is_between(10**15, 6 * 10**15)).sort("start", "at")
-    starts = starts.filter((pl.col("start").diff() > _SAME_START_US).fill_null(True))
+    is_new = (pl.col("start").diff() > _SAME_START_US).fill_null(True)
+    starts = starts.with_columns(last_at=pl.col("at").max().over(is_new.cum_sum())).filter(is_new)
     runs = [
-        _Run(start, True, path, line, ready_at=max(at, start))
-        for start, at, path, line in starts.select("start", "at", "path", "line").iter_rows()
+        _Run(start, True, path, line, ready_at=max(at, start), last_record_at=last_at)
+        for start, at, last_at, path, line in starts.select("start", "at", "last_at", "path", "line").iter_rows()
     ]
     if runs or records.is_empty():
         return runs

@@ -19,7 +19,7 @@ _ENGINE_WORDS = {
     "sglang": r"^(?:Scheduler hit an exception|Received sigquit from a child|Health check failed\. Server"
     r"|(?:sglang \w+|launch_server\.py): error: )",
     "vllm": r"^(?:EngineCore |WorkerProc |AsyncLLM |Dumping input data |(?:vllm[\w ]*|api_server\.py): error: )"
-    r"|Engine core initialization failed|EngineDeadError",
+    r"|Engine core initialization failed|EngineDeadError|KeyboardInterrupt: terminated",
 }
 _VLLM_PROCESS = r"^(?:APIServer|ApiServer_|EngineCore|VllmWorker|Worker_[A-Z]{2})"
 _FUNCTION = r'", line \d+, in (?:{})(?:\n|$)'
@@ -30,6 +30,7 @@ _IN_MAIN_LOOP = r"^EngineCore encountered a fatal error|^Dumping scheduler outpu
 )
 _IN_STARTUP = (
     r"^(?:EngineCore|WorkerProc) failed to start|(?:Engine core|WorkerProc) initialization failed"
+    r"|^KeyboardInterrupt: terminated|\nKeyboardInterrupt: terminated"
     r"|Engine process failed to start|^(?:vllm|sglang|\w+\.py)[\w ]*: error: |"
 ) + _FUNCTION.format(
     r"from_(?:vllm_config|engine_args|cli_args)|create_(?:engine|model)_config|make_async_mp_client|parse_args"
@@ -52,7 +53,7 @@ _COLUMNS = ("line", "written_at", "clock", "fold", "origin", "process")
 
 
 def failure_context(failures: pl.DataFrame) -> pl.DataFrame:
-    """Lifecycle rows for records of the kinds `error` and `engine_death`."""
+    """Lifecycle rows for records of the kinds `error`, `engine_death` and `shutdown`."""
     engine = pl.coalesce(
         *(pl.when(MESSAGE.str.contains(p)).then(pl.lit(name)) for name, p in ENGINE_FRAMES.items()),
         *(pl.when(MESSAGE.str.contains(p)).then(pl.lit(name)) for name, p in _ENGINE_WORDS.items()),

@@ -110,7 +110,7 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
         if kind == "response":
             parsed.add("requests", logged_answers(of_kind, chunk.settings))
         parts.append(_redact(of_kind, str(kind), chunk.settings))
-        if kind in ("error", "engine_death"):
+        if kind in ("error", "engine_death", "shutdown"):
             parsed.add("lifecycle", failure_context(parts[-1]))
         elif kind == "other":
             parsed.add("lifecycle", line_context(parts[-1]))

@@ -116,9 +116,10 @@ def add_samples(parsed: Parsed, samples: pl.DataFrame, series: list[Series]) -> 
 
     samples = samples.with_columns(map(spread, ("series_id", "origin", "is_engine", "is_load")))
     parsed.add("samples", samples)
-    facts = samples.filter(known["kind"].is_not_null().gather(index)).unique(
-        ["series", "value"], keep="first", maintain_order=True
-    )
+    # The last sample of a start time tells how long that process was seen.
+    fact = pl.struct("series", "value")
+    facts = samples.filter(known["kind"].is_not_null().gather(index))
+    facts = facts.filter(fact.is_first_distinct() | fact.is_last_distinct())
     if not facts.is_empty():
         facts = facts.with_columns(known.select("kind", "labels")[facts["series"]])
         message = pl.when(pl.col("kind") == "cache_config").then("labels").otherwise(pl.col("value").cast(pl.String))
