@@ -15,7 +15,7 @@ from llmortem.analysis.settings_diff import SettingChange
 from llmortem.analysis.sides import WARM_UP_SHARE, Side
 from llmortem.lake.days import days_between
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import ROLLOUTS, SOURCES
+from llmortem.lake.tables import ROLLOUTS, SERVER_RUNS, SOURCES
 
 WINDOWS = (timedelta(hours=1), timedelta(hours=24))
 """How far to look on each side. The second is for traffic that is too thin, or too unlike, within the first."""
@@ -36,6 +36,9 @@ class History:
 
     @cached_property
     def rollouts(self) -> list[Rollout]:
+        # A rollout takes two runs, and opening the lake's views to list them is slow beside a small batch.
+        if self.lake.read(SERVER_RUNS).height < 2 and self.sources["server"].drop_nulls().n_unique() < 2:
+            return []
         return find_rollouts(self.runs)
 
     @cached_property

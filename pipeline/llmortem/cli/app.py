@@ -44,6 +44,8 @@ def _root(
 def main() -> None:
     # Most objects here are libraries' own and live to the end. By default they would be searched again and again.
     gc.set_threshold(100_000)
+    # Nothing here multiplies large matrices, and idle BLAS threads spin while numpy loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     atexit.register(gc.freeze)
     try:
         app(prog_name="llmortem")
