@@ -206,3 +206,124 @@ select
     ) as down_since,
     coalesce(successor.until, if(has_failed, last_heard_at, lost_at)) as down_until
 from followed;
+
+-- Every server. A null server stands for a deployment's requests whose replica is unknown.
+create macro _members() as table
+select deployment, server from sources where deployment is not null
+union
+select deployment, server from signals
+union
+select deployment, server from server_runs
+union
+select deployment, server from requests;
+
+-- The figures of each `label` of `stretches`, a table of label, deployment, server, since and until. They come from
+-- traces where there are any, else from metrics, else from a log's gauges.
+create macro _figures_of(stretches) as table
+with stretch as materialized (from query_table(stretches)),
+
+traced as (
+    select
+        label,
+        count(*) as requests,
+        count(cause) as failed,
+        quantile_disc(ttft_s, 0.5) filter (cause is null) as ttft_p50_s,
+        quantile_disc(ttft_s, 0.95) filter (cause is null) as ttft_p95_s,
+        quantile_disc(latency_s, 0.5) filter (cause is null) as latency_p50_s,
+        quantile_disc(latency_s, 0.95) filter (cause is null) as latency_p95_s,
+        quantile_disc(latency_s, 0.95) as latency_with_failures_p95_s,
+        -- A log alone names only some requests, mostly the failed ones.
+        bool_or(has_client_record or has_span) or count(latency_s) filter (cause is null) > 0 as is_complete
+    from stretch
+    inner join requests
+        on stretch.deployment is not distinct from requests.deployment and stretch.server is not distinct from requests.server
+        and started_at >= since and started_at < until
+    group by label
+),
+
+rises as (
+    select
+        server,
+        sampled_at,
+        meaning,
+        labels,
+        counter_delta(value, lag(value) over (partition by server, name, labels order by sampled_at)) as rise
+    from metric_samples
+    where
+        meaning in ('time_to_first_token_seconds_bucket', 'e2e_request_latency_seconds_bucket', 'request_success_total')
+        and not isnan(value)
+        and sampled_at between (select min(since) from stretch) - interval 1 hour and (select max(until) from stretch)
+),
+
+series as (
+    select label, meaning, labels ->> 'le' as le, labels ->> 'finished_reason' as reason, sum(rise) as rise
+    from stretch
+    inner join rises on stretch.server = rises.server and sampled_at >= since and sampled_at < until
+    group by all
+),
+
+quantiles as (
+    select label, meaning, histogram_quantile(0.5, le, rise) as p50_s, histogram_quantile(0.95, le, rise) as p95_s
+    from series
+    where le is not null
+    group by label, meaning
+),
+
+aborted as (
+    select label, coalesce(sum(rise) filter (reason in ('abort', 'error')), 0)::bigint as failed
+    from series
+    where reason is not null
+    group by label
+),
+
+refused as (
+    select label, sum(http_errors)::bigint as failed
+    from stretch
+    inner join timeline on stretch.server = timeline.server and started_at >= since and started_at < until
+    where http_requests > 0
+    group by label
+),
+
+summed as (
+    select
+        label,
+        round(sum(requests))::bigint as requests,
+        coalesce(
+            sum(latency_sum_s) / nullif(sum(latency_count), 0),
+            -- By Little's law.
+            10 * sum(running + coalesce(waiting, 0)) / nullif(sum(requests) filter (running is not null), 0)
+        ) as latency_mean_s,
+        coalesce(
+            sum(decoding_s) / nullif(sum(output_tokens) filter (decoding_s is not null), 0),
+            10 * sum(running) / nullif(sum(output_tokens), 0)
+        ) as time_per_token_s,
+        avg(running) as running,
+        avg(waiting) as waiting
+    from stretch
+    inner join signals
+        on stretch.deployment = signals.deployment and stretch.server is not distinct from signals.server
+        and started_at >= since and started_at < until
+    group by label
+)
+
+select
+    label,
+    if(is_complete, traced.requests, summed.requests + coalesce(refused.failed, 0)) as requests,
+    if(is_complete, traced.requests - traced.failed, summed.requests - coalesce(aborted.failed, 0)) as succeeded,
+    if(is_complete, traced.failed, list_sum([refused.failed, aborted.failed])::bigint) as failed,
+    coalesce(ttft_p50_s, ttft.p50_s) as ttft_p50_s,
+    coalesce(ttft_p95_s, ttft.p95_s) as ttft_p95_s,
+    coalesce(latency_p50_s, latency.p50_s) as latency_p50_s,
+    coalesce(latency_p95_s, latency.p95_s) as latency_p95_s,
+    coalesce(if(is_complete, latency_with_failures_p95_s, null), latency.p95_s) as latency_with_failures_p95_s,
+    latency_mean_s,
+    time_per_token_s,
+    running,
+    waiting
+from (select distinct label from stretch)
+left join traced using (label)
+left join summed using (label)
+left join aborted using (label)
+left join refused using (label)
+left join (from quantiles where meaning like 'time%') as ttft using (label)
+left join (from quantiles where meaning like 'e2e%') as latency using (label);

@@ -3,6 +3,7 @@
 -- $since: Only from this time, in UTC unless it has an offset.
 -- $until: Only before this time.
 -- $limit = 20: How many to show.
+-- If empty: No reading of the queue or the cache is there. It takes the engine's metrics, or a log with stats lines.
 select
     server,
     date_trunc('minute', started_at) as minute,

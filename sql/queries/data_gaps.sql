@@ -3,6 +3,7 @@
 -- $since: Only from this time, in UTC unless it has an offset.
 -- $until: Only before this time.
 -- $minutes = 5: The shortest gap to show.
+-- If empty: No server was silent for that long.
 with silences as (
     select
         server,

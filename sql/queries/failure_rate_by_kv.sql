@@ -2,6 +2,7 @@
 -- $server: Only this server or deployment.
 -- $since: Only from this time, in UTC unless it has an offset.
 -- $until: Only before this time.
+-- If empty: No request has a reading of the cache. It takes a trace, and the engine's log or metrics of the same time.
 select
     least(floor(peak_kv_usage_ratio * 10), 9)::integer * 10 as kv_from_percent,
     kv_from_percent + 10 as kv_to_percent,

@@ -2,6 +2,7 @@
 -- $server: Only this server or deployment.
 -- $since: Only from this time, in UTC unless it has an offset.
 -- $until: Only before this time.
+-- If empty: No request has a prompt length. It takes a trace with usage, or spans.
 select
     (2 ** floor(log2(prompt_tokens)))::bigint as from_tokens,
     from_tokens * 2 - 1 as to_tokens,

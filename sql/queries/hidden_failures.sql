@@ -2,6 +2,7 @@
 -- $server: Only this server or deployment.
 -- $since: Only from this time, in UTC unless it has an offset.
 -- $until: Only before this time.
+-- If empty: No failure came back as HTTP 200. Only a trace with the answers can show one.
 select
     cause,
     symptom,

@@ -3,6 +3,7 @@
 -- $since: Only from this time, in UTC unless it has an offset.
 -- $until: Only before this time.
 -- $limit = 20: How many to show.
+-- If empty: No log holds a warning or an error.
 with lines as (
     -- A traceback's last line names the exception.
     select *, regexp_extract(rtrim(message, chr(10) || ' '), '[^\n]*$') as last_line

@@ -2,6 +2,7 @@
 -- $server: Only this server.
 -- $since: Only from this time, in UTC unless it has an offset.
 -- $until: Only before this time.
+-- If empty: No log shows a rejected token.
 select
     server,
     token_id,

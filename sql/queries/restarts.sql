@@ -2,6 +2,7 @@
 -- $server: Only this server or deployment.
 -- $since: Only from this time, in UTC unless it has an offset.
 -- $until: Only before this time.
+-- If empty: No server is seen to stop. It takes the server's log, or metrics with process_start_time_seconds.
 select
     server,
     stopped_at,

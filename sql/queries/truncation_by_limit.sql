@@ -2,6 +2,7 @@
 -- $server: Only this server or deployment.
 -- $since: Only from this time, in UTC unless it has an offset.
 -- $until: Only before this time.
+-- If empty: No request outside a benchmark has a finish reason. It takes a client's trace.
 select
     max_tokens,
     count(*) as requests,

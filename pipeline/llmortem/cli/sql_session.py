@@ -4,12 +4,13 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 
 import duckdb
 
+from llmortem.cli.sql_empty import why_empty
 from llmortem.cli.sql_library import ready_query, suggestion
 from llmortem.errors import LlmortemError
 from llmortem.lake.catalog import open_views
@@ -17,7 +18,7 @@ from llmortem.lake.engine import literal
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import TABLES
 from llmortem.render.table import Format, print_tuples
-from llmortem.text import plain
+from llmortem.text import one_line, plain
 
 TABLE_ROWS = 1000
 _BATCH_ROWS = 10_000
@@ -44,7 +45,8 @@ class Session:
                 values = {name: parameters[name] for name in statement.named_parameters}
                 self.connection.execute(statement.query, values or None)
                 if statement is statements[-1] and statement.type.name not in _SILENT:
-                    self._print_result(statement.type)
+                    if not self._print_result(statement.type):
+                        self._explain_empty(text, parameters)
                     return
                 self.connection.complete()
             if self.format == Format.json:
@@ -54,7 +56,14 @@ class Session:
         finally:
             self.connection.abort()
 
-    def _print_result(self, kind: duckdb.StatementType) -> None:
+    def _explain_empty(self, text: str, parameters: Mapping[str, str | None]) -> None:
+        # At the prompt, the user may have dropped a view that this looks at.
+        with suppress(duckdb.Error):
+            if reason := why_empty(self.connection, text, parameters):
+                print(one_line(f"No rows. {reason}"), file=sys.stderr)
+
+    def _print_result(self, kind: duckdb.StatementType) -> bool:
+        """Returns whether there were any rows."""
         names = [column[0] for column in self.connection.description or []]
         rows = chain.from_iterable(iter(lambda: self.connection.fetchmany(_BATCH_ROWS), []))
         # Most errors come with the first rows, and so before anything is printed.
@@ -67,6 +76,7 @@ class Session:
             print_tuples(names, first[:TABLE_ROWS], self.format)
         if self.format == Format.table and len(first) > TABLE_ROWS:
             print(f"These are the first {TABLE_ROWS:,} rows. The csv and json formats give all.", file=sys.stderr)
+        return bool(first)
 
 
 @contextmanager
