@@ -39,6 +39,13 @@ def steady():
     return fleet
 
 
+def churn(name):
+    fleet = Fleet()
+    for n in range(30):
+        fleet.start(name.format(n), 2 * n, 2 * n + 7, "shutdown")
+    return fleet
+
+
 @pytest.mark.parametrize(
     ("fleet", "expected"),
     [
@@ -53,6 +60,10 @@ def steady():
         ),
         pytest.param(steady().start("chat-7d9f8c6b54-ggggg", 90, 120, "shutdown"), [], id="scaling out"),
         pytest.param(steady().start(NEW[0], 90, 200, version="0.33.0"), [(90, 3, 1, 3, ["version"])], id="canary"),
+        pytest.param(churn("chat-7d9f8c6b54-{:05}"), [], id="autoscaled pods come and go"),
+        pytest.param(churn("chat-{}"), [], id="so do other replicas"),
+        pytest.param(Fleet().start("a-0", 0, 60).start("a-1", 61, 99), [(61, 1, 1, 0, [])], id="a new address"),
+        pytest.param(Fleet().start("a", 0, 5, "shutdown").start("a", 6, 9), [(6, 1, 1, 0, [])], id="a plain restart"),
         pytest.param(Fleet().start("a", 0, 60, "crash").start("a", 61, 99), [], id="recovery from a crash"),
         pytest.param(steady().start("chat-0", 0, 60, "shutdown").start("chat-0", 61, 200), [], id="one restarts"),
         pytest.param(Fleet().start("a", 0, 60, "shutdown").start("a", 900, 999), [], id="the next day's work"),

@@ -66,11 +66,10 @@ class History:
     def compare_at(
         self, deployment: str, moment: datetime, windows: tuple[timedelta, ...] = WINDOWS, judge: Compare = compare
     ) -> Comparison:
-        def within(window: timedelta) -> Comparison:
-            since, until = self._undisturbed(deployment, moment, moment, window)
+        def within(since: datetime, until: datetime) -> Comparison:
             return judge(self.side(deployment, since, moment), self.side(deployment, moment, until))
 
-        return _first_conclusive(within, windows)
+        return self._first_conclusive(within, deployment, moment, moment, windows)
 
     def compare_rollout(
         self, rollout: Rollout, windows: tuple[timedelta, ...] = WINDOWS, judge: Compare = compare
@@ -79,8 +78,7 @@ class History:
         old replicas beside it.
         """
 
-        def within(window: timedelta) -> Comparison:
-            since, until = self._undisturbed(rollout.deployment, rollout.disturbed_at, rollout.ended_at, window)
+        def within(since: datetime, until: datetime) -> Comparison:
             before = self.side(rollout.deployment, since, rollout.disturbed_at)
             after = self.side(rollout.deployment, rollout.ended_at, until)
             if survivors := rollout.survivors:
@@ -95,16 +93,28 @@ class History:
             new_runs = [run for run in _with(after, rollout.new) if run["started_at"] >= rollout.started_at]
             return judge(replace(before, own_runs=tuple(old_runs)), replace(after, own_runs=tuple(new_runs)))
 
-        return _first_conclusive(within, windows)
+        return self._first_conclusive(within, rollout.deployment, rollout.disturbed_at, rollout.ended_at, windows)
 
-    def _undisturbed(
-        self, deployment: str, first: datetime, last: datetime, window: timedelta
-    ) -> tuple[datetime, datetime]:
-        """A window on each side of a change, cut short at the rollouts before and after it."""
+    def _first_conclusive(
+        self,
+        within: Callable[[datetime, datetime], Comparison],
+        deployment: str,
+        first: datetime,
+        last: datetime,
+        windows: tuple[timedelta, ...],
+    ) -> Comparison:
+        """Tries each window around a change that took from `first` to `last`, cut short at other rollouts."""
         others = [rollout for rollout in self.rollouts if rollout.deployment == deployment]
-        since = max([first - window, *(other.ended_at for other in others if other.disturbed_at < first)])
-        until = min([last + window, *(other.disturbed_at for other in others if other.disturbed_at > first)])
-        return min(since, first), max(until, last)
+        earlier = [min(other.ended_at, first) for other in others if other.disturbed_at < first]
+        later = [max(other.disturbed_at, last) for other in others if other.disturbed_at > first]
+        data_since, data_until = self.spans[deployment]
+        for window in windows:
+            since, until = max([first - window, *earlier]), min([last + window, *later])
+            result = within(since, until)
+            has_all = since <= max([data_since, *earlier]) and until >= min([data_until, *later])
+            if has_all or not result.needs_more_data:
+                break
+        return result
 
 
 def _with(side: Side, runs: list[Row], servers: tuple[str, ...] | None = None) -> tuple[Row, ...]:
@@ -112,14 +122,6 @@ def _with(side: Side, runs: list[Row], servers: tuple[str, ...] | None = None) -
     others = [run for run in replace(side, servers=servers).served_by if run["down_at"] <= side.until]
     merged = {(run["server"], run["started_at"]): run for run in (*others, *runs)}
     return tuple(run if run["down_at"] <= side.until + _NEAR else run | {"end_reason": None} for run in merged.values())
-
-
-def _first_conclusive(within: Callable[[timedelta], Comparison], windows: tuple[timedelta, ...]) -> Comparison:
-    for window in windows:
-        result = within(window)
-        if not result.needs_more_data:
-            break
-    return result
 
 
 def changes_in_words(changes: list[SettingChange]) -> str:

@@ -98,11 +98,16 @@ class Rollout:
         return bool(is_unfinished and run["started_at"] - (self.new[-1]["up_at"] or self.started_at) <= _PAUSE)
 
     def is_real(self) -> bool:
-        """Scaling out, and one replica's restart or recovery from a crash, are no rollouts."""
+        """Autoscaling, and one replica's restart or recovery from a crash, are no rollouts."""
         if self.is_first_of_its_kind:
             return True
-        is_planned = not all(map(has_failed, self.old)) and self.started_at - self.disturbed_at <= _LONGEST_STOP
-        return is_planned and not self.survivors
+        if self.survivors or all(map(has_failed, self.old)) or self.started_at - self.disturbed_at > _LONGEST_STOP:
+            return False
+        if _differs(self.old[0], self.new[0]) or {run["server"] for run in self.old} <= {r["server"] for r in self.new}:
+            return True
+        # Kubernetes gives even a restart a new ReplicaSet. Elsewhere, short lives point to an autoscaler.
+        is_long_lived = all(self.started_at - run["started_at"] >= _PAUSE for run in self.old)
+        return is_long_lived and not _REPLICA_SET.fullmatch(self.new[0]["server"])
 
 
 def best_known(runs: list[Row]) -> Row:
