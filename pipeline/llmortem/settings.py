@@ -263,6 +263,22 @@ class Thresholds(SettingsTable):
     """The share of the usual per-request speed below which decoding has collapsed."""
     prompt_spike_ratio: Positive = 3
     """How far above its usual rate prompt work must be to explain a collapse."""
+    slowdown_ratio: Positive = 1.3
+    """How many times its baseline the latency, or the time per token, must be to count as a slowdown."""
+    slowdown_load_ratio: Positive = 1.5
+    """The same where the work grew. Latency rises and falls with the load in any healthy service."""
+    slowdown_ttft_ratio: Positive = 2
+    """The same for the time to first token, which is short and varies more."""
+    slowdown_min_added_s: Positive = 0.1
+    """The least rise in latency or time to first token that a caller would notice."""
+    slowdown_min_z: Positive = 4
+    """How many standard errors the rise must be, unless another signal, such as lost prefix hits, bears it out."""
+    slowdown_min_s: Positive = 40
+    """How long a slowdown must last."""
+    warm_up_s: Positive = 300
+    """How long after its first request a server may be slow, if it then recovers."""
+    draft_acceptance_min_ratio: Share = 0.05
+    """The share of drafted tokens below which speculation is broken, with or without a baseline."""
     run_min_chars: Count = 20
     """The shortest closing run of one character that is a fault. Emphasis uses a handful."""
     loop_min_chars: Count = 120

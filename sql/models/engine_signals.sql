@@ -137,8 +137,8 @@ create table logged_counts as
 with lines as (
     select
         server,
-        -- A stats line describes the seconds before it.
-        bucket(logged_at - if(kind = 'access', interval 0 second, interval 1 microsecond)) as step,
+        -- vLLM's lines describe the 10 s before them.
+        bucket(logged_at - if(kind = 'access' or message like '%#running-req%', interval 0 second, interval 5 second)) as step,
         kind,
         is_inference and http_status < 400 as is_served,
         if(kind = 'access', null, message) as text

@@ -36,5 +36,5 @@ def write_signals(
     with open_day(lake, bounds, tasks) as database:
         database.connection.from_arrow(engines).create("engine_signals")
         database.connection.from_arrow(deployments.to_arrow()).create("deployments")
-        database.attach(REQUESTS.name, REQUESTS, [requests], "*, null::bigint as cached_tokens")
+        database.attach(REQUESTS.name, REQUESTS, [requests])
         return database.write(SIGNALS)
