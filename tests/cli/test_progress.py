@@ -30,6 +30,18 @@ def test_reading_is_measured_in_bytes_and_within_a_file(tmp_path):
         assert stage.share_done() == 0.75
 
 
+def test_the_files_of_one_task_add_up(tmp_path):
+    for name in ("a.log", "b.log"):
+        (tmp_path / name).write_text("x" * 1000)
+    lake, stage = Lake(tmp_path / "lake"), StageProgress(Idle())
+    files = discover(str(tmp_path), lake)
+    stage.submit(Task(lake, Settings(), files, [], lake.scratch()))
+    with unpacked(files[1], Budget(Settings().limits)) as (stream, _):
+        stream.read(500)
+        assert stage.share_done() == 0.75
+    assert stage.share_done() == 0.75, "between two files, the bar does not go back"
+
+
 def test_the_time_left_follows_from_the_share_done(capsys):
     Console().print(bar(0.25, elapsed_s=30), bar(0, elapsed_s=30))
     first, second = capsys.readouterr().out.splitlines()

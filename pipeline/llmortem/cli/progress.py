@@ -13,6 +13,7 @@ from rich.table import Table
 
 from llmortem.batch import Batch
 from llmortem.cli.alerts import say
+from llmortem.ingest.discover import Found
 from llmortem.ingest.task import Task
 from llmortem.reading_positions import bytes_read
 from llmortem.text import one_line
@@ -32,6 +33,7 @@ class StageProgress(Executor):
     def restart(self) -> None:
         self._started = time.monotonic()
         self._tasks: list[tuple[object, Future[Any]]] = []
+        self._furthest: dict[Future[Any], int] = {}
 
     def submit(self, task: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
         future = self._executor.submit(task, *arguments, **keywords)
@@ -43,13 +45,25 @@ class StageProgress(Executor):
         for task, future in self._tasks:
             files = task.files if isinstance(task, Task) else []
             size = max(1, sum(file.size for file in files))
-            total += size
-            done += size if future.done() else min(size, sum(bytes_read(file.path) for file in files))
+            # Between two files, none is open.
+            furthest = size if future.done() else max(self._furthest.get(future, 0), _position(files))
+            self._furthest[future] = furthest
+            done, total = done + min(size, furthest), total + size
         return done / total if total else 0
 
     def __rich__(self) -> RenderableType:
         elapsed_s = time.monotonic() - self._started
         return "" if elapsed_s < _QUIET_S else bar(self.share_done(), elapsed_s)
+
+
+def _position(files: list[Found]) -> int:
+    """A task reads its files in order, so those before the open one are done."""
+    passed = 0
+    for file in files:
+        if position := bytes_read(file.path):
+            return passed + position
+        passed += file.size
+    return 0
 
 
 def bar(share: float, elapsed_s: float) -> Table:
