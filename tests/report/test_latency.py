@@ -1,5 +1,6 @@
 """Latency from traces, histograms or a log's gauges, and what the report makes of it."""
 
+from dataclasses import replace
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -90,6 +91,14 @@ def test_a_rise_that_no_incident_explains_is_still_in_the_headline(tmp_path):
     assert (tone, words) == ("plain", "Found no incident, but mean latency peaked at 6.0\xa0s, from a usual 2.0\xa0s.")
 
 
+def test_a_period_that_is_slow_throughout_is_held_against_the_one_before(tmp_path):
+    signals = [row for server in ("a-1", "a-2") for row in steady(server, -10, 0, **timed(2))]
+    signals += [row for server in ("a-1", "a-2") for row in steady(server, 0, 10, **timed(6))]
+    report = report_on(lake_of(tmp_path, signals))
+    assert "Found no incident, but mean latency rose to 6.0 s, from 2.0 s the period before." in text_of(report)
+    assert {cell.grade for row in fleet.overviews(report)[0].rows for cell in row.cells} == {3}
+
+
 @pytest.fixture(scope="module")
 def slowed(tmp_path_factory):
     """For 20 minutes a-2 gets three times the requests, and queues. Ten minutes later it is far slower still."""
@@ -171,5 +180,8 @@ def test_a_rollout_has_its_verdict_and_a_mark_on_the_chart(tmp_path):
     rollouts = [rollout, rollout | {"started_at": at(days=2)}]
     report = report_on(lake_of(tmp_path, steady("a", 0, 10, **timed(2)), rollouts=rollouts))
     assert len(report.rollouts) == 1
+    worse = replace(report, rollouts=[replace(report.rollouts[0], verdict="worse", summary="Latency doubled.")])
+    assert "**A rollout made a worse.**\n\nThe rollout (Mon 14 Dec 00:05:00): Latency doubled." in text_of(worse)
+    assert "nothing to change" not in text_of(worse)
     assert "00:05:00 | a | version 0.11.2 to 0.12.0 | No change | Latency is as before. |" in text_of(report)
     assert charts.overview_chart(report).svg.count('class="mark-rule role-mark') == 2, "one in each panel"

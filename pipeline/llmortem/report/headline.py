@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from llmortem.catalog import CAUSES
 from llmortem.report.clock import Clock
-from llmortem.report.model import Episode, Objective, Report
+from llmortem.report.model import Episode, Objective, Report, Rollout
 from llmortem.report.period import Span
 from llmortem.words import count, duration, percent, share, target, timing
 
@@ -15,6 +15,7 @@ _FEWEST_TIMED = 100
 """Requests in a step, below which its slowest say little."""
 _SPIKE = 2
 """How many times its usual value a step's latency must reach to be named."""
+_RISE = 1.5
 _MEASURED = {"ttft_s": "first tokens", "latency_s": "answers"}
 
 
@@ -77,8 +78,9 @@ def verdict(report: Report) -> tuple[Tone, str]:
     if slow_s := _slow_seconds(report):
         return "bad", f"Answers were slow for {duration(slow_s)}.{met}"
     found = episodes(report)
-    if peak := spike(report):
-        rise = f"{peak.statistic} latency peaked at {timing(peak.peak_s)}, from a usual {timing(peak.usual_s)}"
+    if worse := _worse_rollouts(report):
+        return "bad", f"A rollout made {worse[-1].deployment} worse.{met}"
+    if rise := _rise(report):
         return "plain", f"Found {count(len(found), 'incident') if found else 'no incident'}, but {rise}.{met}"
     if success.achieved is not None:
         return "good", f"Met {goal}{'' if found else ', with no incident'}: {rate}."
@@ -93,10 +95,30 @@ def verdict(report: Report) -> tuple[Tone, str]:
     return "plain", "Found no incident."
 
 
-def worst_incident(report: Report, clock: Clock) -> str:
-    """A line under the verdict."""
+def _worse_rollouts(report: Report) -> list[Rollout]:
+    return [rollout for rollout in report.rollouts if rollout.verdict == "worse"]
+
+
+def _rise(report: Report) -> str | None:
+    """A clause on latency that stands far above the period before, or above the rest of this one."""
+    now_s, before_s = report.current.mean_latency_s, report.previous.mean_latency_s if report.previous else None
+    is_busy = sum(step.requests for step in report.latency_steps) >= _FEWEST_TIMED
+    if is_busy and now_s and before_s and now_s >= _RISE * before_s:
+        return f"mean latency rose to {timing(now_s)}, from {timing(before_s)} {earlier_period(report)}"
+    if peak := spike(report):
+        return f"{peak.statistic} latency peaked at {timing(peak.peak_s)}, from a usual {timing(peak.usual_s)}"
+    return None
+
+
+def earlier_period(report: Report) -> str:
+    return "the week before" if report.week else "the period before"
+
+
+def worst_event(report: Report, clock: Clock) -> str:
+    """A line under the verdict, on the worst incident or else the last rollout that did harm."""
     if not report.problems:
-        return ""
+        worse = _worse_rollouts(report)
+        return f"The rollout ({clock.moment(worse[-1].started_at)}): {worse[-1].summary}" if worse else ""
     worst, is_only = report.problems[0].episodes[0], len(episodes(report)) == 1
     when = clock.stretch(worst.started_at, worst.ended_at) if worst.is_dated else "time unknown"
     return f"{'The incident' if is_only else 'The worst incident'} ({when}): {worst.summary}"
@@ -146,7 +168,8 @@ def missing_data(report: Report) -> str:
             "`llmortem record` in front of a replica, or add your gateway's log."
         )
     if now.latency is None and now.mean_latency_s:
-        missing.append("Scrapes of /metrics would give latency percentiles.")
+        objectives = ", and judge the latency objective" * (len(now.objectives) > 1)
+        missing.append(f"Scrapes of /metrics would give latency percentiles{objectives}.")
     if not report.stops and not any("logs" in server.kinds for server in report.coverage.servers):
         missing.append("The servers' logs would show crashes and downtime.")
     return " ".join(missing)

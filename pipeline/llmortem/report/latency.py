@@ -1,8 +1,10 @@
 """How long requests took: from traces, else from the servers' histograms, else as a mean from their gauges."""
 
 from collections import defaultdict
-from statistics import median
+from datetime import timedelta
+from statistics import fmean, median
 
+from llmortem.catalog import CAUSES
 from llmortem.report.model import Fleet, LatencyStep, Percentiles, Point, Series
 from llmortem.report.scope import Row, Scope
 
@@ -71,9 +73,27 @@ class Latency:
         return [
             Fleet(
                 deployment,
-                median(point.value for cells in replicas.values() for point in cells),
+                self._usual_s(deployment, [point for cells in replicas.values() for point in cells]),
                 [Series(server, cells) for server, cells in replicas.items()],
             )
             for deployment, replicas in sorted(points.items())
             if len(replicas) > 1
         ]
+
+    def _usual_s(self, deployment: str, points: list[Point]) -> float:
+        """A slowdown that fills most of the period must not pass for usual."""
+        step = timedelta(seconds=self._scope.step_s)
+        slow = [
+            (row["started_at"] - step, row["ended_at"])
+            for row in self._scope.incidents
+            if row["deployment"] == deployment and CAUSES[row["cause"]].slows_requests
+        ]
+        starts = {point.started_at for point in points}
+        calm = {at for at in starts if not any(since < at <= until for since, until in slow)} or starts
+        usual_s = median(point.value for point in points if point.started_at in calm)
+        earlier = [
+            (row["latency_s"], row["requests"])
+            for row in self._means
+            if row["step"] == -1 and row["deployment"] == deployment and row["latency_s"] and row["requests"]
+        ]
+        return min(usual_s, fmean(*zip(*earlier, strict=True))) if earlier else usual_s

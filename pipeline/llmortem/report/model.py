@@ -97,7 +97,7 @@ class Fleet:
 
     deployment: str
     usual_latency_s: float
-    """The median of all those means."""
+    """Their median outside slow incidents, or the previous period's mean if that is lower."""
     replicas: list[Series]
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from llmortem.report.clock import Clock
 from llmortem.report.grids import when
+from llmortem.report.headline import verdict
 from llmortem.report.model import CauseTotal, Detail, Episode, Evidence, Problem, Report
 from llmortem.words import count, duration, number, some
 
@@ -49,6 +50,8 @@ def all_clear(report: Report) -> str:
     traffic = report.current.traffic
     if traffic.failed_requests or traffic.http_failures or report.current.outage_s:
         return "No incident was found, and the data does not name a cause for the HTTP errors or downtime above."
+    if verdict(report)[0] != "good":
+        return "No incident was found, so there is no cause to name. `llmortem explain TIME` looks into any moment."
     if traffic.success_rate is None:
         return "No incident was found, and this data shows nothing to change."
     return "Nothing needs changing: no incident was found, and no request failed on the server's side."

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from llmortem.report.headline import Tone, achieved, is_met, is_missed, spike
+from llmortem.report.headline import Tone, achieved, earlier_period, is_met, is_missed, spike
 from llmortem.report.model import Objective, Percentiles, Report
 from llmortem.words import count, duration, percent, points, target, timing
 
@@ -34,16 +34,12 @@ def tiles(report: Report) -> list[Tile]:
     return [tile for tile in found if tile]
 
 
-def _earlier(report: Report) -> str:
-    return "the week before" if report.week else "the period before"
-
-
 def _rate_change(report: Report, rate: float | None, earlier: float | None) -> list[str]:
     if rate is None or earlier is None:
         return []
     if round(rate, 4) == round(earlier, 4):
-        return [f"The same as {_earlier(report)}"]
-    return [f"{points(rate, earlier)} points from {percent(earlier)} {_earlier(report)}"]
+        return [f"The same as {earlier_period(report)}"]
+    return [f"{points(rate, earlier)} points from {percent(earlier)} {earlier_period(report)}"]
 
 
 def _tone(objective: Objective) -> Tone:
@@ -71,7 +67,9 @@ def _latency(report: Report, measure: Literal["latency", "ttft"]) -> Tile | None
     if objective is None or objective.achieved is None:
         earlier: Percentiles | None = getattr(report.previous, measure, None)
         notes = (
-            [f"Median {timing(earlier.p50_s)}, p95\u00a0{timing(earlier.p95_s)} {_earlier(report)}"] if earlier else []
+            [f"Median {timing(earlier.p50_s)}, p95\u00a0{timing(earlier.p95_s)} {earlier_period(report)}"]
+            if earlier
+            else []
         )
         value = "≈ " * (times.source == "histograms") + timing(times.p50_s)
         return Tile(_MEDIANS[measure], value, [tail, *peak, *notes])
@@ -85,7 +83,7 @@ def _latency(report: Report, measure: Literal["latency", "ttft"]) -> Tile | None
         else None
     )
     if before and before.achieved_low != before.achieved_high:
-        notes.append(f"{achieved(before)} {_earlier(report)}")
+        notes.append(f"{achieved(before)} {earlier_period(report)}")
     elif before:
         notes += _rate_change(report, objective.achieved, before.achieved)
     return Tile(
@@ -104,7 +102,7 @@ def _mean_latency(report: Report) -> Tile | None:
         return None
     notes = ["Estimated from the load", *_peak(report, "latency")]
     if report.previous and (earlier_s := report.previous.mean_latency_s):
-        notes.append(f"{timing(earlier_s)} {_earlier(report)}")
+        notes.append(f"{timing(earlier_s)} {earlier_period(report)}")
     return Tile("Mean latency", f"≈ {timing(mean_s)}", notes)
 
 
@@ -113,7 +111,7 @@ def _token_time(report: Report) -> Tile | None:
         return None
     notes = [f"{1 / token_s:,.0f} tokens/s for each request"]
     if report.previous and (earlier_s := report.previous.time_per_token_s):
-        notes.append(f"{timing(earlier_s)} {_earlier(report)}")
+        notes.append(f"{timing(earlier_s)} {earlier_period(report)}")
     return Tile("Time per token", f"≈ {timing(token_s)}", notes)
 
 
@@ -138,7 +136,7 @@ def _budget(report: Report) -> Tile | None:
     if now.missed_requests:
         notes.append(f"Includes about {count(now.missed_requests, 'request')} missed in downtime")
     if report.previous and (earlier := _spent(report.previous.objectives[0])):
-        notes.append(f"{earlier.capitalize()} {_earlier(report)}")
+        notes.append(f"{earlier.capitalize()} {earlier_period(report)}")
     return Tile("Error budget spent", spent, notes, _tone(success))
 
 
@@ -165,5 +163,5 @@ def _downtime(report: Report) -> Tile | None:
     if not outage_s and any(stop.downtime_s for stop in stops):
         notes.append("Another replica was always up")
     if before:
-        notes.append(f"{duration(before.outage_s) if before.outage_s else 'None'} {_earlier(report)}")
+        notes.append(f"{duration(before.outage_s) if before.outage_s else 'None'} {earlier_period(report)}")
     return Tile("Downtime", duration(outage_s) if outage_s else "none", notes)
