@@ -65,7 +65,7 @@ def _web_address(url: str) -> str:
 
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 WebAddress = Annotated[str, AfterValidator(_web_address)]
-NotifyEvent = Literal["incident", "follow_up", "quiet", "failure", "weekly"]
+NotifyEvent = Literal["incident", "follow_up", "rollout", "quiet", "failure", "weekly"]
 Zone = Annotated[str, AfterValidator(_known_zone)]
 CauseId = Annotated[str, AfterValidator(_known_cause)]
 Share = Annotated[float, Field(gt=0, le=1)]

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llmortem.errors import LlmortemError
+from llmortem.lake.tables import ROLLOUTS
 from llmortem.settings import Settings, load_settings
-from tests.notify.listeners import TOKEN, StatedLake, incident
+from tests.notify.listeners import TOKEN, StatedLake, incident, minute
 
 FULL = "kv_cache_exhaustion (likely). Summary of a."
 
@@ -115,6 +116,27 @@ def test_an_incident_is_sent_when_it_grows_past_a_filter_and_follow_ups_can_be_t
     assert lake.state(incident("a", affected_requests=6)).titles() == [FULL]
     assert lake.state(incident("a", affected_requests=6), data_until=30).titles() == []
     assert len(hook.take()) == 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "told"),
+    [
+        ([("better", False), ("better", True), ("better", True)], [None, "made things better.", None]),
+        ([("worse", False), ("mixed", False), ("worse", True)], ["worse, on the data so far.", None, None]),
+        ([("worse", False), ("no_change", True)], ["worse, on the data so far.", "With more data: the rollout"]),
+    ],
+)
+def test_a_rollout_s_harm_is_told_at_once_and_any_other_verdict_when_it_settles(lake, hook, steps, told):
+    rollout = {"rollout_id": "r", "deployment": "chat", "started_at": minute(0), "ended_at": minute(5)}
+    rollout |= {"changes": "version 0.31.0 → 0.32.0", "summary": "Latency moved."}
+    for (verdict, is_settled), words in zip(steps, told, strict=True):
+        with lake.lake.writing():
+            rows = ROLLOUTS.frame([rollout | {"verdict": verdict, "is_settled": is_settled}])
+            lake.lake.publish_whole(ROLLOUTS, rows)
+        assert [words in title for title in lake.titles()] == [True] * (words is not None)
+    assert hook.take()[0]["message"].endswith(
+        "Change: version 0.31.0 → 0.32.0\nWhy: Latency moved.\nMore: llmortem compare --at 2026-05-12T10:00:00Z"
+    )
 
 
 def test_a_failed_delivery_is_retried_and_shows_no_address(lake, hook, caplog, capsys):

@@ -15,6 +15,7 @@ from llmortem.notify.digest import can_be_digested, digest
 from llmortem.notify.incidents import incident_notices
 from llmortem.notify.notice import Channel, DeliveryError, Notice
 from llmortem.notify.operations import failure_notices, quiet_notices
+from llmortem.notify.rollouts import rollout_notices
 from llmortem.notify.situation import Situation
 from llmortem.notify.through_apprise import AppriseChannel
 from llmortem.notify.weekly import note_due_week, weekly_notices
@@ -24,6 +25,7 @@ from llmortem.views.document import Block, Item
 _MAKERS: dict[str, Callable[[Situation, Notify, Ledger], Iterator[Notice]]] = {
     "failure": failure_notices,
     "incident": incident_notices,
+    "rollout": rollout_notices,
     "quiet": quiet_notices,
     "weekly": weekly_notices,
 }
