@@ -9,9 +9,10 @@ from llmortem.lake.announcements import Ledger
 from llmortem.notify.notice import Notice
 from llmortem.notify.situation import Situation
 from llmortem.render.report_files import write_weekly_report
-from llmortem.report import summary
+from llmortem.report import headline, summary
 from llmortem.report.build import measure
 from llmortem.report.period import iso_week, week_of
+from llmortem.report.tiles import tiles
 from llmortem.settings import Notify, Settings
 from llmortem.views.document import Block, Item
 
@@ -35,8 +36,8 @@ def weekly_notices(situation: Situation, entry: Notify, ledger: Ledger) -> Itera
     if not week or ledger.get(f"week:{week}"):
         return
     report = measure(situation.lake, situation.settings, iso_week(week, ZoneInfo(situation.settings.report_timezone)))
-    tone, verdict = summary.verdict(report)
-    items = [Item(". ".join([tile.value, *tile.notes]) + ".", tile.label) for tile in summary.tiles(report)]
+    tone, verdict = headline.verdict(report)
+    items = [Item(". ".join([tile.value, *tile.notes]) + ".", tile.label) for tile in tiles(report)]
     items += [
         Item(f"{priority.total.cause}: {priority.harm}. {priority.total.fix}", f"Fix {number}")
         for number, priority in enumerate(summary.priorities(report), 1)
