@@ -71,6 +71,14 @@ PASTES = {
     "each line logged": lines(*(f"2026-03-14 09:26:55,{n:03} ERROR app.err: {t}" for n, t in enumerate(TRACEBACK))),
     "docker desktop": lines(*(f"2026-03-14 09:26:55 {text}" for text in TRACEBACK)),
     **{f"terminal of {width}": cut(LOGGED, width) for width in (80, 100, 133)},
+    "line ends lost": " ".join(LOGGED),
+    "line ends lost, bare": " ".join(text.strip() for text in TRACEBACK),
+    "as a json string": json.dumps(WHOLE),
+    "double spaced": "\n\n".join(TRACEBACK),
+    "curly quotes": WHOLE.replace('File "', "File “").replace('", line', "”, line"),
+    "html entities": WHOLE.replace('"', "&quot;"),
+    "in a viewer's box": lines(*(f"│ {text:330} │" for text in LOGGED)),
+    "a level from the stream": lines(*(f"2026-03-14T09:26:55.120Z [ERROR] {text}" for text in TRACEBACK)),
     "terminal, bare": cut(TRACEBACK, 80),
     **{f"mail of {width}": filled(LOGGED, width) for width in (100, 150)},
     "mail, bare": filled(TRACEBACK, 72),
@@ -127,6 +135,13 @@ def test_an_error_is_recovered_from_a_sentence_or_a_single_break(paste, error):
 def test_notes_are_no_log(text):
     with pytest.raises(SkippedError):
         recognise(text.encode())
+
+
+def test_prefixes_that_two_workers_put_on_one_line_are_given_back():
+    first, second, header = "(Worker_TP0 pid=1) ", "(Worker_TP1 pid=2) ", ERROR.removeprefix(CORE)
+    log = [prefix + header + text for text in TRACEBACK for prefix in (first, second)]
+    log[6:8] = first + second + header + TRACEBACK[3], header + TRACEBACK[3]
+    assert records(lines(*log)) == [WHOLE, WHOLE]
 
 
 def test_a_chain_stays_whole_across_an_exceptions_later_lines():

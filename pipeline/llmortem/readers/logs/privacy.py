@@ -14,6 +14,7 @@ from llmortem.redact import MASK, excerpts, without_secrets, without_user_text
 _MESSAGE_HEAD, _MESSAGE_TAIL = 24_000, 8_000
 _SETTINGS_KINDS = ("start", "args", "config", "setup", "ready")
 _FREE_TEXT_KINDS = ("error", "engine_death", "warning", "other", "host", "request_failed", "shutdown")
+_USUAL_REQUEST = '"POST /v1/chat/completions HTTP/1.1" '
 _PARSER = r"parser|detector"
 _HANDLES_REQUESTS = rf"{_PARSER}|reasoning|serving|chat_utils|harmony|protocol|render|logger\.py|tokeniz"
 # A parser's own words end where it quotes the answer. A line that begins otherwise is more of such a quotation.
@@ -55,7 +56,11 @@ def safe_messages(records: pl.DataFrame, kind: str, *, keeps_text: bool) -> pl.S
     """The messages of records of one kind, as they may be stored."""
     messages = records["message"]
     if kind in ("access", "fsm_failure"):
-        return without_secrets(messages if keeps_text else without_user_text(messages))
+        # Most of a busy log is this one route, without a query.
+        rows = messages.str.contains(_USUAL_REQUEST, literal=True).not_().arg_true()
+        others = messages.gather(rows)
+        safe = without_secrets(others if keeps_text else without_user_text(others))
+        return messages if safe is others else messages.clone().scatter(rows, safe)
     if kind not in (*_SETTINGS_KINDS, *_FREE_TEXT_KINDS):
         return messages
     if kind in _FREE_TEXT_KINDS and not keeps_text:

@@ -23,6 +23,7 @@ _RAY_REPEATS = r" ?\[repeated (\d+)x across cluster\](?: \(Ray deduplicates.*)?$
 _RECORD_START = f"{PROCESS_PREFIX}*" + HEADERS["vllm"].pattern.split("??", 1)[1].replace("{time}", HEADERS["vllm"].time)
 # One search rules out merged lines, progress bars and Ray's repeat counts.
 _NEEDS_SPLITTING = r"[\r\n]|/s\]|/it\]|x across"
+_WORKER = r"\((?:Vllm)?Worker[^()]* pid=[0-9]+\) "
 _UNKNOWN_PREFIX = (
     "Some lines start with a prefix of no known wrapper, which was dropped. If it tells servers apart, split the file."
 )
@@ -70,7 +71,7 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
     """Read a frame of `line` and `text`, which may already have `stamp`, `stamp_clock` and `origin`."""
     parsed = Parsed(format="log", state=chunk.state)
     end = lines["line"][-1] + 1
-    lines = unwrap(lines)
+    lines = _unstack_prefixes(unwrap(lines))
     if lines["unknown"].count():
         parsed.notes.append(_UNKNOWN_PREFIX)
     is_plain = lines["text"].str.contains(_NEEDS_SPLITTING).not_().all()
@@ -121,6 +122,16 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
             parsed.add("lifecycle", parts[-1].with_columns(message=None).unique(["origin", "written_at"], keep="first"))
     parsed.add("logs", pl.concat(parts, how="diagonal_relaxed").sort("line", maintain_order=True))
     return parsed
+
+
+def _unstack_prefixes(lines: pl.DataFrame) -> pl.DataFrame:
+    """Two workers that write at once may put both prefixes on one line, and leave the next line without any."""
+    is_stacked = lines["text"].str.contains(f"^{_WORKER}{_WORKER}")
+    if not is_stacked.any():
+        return lines
+    first = pl.when(is_stacked).then(_TEXT.str.extract(f"^{_WORKER}", 0)).shift(1)
+    is_orphan = first.is_not_null() & ~_TEXT.str.contains(f"^{PROCESS_PREFIX}")
+    return lines.with_columns(text=pl.when(is_orphan).then(first + _TEXT).otherwise(_TEXT))
 
 
 def _split_merged(lines: pl.DataFrame) -> pl.DataFrame:

@@ -32,6 +32,7 @@ PREFIXES = {
     "logcli": rf"""(?P<stamp>{ISO_TIME}{ISO_ZONE})\ \{{(?P<labels>(?:\w+="[^"]*",?\ ?)*)\}}\ +""",
     "aws logs tail": rf"(?P<stamp>{ISO_TIME}{ISO_ZONE})\ [\w.-]+/[\w.-]+/(?P<origin>[\da-f]{{32}})(?:\ |$)",
     "grafana": r"(?P<local_stamp>\d{4}-\d\d-\d\d\ \d\d:\d\d:\d\d\.\d{3})\t",
+    "timestamps with a stream's level": rf"(?P<stamp>{ISO_TIME}{ISO_ZONE})\ \[[A-Z]{{4,7}}\]\ {_BARE_OUTPUT}",
     "timestamps": rf"(?:\d{{13}}\t)?\[?(?P<stamp>{ISO_TIME}{ISO_ZONE})\]?(?:[\ \t]|$)",
     "journald": rf"{_SYSLOG_TIME}\ {_SYSLOG_TAG}",
     "journald kernel": rf"{_SYSLOG_TIME}\ {_KERNEL_TAG}",

@@ -85,6 +85,11 @@ def _versions(text: str) -> Launch:
     for engine, pattern in _ENGINE_VERSIONS.items():
         if version := re.search(rf"(?m)^ *{pattern}", text):
             return launch | {"engine": engine, "version": version[1]}
+    # A sentence counts only if no other names a second version, such as the last that worked.
+    mentioned = set(re.findall(r"(?i)\b(vllm|sglang)(?: version)?(?:==| v?)(\d\.\d+\.\d+)", text))
+    if len(mentioned) == 1 and len(set(re.findall(r"\bv?(0\.\d+\.\d+)\b(?!\.\d)", text)) - {"0.0.0", "0.0.1"}) <= 1:
+        engine, number = mentioned.pop()
+        return launch | {"engine": engine.lower(), "version": number}
     return launch
 
 

@@ -9,7 +9,9 @@ from llmortem.readers.pastes.lines import Line
 MARKDOWN = r"^[> ]*(?:```|~~~\w*$|</?(?:details|summary|pre)>|#{2,4} \S|- \[[ xX]\] )"
 SIGNS = rf"{MARKDOWN}|^> "
 _FENCE = re.compile(r" *(?:```+|~~~+(?=\w*$)|</?pre>)(?:[\w+-]{1,12}\s*$)?")
-PERSONAL = re.compile(r"\b(?:I|[Mm]y|[Oo]ur|[Hh]i|[Hh]ello|[Hh]ey|[Tt]hanks?|any(?:one|body))\b(?!/)|\?\s*$")
+PERSONAL = re.compile(
+    r"\b(?:I|[Mm]y|[Oo]ur|[Hh]i|[Hh]ello|[Hh]ey|[Tt]hanks?|any(?:one|body))\b(?!/)|\?\s*$|[\u4e00-\u9fff]"
+)
 _INLINE_ERROR = re.compile(r"(?<![\w.])(?:[\w.]*(?:Error|Exception)|CUDA error|NCCL error): [^`]{4,}")
 _FAILURE_WORDS = re.compile(
     r"(?i)\b(?:errors?|exception|fail(?:ed|ure|s)|fatal|cannot|can't|couldn't|could not|unable to|invalid|unsupported"
@@ -89,4 +91,5 @@ def _is_lone_error(texts: list[str]) -> bool:
     if not 0 < len(texts) <= _MOST_LINES_OF_LONE_ERROR or re.match(r"""\s*(?:[#{\[<-]|\w+ ?=|[Ww]e )""", texts[0]):
         return False
     text = " ".join(texts)[:2000]
-    return bool(_FAILURE_WORDS.search(text)) and len(text.split()) > 2 and not PERSONAL.search(text)
+    is_explanation = PERSONAL.search(text) or re.search(r"\b(?:occurs|happens|seems|probably|usually|maybe)\b", text)
+    return bool(_FAILURE_WORDS.search(text)) and len(text.split()) > 2 and not is_explanation

@@ -14,7 +14,7 @@ from llmortem.readers.logs.headers import HEAD
 from llmortem.readers.logs.kubernetes import PodLine
 from llmortem.readers.logs.reader import plain_lines, read_lines
 from llmortem.readers.logs.sniff import is_engine_line, is_log_line, is_output_line
-from llmortem.readers.pastes import kubectl, launches, notebooks, prose, responses
+from llmortem.readers.pastes import damage, kubectl, launches, notebooks, prose, responses
 from llmortem.readers.pastes.lines import Line
 from llmortem.readers.pastes.wrapping import join_wrapped
 from llmortem.readers.transcripts import read_transcript
@@ -23,7 +23,7 @@ from llmortem.settings import MIB
 # A paste is read whole, line by line. Past this size a file is a plain log with, at most, a paste at its head.
 PASTE_BYTES = 2 * MIB
 _HEAD_LINES = 2000
-_SIGNS = "|".join([kubectl.SIGNS, notebooks.SIGNS, responses.SIGNS, prose.SIGNS, launches.SIGNS])
+_SIGNS = "|".join(step.SIGNS for step in (damage, kubectl, notebooks, responses, prose, launches))
 _STARTS_ERROR = rf"{EXCEPTION_LINE}|{FRAME}|Traceback \(most|EngineCore "
 _SCHEMA: dict[str, Any] = {
     "line": pl.Int64, "last_line": pl.Int64, "text": pl.String, "json_level": pl.String, "origin": pl.String,
@@ -49,7 +49,7 @@ def names_a_server(texts: list[str]) -> bool:
 
 def holds_paste(texts: list[str]) -> bool:
     """Whether lines of no other format show an error, a launch, or kubectl's output."""
-    signs = re.compile(f"{kubectl.SIGNS}|{notebooks.SIGNS}|{launches.SIGNS}")
+    signs = re.compile(f"{kubectl.SIGNS}|{notebooks.SIGNS}|{damage.SIGNS}|{launches.SIGNS}")
     lines = [Line(0, text) for text in texts]
     prose.mark_blocks(lines)
     is_short_or_markdown = len(texts) <= 40 or any(re.match(prose.MARKDOWN, text) for text in texts)
@@ -65,7 +65,7 @@ def _is_paste(texts: pl.Series) -> bool:
     if responses.is_json_log_line(first):
         return False
     signed = texts.filter(texts.str.contains(_SIGNS))
-    if not all(map(is_log_line, signed)) or any("LAST SEEN" in text or "Namespace:" in text for text in signed):
+    if not all(map(is_log_line, signed)) or signed.str.contains(f"{kubectl.SIGNS}|{damage.SIGNS}").any():
         return True
     if not is_log_line(first) or first.startswith("Traceback"):
         return texts.len() < _HEAD_LINES
@@ -86,7 +86,7 @@ def _read_paste(head: pl.DataFrame, rest: pl.DataFrame, chunk: Chunk) -> Parsed:
     prose.mark_blocks(lines)
     cluster = kubectl.take_kubectl_output(lines)
     exchanged = responses.take_responses(lines)
-    lines = notebooks.rewrite_drawn_tracebacks(lines)
+    lines = damage.undo_damage(notebooks.rewrite_drawn_tracebacks(lines))
     lines = [line for _, block in groupby(lines, lambda line: line.block) for line in _repaired(list(block))]
     started: list[tuple[int, str | None, Launch]] = [(n, None, launch) for n, launch in launches.take_launches(lines)]
     printed = prose.without_prose(lines, is_markdown=is_markdown)

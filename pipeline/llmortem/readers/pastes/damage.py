@@ -1,0 +1,60 @@
+"""Undoes what web pages, chats and JSON do to copied text: lost or escaped line ends, entities, quotes and boxes."""
+
+import html
+import re
+from itertools import groupby
+
+from llmortem.readers.logs.errors import CHAINED, FRAME
+from llmortem.readers.logs.sniff import is_output_line
+from llmortem.readers.logs.wrappers import PROCESS_PREFIX
+from llmortem.readers.pastes.lines import Line
+
+_ESCAPED = r'^"?Traceback \(most recent call last\):\\n'
+_RUN_TOGETHER = rf"^[^'\x22]*Traceback \(most recent call last\): +(?:{FRAME}|\(|ERROR )"
+_BOXED = r"^│ .*(?:pid=\d|(?:INFO|ERROR) \d\d-)"
+SIGNS = rf"{_ESCAPED}|{_RUN_TOGETHER}|{_BOXED}|^[^'\x22]*File (?:“|&quot;)"
+_HEADER = re.compile(
+    rf" (?={PROCESS_PREFIX})|(?<!\)) (?=(?:INFO|WARNING|ERROR) \d\d-\d\d \d\d:\d\d:\d\d |\[rank\d+\]: )"
+)
+_TRACEBACK_PART = re.compile(
+    rf"(?<!\s) +(?={FRAME}|Traceback \(most recent|{CHAINED}|(?<!raise )[\w.]*[a-z](?:Error|Exception): )"
+)
+_SOURCE = re.compile(rf"({FRAME}, in \S+) +(.+)")
+
+
+def undo_damage(lines: list[Line]) -> list[Line]:
+    """Lines that come out of one line all keep its number."""
+    restored = []
+    is_boxed = any(re.match(_BOXED, line.text[:400]) for line in lines)
+    for line in lines:
+        text = line.text.removeprefix("│ ").rstrip("│ ") if is_boxed else line.text
+        if "File &quot;" in text or "Error: " in text[:200]:
+            text = re.sub(r"&(?:quot|lt|gt|amp|#39|#x27);", lambda entity: html.unescape(entity[0]), text)
+        text = re.sub(r"File “([^”]{1,400})”", r'File "\1"', text)
+        restored += [Line(line.number, part, line.block) for part in _split(text)]
+    return [line for _, block in groupby(restored, lambda line: line.block) for line in _single_spaced(list(block))]
+
+
+def _split(text: str) -> list[str]:
+    if re.match(_ESCAPED, text):
+        return text.strip('"').replace('\\"', '"').split("\\n")
+    if not re.match(_RUN_TOGETHER, text):
+        return [text]
+    if len(records := _HEADER.split(text)) > 2:
+        return records
+    parts = []
+    for part in _TRACEBACK_PART.split(text):
+        parts += source.groups() if (source := _SOURCE.fullmatch(part)) else [part]
+    return parts
+
+
+def _single_spaced(lines: list[Line]) -> list[Line]:
+    """Some copies put an empty line after every line, which would end a traceback at each frame."""
+    frames = [at for at, line in enumerate(lines[:-1]) if re.search(FRAME, line.text[:600])]
+    if not frames or any(lines[at + 1].text.strip() for at in frames):
+        return lines
+    return [
+        line
+        for at, line in enumerate(lines)
+        if line.text.strip() or not (at and (lines[at - 1].indent or is_output_line(lines[at - 1].text)))
+    ]
