@@ -15,12 +15,17 @@ from datetime import date
 from itertools import count
 from pathlib import Path
 
+import polars as pl
+
 from llmortem import upkeep
 from llmortem.batch import open_batch
+from llmortem.cli.alerts import Alerts
 from llmortem.lake.store import Lake
+from llmortem.lake.tables import INCIDENTS
 from llmortem.settings import Settings
 from tests.operation.telemetry import DAY, EVE
 
+DELIVERED = "delivered.txt"
 _CHANGES = ("os.rename", "os.link", "os.remove")
 
 
@@ -43,7 +48,24 @@ STEPS = {
     "resolve": lambda batch: batch.resolve(),
     "check": lambda batch: batch.check(),
 }
+
+
+def announce(batch):
+    """As `run --fail-on incident` does it, with a file in the lake in place of cron."""
+    alerts = Alerts(batch.lake, ["incident"])
+    due = batch.lake.read(INCIDENTS).filter(pl.col("incident_id").is_in(alerts.incident_ids))
+    with (batch.lake.root / DELIVERED).open("a") as file:
+        file.writelines(f"{state}\n" for state in states(due))
+    alerts.record_printed()
+    alerts.record_failing()
+
+
+def states(incidents):
+    return [str(row) for row in incidents.select("incident_id", "ended_at", "affected_requests").iter_rows()]
+
+
 _UPKEEP = {
+    "announce": announce,
     "backfill": lambda batch: batch.correlate([EVE, DAY]),
     "prune": lambda batch: upkeep.prune(batch.lake, date.fromisoformat(DAY), is_dry_run=False),
 }

@@ -1,22 +1,28 @@
-"""SIGKILL before each rename, link and deletion in the lake: it stays readable, and the next run completes it."""
+"""SIGKILL before each rename, link and deletion in the lake: it stays readable, and the next run completes it.
+
+Every incident is then announced, and not again once that was recorded.
+"""
 
 import shutil
+from collections import Counter
 from itertools import count
 
 import pytest
 
+from llmortem.cli.alerts import Alerts
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS
+from llmortem.lake.tables import ENGINE_STATS, INCIDENTS, LOG_EVENTS
 from tests.lakes import query
-from tests.operation.killer import STEPS, open_killer, run_steps
+from tests.operation.killer import DELIVERED, STEPS, open_killer, run_steps, states
 from tests.operation.promises import assert_completed, assert_readable
 from tests.operation.telemetry import DAY, EVE, MINUTE, across_midnight
 
 # For each step: the distance between kill points, and how many there must be at the least. They add up to over 50.
 FIRST_RUN = {"open": (6, 3), "ingest": (4, 2), "align": (2, 3), "correlate": (2, 3), "diagnose": (1, 2),
-             "resolve": (3, 4), "check": (1, 2)}  # fmt: skip
+             "resolve": (3, 4), "check": (1, 2), "announce": (1, 2)}  # fmt: skip
 NEXT_RUN = {"ingest": (2, 4), "align": (2, 4), "correlate": (1, 11), "diagnose": (1, 3), "resolve": (2, 7),
-            "check": (1, 2)}  # fmt: skip
+            "check": (1, 2), "announce": (2, 1)}  # fmt: skip
+WHOLE_RUN = [*STEPS, "announce"]
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +41,9 @@ def history(folder, minutes):
     server, lake = across_midnight(), folder / "done"
     for earlier in minutes[:-1]:
         server.write(folder / "in", earlier * MINUTE)
-        run_steps(lake, folder / "in")
+        run_steps(lake, folder / "in", WHOLE_RUN)
     server.write(folder / "in", minutes[-1] * MINUTE)
-    for step in STEPS:
+    for step in WHOLE_RUN:
         copy(lake, folder / step)
         run_steps(lake, folder / "in", [step])
     return folder
@@ -56,7 +62,14 @@ def next_run(tmp_path_factory):
     return folder
 
 
-def survive(kill, source, step, before, after, lake, stride=1, recovery=STEPS):
+def assert_announced(lake, times):
+    delivered = Counter((lake.root / DELIVERED).read_text().splitlines())
+    assert set() < set(states(lake.read(INCIDENTS))) <= set(delivered)
+    assert max(delivered.values()) <= times
+    assert Alerts(lake, ["incident"]).incident_ids == []
+
+
+def survive(kill, source, step, before, after, lake, stride=1, recovery=WHOLE_RUN):
     """Returns the number of kill points."""
     for kills, nth in enumerate(count(1, stride)):
         if not kill(copy(before, lake), source, step, nth):
@@ -66,6 +79,8 @@ def survive(kill, source, step, before, after, lake, stride=1, recovery=STEPS):
             assert_readable(lake)
         run_steps(lake, source, recovery)
         assert_completed(lake, after)
+        # Only a kill between a delivery and its record repeats it.
+        assert_announced(Lake(lake), times=2 if step == "announce" else 1)
     raise AssertionError
 
 

@@ -166,8 +166,19 @@ def test_kubectl_describe_gives_the_pod_and_the_time_of_its_death(tmp_path):
         (["10-25 02:59:55", "10-25 02:00:05", "10-25 03:00:05"], [2000] * 3, [0, 1, 1]),
         (["11-01 01:59:58", "11-01 01:00:00", "11-01 01:59:59", "11-01 01:00:01"], [2000] * 4, [0, 1, 1, 1]),
         (["07-10 14:59:55", "07-10 14:00:05"], [2000] * 2, [0, 0]),
+        (["09-01 10:00:00", "01-01 00:00:07", "09-01 10:00:10"], [2000, 2004, 2000], [0] * 3),
+        (["02-01 10:00:00", "11-15 00:00:07", "02-01 10:00:10"], [2000] * 3, [0] * 3),
     ],
-    ids=["new year", "29 february", "summer time", "winter time", "a late line at the change", "no change by day"],
+    ids=[
+        "new year",
+        "29 february",
+        "summer time",
+        "winter time",
+        "a late line at the change",
+        "no change by day",
+        "a stray line behind",
+        "a stray line ahead",
+    ],
 )
 def test_the_clock_is_followed_through_its_jumps(tmp_path, times, years, folds):
     rows = staged(tmp_path, lines(*map(stats, times))).rows("logs", "written_at", "fold")

@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from llmortem.align.strays import is_counted, scan_places
 from llmortem.align.streams import DATA_KINDS, MINUTE_US
 from llmortem.lake.manifest import Manifest
 from llmortem.lake.staged import REJECTED
@@ -19,7 +20,8 @@ _APART = (
 _GUESSED = "Its zone was chosen only to make it overlap the other sources. Set `timezone` in llmortem.toml to be sure."
 
 
-def files(manifest: Manifest, warnings: dict[str, str]) -> pl.DataFrame:
+def files(manifest: Manifest, warnings: dict[str, str], strays: pl.DataFrame) -> pl.DataFrame:
+    set_aside = dict(strays.filter(is_counted()).group_by("source").agg(pl.col("rows").sum()).iter_rows())
     rows = []
     for entry in (entry for file in manifest.files.values() for entry in file.entries):
         row = {
@@ -33,8 +35,8 @@ def files(manifest: Manifest, warnings: dict[str, str]) -> pl.DataFrame:
         if source := manifest.sources.get(entry.source or ""):
             row["format"] = source.format or source.reader
             if source.current_path == entry.path:
-                row["records"] = source.records + source.provisional_records
-                row["rejected"] = source.rejected + source.provisional_rejected
+                row["records"] = source.records + source.provisional_records - set_aside.get(source.id, 0)
+                row["rejected"] = source.rejected + source.provisional_rejected + set_aside.get(source.id, 0)
                 row["reason"] = " ".join(filter(None, [*source.notes, warnings.get(source.id)])) or None
             else:
                 row["reason"] = f"The same data as {source.current_path}."
@@ -42,13 +44,21 @@ def files(manifest: Manifest, warnings: dict[str, str]) -> pl.DataFrame:
     return FILES.frame(rows).sort("path")
 
 
-def rejects(lake: Lake, manifest: Manifest, segments: pl.DataFrame) -> pl.DataFrame:
+def rejects(lake: Lake, manifest: Manifest, segments: pl.DataFrame, strays: pl.DataFrame) -> pl.DataFrame:
     rejected = segments.filter(pl.col("kind") == "rejects")
     paths = {id_: manifest.sources[id_].path for id_ in rejected["source"].unique()}
     rows = lake.read_staged(REJECTED, *rejected["file"].unique()).join(
         rejected.select("segment", "source"), on="segment"
     )
-    return rows.with_columns(path=pl.col("source").replace(paths)).sort("path", "line")
+    unread = rows.select(pl.col("source").replace(paths).alias("path"), "line", "reason")
+    return pl.concat([unread, _set_aside(lake, strays.filter(is_counted()))]).sort("path", "line")
+
+
+def _set_aside(lake: Lake, strays: pl.DataFrame) -> pl.DataFrame:
+    at = pl.col("written_at").dt
+    written = pl.when(pl.col("clock") == "yearless").then(at.to_string("%m-%d %T")).otherwise(at.to_string("%F %T"))
+    reason = pl.format("its time, {}, is far from the rest of its source, so it was set aside", written)
+    return scan_places(lake, strays).select("path", "line", reason=reason).collect()
 
 
 def sources(placed: pl.DataFrame) -> pl.DataFrame:

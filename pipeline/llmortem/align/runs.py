@@ -2,10 +2,11 @@
 
 import json
 import re
+from bisect import bisect_left, bisect_right
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
-
-import polars as pl
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from llmortem.align.launch import merge_settings
 from llmortem.align.streams import MINUTE_US
@@ -17,6 +18,23 @@ _CLEAN_UP_US = 5_000_000
 _TEXT_COLUMNS = ("engine", "version", "model", "architecture", "kv_cache_dtype", "quantization", "reasoning_parser")
 _COUNT_COLUMNS = ("max_num_seqs", "max_model_len", "kv_cache_tokens")
 _NOT_ARGS = ("engine", "version", "architecture", "kv_cache_tokens", "kv_cache_blocks")
+
+
+class Record(NamedTuple):
+    at: int
+    kind: str
+    message: str
+    path: str
+    line: int
+
+
+class Seen(NamedTuple):
+    """The time that one segment of logs or samples covers."""
+
+    first_at: int
+    last_at: int
+    path: str
+    is_log: bool
 
 
 @dataclass
@@ -58,31 +76,29 @@ class _Run:
         )
 
 
-def build_runs(records: pl.DataFrame, seen: pl.DataFrame, active_minutes: list[int]) -> list[dict[str, Any]]:
+def build_runs(records: list[Record], seen: list[Seen], active_minutes: list[int]) -> list[dict[str, Any]]:
     """One server's rows of `server_runs`, with times in microseconds.
 
-    `records` are its lifecycle records in order, `seen` the `first_at` and `last_at` of its segments, and
-    `active_minutes` those in which it logged gauges or served requests.
+    `records` are its lifecycle records, `seen` its segments, and `active_minutes` those in which it logged gauges or
+    served requests. All are in order of time. A fleet has thousands of servers and runs, so no query is made for each.
     """
-    launches = records.filter(pl.col("kind") == "launch").select("at", "message").rows()
-    records = records.filter(pl.col("kind") != "launch")
-    runs = _from_log(records.filter(~pl.col("kind").is_in(["process_start", "cache_config"])), seen, active_minutes)
+    launches = [(record.at, record.message) for record in records if record.kind == "launch"]
+    records = [record for record in records if record.kind != "launch"]
+    caches = [record for record in records if record.kind == "cache_config"]
+    runs = _from_log([r for r in records if r.kind not in ("process_start", "cache_config")], seen, active_minutes)
     is_logged = bool(runs)
     runs = runs or _from_metrics(records, seen)
+    edges = sorted(at for segment in seen if segment.is_log == is_logged for at in (segment.first_at, segment.last_at))
+    active_at = [minute * MINUTE_US for minute in active_minutes]
     rows = []
     platform: dict[str, Any] = {}
     for run, following in zip(runs, [*runs[1:], None], strict=False):
         until = following.started_at if following else 2**62
-        segments = seen.filter(pl.col("first_at") < until, pl.col("is_log") == is_logged)
-        last_seen = segments.select(
-            pl.when(pl.col("last_at") < until).then("last_at").otherwise("first_at").max()
-        ).item()
-        active = [
-            minute * MINUTE_US
-            for minute in active_minutes
-            if run.started_at - MINUTE_US < minute * MINUTE_US < until - MINUTE_US * bool(following)
-        ]
-        last_seen = max(last_seen or 0, run.started_at, run.ended_at or 0, run.error_at or 0, run.last_record_at)
+        edges_before = bisect_left(edges, until)
+        last_seen = edges[edges_before - 1] if edges_before else 0
+        active_until = bisect_left(active_at, until - MINUTE_US * bool(following))
+        active = active_at[bisect_right(active_at, run.started_at - MINUTE_US) : active_until]
+        last_seen = max(last_seen, run.started_at, run.ended_at or 0, run.error_at or 0, run.last_record_at)
         if following and active:
             # One segment may hold both runs, and then only the minute of the last activity is known.
             last_seen = max(last_seen, min(active[-1] + MINUTE_US - 1, until)) if last_seen < active[-1] else last_seen
@@ -100,10 +116,9 @@ def build_runs(records: pl.DataFrame, seen: pl.DataFrame, active_minutes: list[i
             run.ended_at, run.end_reason = run.ended_at or run.error_at, "startup_failure"
         elif run.end_reason is None and following:
             run.ended_at, run.end_reason = last_seen, "unknown"
-        caches = records.filter(pl.col("kind") == "cache_config", pl.col("at") < until).tail(1)
-        settings = merge_settings(
-            [*run.records, *caches.select("kind", "message").rows(), *_launches_of(run, launches)]
-        )
+        caches_before = bisect_left(caches, until, key=lambda record: record.at)
+        cache = [("cache_config", caches[caches_before - 1].message)] if caches_before else []
+        settings = _settings_of((*run.records, *cache, *_launches_of(run, launches)))
         # The line that names the platform comes before a start's first record, so it fell to the run before.
         platform = {"platform": settings["platform"]} if "platform" in settings else platform
         rows.append(_row(run, platform | settings, last_seen))
@@ -119,13 +134,19 @@ def _launches_of(run: _Run, launches: list[tuple[int, str]]) -> list[tuple[str, 
     return [("launch", message) for message in (*facts, *chosen)]
 
 
-def _from_log(records: pl.DataFrame, seen: pl.DataFrame, active_minutes: list[int]) -> list[_Run]:
-    logs = seen.filter("is_log").sort("first_at")
-    if logs.is_empty():
+@lru_cache(maxsize=256)
+def _settings_of(records: tuple[tuple[str, str], ...]) -> dict[str, Any]:
+    """Replicas, and the restarts of a crash loop, all log the same start."""
+    return merge_settings(list(records))
+
+
+def _from_log(records: list[Record], seen: list[Seen], active_minutes: list[int]) -> list[_Run]:
+    first = next((segment for segment in seen if segment.is_log), None)
+    if first is None:
         return []
-    runs = [_Run(logs["first_at"][0], is_start_seen=False, path=logs["path"][0], line=1)]
+    runs = [_Run(first.first_at, is_start_seen=False, path=first.path, line=1)]
     has_begun = False
-    for at, kind, message, path, line in records.select("at", "kind", "message", "path", "line").iter_rows():
+    for at, kind, message, path, line in records:
         run = runs[-1]
         was_serving = bool(active_minutes) and (active_minutes[0] + 1) * MINUTE_US <= at
         if kind in ("context", "feature"):
@@ -163,22 +184,21 @@ def _from_log(records: pl.DataFrame, seen: pl.DataFrame, active_minutes: list[in
     return runs
 
 
-def _from_metrics(records: pl.DataFrame, seen: pl.DataFrame) -> list[_Run]:
-    starts = records.filter(pl.col("kind") == "process_start").with_columns(
-        start=(pl.col("message").cast(pl.Float64, strict=False) * 1e6).cast(pl.Int64, strict=False)
-    )
-    # The start is worked out from the boot time at each scrape, and may wobble by a second.
-    starts = starts.filter(pl.col("start").is_between(10**15, 6 * 10**15)).sort("start", "at")
-    is_new = (pl.col("start").diff() > _SAME_START_US).fill_null(True)
-    starts = starts.with_columns(last_at=pl.col("at").max().over(is_new.cum_sum())).filter(is_new)
-    runs = [
-        _Run(start, True, path, line, ready_at=max(at, start), last_record_at=last_at)
-        for start, at, last_at, path, line in starts.select("start", "at", "last_at", "path", "line").iter_rows()
-    ]
-    if runs or records.is_empty():
+def _from_metrics(records: list[Record], seen: list[Seen]) -> list[_Run]:
+    starts = []
+    for record in (record for record in records if record.kind == "process_start"):
+        with suppress(ValueError):
+            if 10**15 <= (start := float(record.message) * 1e6) <= 6 * 10**15:
+                starts.append((int(start), record))
+    runs, earlier = [], 0
+    for start, record in sorted(starts):
+        # The start is worked out from the boot time at each scrape, and may wobble by a second.
+        if start - earlier > _SAME_START_US:
+            runs.append(_Run(start, True, record.path, record.line, ready_at=max(record.at, start)))
+        runs[-1].last_record_at, earlier = max(runs[-1].last_record_at, record.at), start
+    if runs or not records or not seen:
         return runs
-    first = seen.sort("first_at").row(0, named=True)
-    return [_Run(first["first_at"], False, first["path"], 1, ready_at=first["first_at"])]
+    return [_Run(seen[0].first_at, False, seen[0].path, 1, ready_at=seen[0].first_at)]
 
 
 def _row(run: _Run, settings: dict[str, Any], last_seen: int) -> dict[str, Any]:

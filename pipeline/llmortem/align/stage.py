@@ -1,15 +1,16 @@
 """Places every segment, publishes the small tables that follow from that, and marks the days that changed."""
 
 import hashlib
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import polars as pl
 
 from llmortem.align import inventory
 from llmortem.align.id_matches import match_ids
 from llmortem.align.placing import place
-from llmortem.align.runs import build_runs
-from llmortem.align.streams import DATA_KINDS, DAY_US, Curve, describe_segments
+from llmortem.align.runs import Record, Seen, build_runs
+from llmortem.align.strays import split_strays
+from llmortem.align.streams import DATA_KINDS, DAY_US, NO_CURVE, Curve, describe_segments
 from llmortem.align.tokens import model_tokens
 from llmortem.align.years import assign_years
 from llmortem.instants import EPOCH
@@ -20,6 +21,8 @@ from llmortem.lake.store import Lake
 from llmortem.lake.tables import FILES, MODEL_TOKENS, REJECTS, SERVER_RUNS, SOURCES
 from llmortem.settings import Settings
 
+# Raising this has every lake placed again by its next run.
+_VERSION = 2
 MARGIN_US = MARGIN // timedelta(microseconds=1)
 _PLACE = ["segment", "path", "server", "deployment", "shift_us"]
 _RUN_TIMES = ["started_at", "ready_at", "ended_at", "last_seen_at"]
@@ -27,7 +30,7 @@ _RUN_TIMES = ["started_at", "ready_at", "ended_at", "last_seen_at"]
 
 def alignment_key(manifest: Manifest, settings: Settings) -> str:
     text = settings.model_dump_json(include={"timezone", "servers"})
-    return f"{manifest.segments}/{hashlib.blake2b(text.encode(), digest_size=6).hexdigest()}"
+    return f"{_VERSION}/{manifest.segments}/{hashlib.blake2b(text.encode(), digest_size=6).hexdigest()}"
 
 
 def align(lake: Lake, settings: Settings) -> dict[str, int]:
@@ -37,7 +40,8 @@ def align(lake: Lake, settings: Settings) -> dict[str, int]:
         return {}
     index = lake.read_staged(SEGMENTS, manifest.segments)
     before = lake.read_staged(PLACEMENTS, manifest.placements)
-    segments = match_ids(lake, assign_years(describe_segments(index, manifest), settings), before)
+    segments, strays = split_strays(lake, describe_segments(index, manifest), datetime.now(UTC))
+    segments = match_ids(lake, assign_years(segments, before, settings), before)
     lifecycle_segments = segments.filter(pl.col("kind") == "lifecycle")
     lifecycle = lake.read_staged(LIFECYCLE, *lifecycle_segments["file"].unique()).join(
         lifecycle_segments.select("segment"), on="segment"
@@ -51,8 +55,8 @@ def align(lake: Lake, settings: Settings) -> dict[str, int]:
     undated_scrapes = sources.filter(pl.col("warning") == inventory.UNDATED_SCRAPE)
     runs = _runs(placed, records.filter(~is_model_file))
     tables = {
-        FILES: inventory.files(manifest, dict(undated_scrapes.select("source", "warning").iter_rows())),
-        REJECTS: inventory.rejects(lake, manifest, index),
+        FILES: inventory.files(manifest, dict(undated_scrapes.select("source", "warning").iter_rows()), strays),
+        REJECTS: inventory.rejects(lake, manifest, index, strays),
         SOURCES: sources,
         SERVER_RUNS: runs,
         MODEL_TOKENS: model_tokens(records.filter(is_model_file)),
@@ -86,21 +90,29 @@ def _runs(placed: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
     same = [pl.col("server"), pl.col("at") // 1_000_000, pl.col("kind"), pl.col("message")]
     records = records.sort("at", "path", "line").with_columns(nth=pl.int_range(pl.len()).over("source", *same))
     records = records.filter(pl.int_range(pl.len()).over("nth", *same) == 0)
+    # Each scrape says these again, and only the first and the last time matter.
+    message = pl.col("message")
+    is_repeat = (message.eq_missing(message.shift(1)) & message.eq_missing(message.shift(-1))).over("server", "kind")
+    records = records.filter(~(pl.col("kind").is_in(["process_start", "cache_config"]) & is_repeat))
+    records_of = records.select("server", *Record._fields).rows_by_key("server")
+    logs = placed.filter(pl.col("kind") == "logs")
+    loads, traffics = (Curve.by(logs, "server", name, "shift_us") for name in ("load", "traffic"))
+    # A paste without times is placed at its file's date, which says nothing of how long a run lasted.
+    is_dated = pl.col("clock") != "undated"
+    seen_of = (
+        placed.filter(pl.col("kind").is_in(["logs", "samples"]), is_dated | ~is_dated.any().over("server", "kind"))
+        .select("server", pl.col("first_at", "last_at") + pl.col("shift_us"), "path", is_log=pl.col("kind") == "logs")
+        .sort("first_at", "path")
+        .rows_by_key("server")
+    )
     rows = []
-    for (server, deployment), server_segments in placed.partition_by("server", "deployment", as_dict=True).items():
-        logs = server_segments.filter(pl.col("kind") == "logs")
-        load, traffic = (Curve.of(logs, name, "shift_us") for name in ("load", "traffic"))
+    for server, deployment in placed.select("server", "deployment").unique().iter_rows():
+        load, traffic = loads.get(server, NO_CURVE), traffics.get(server, NO_CURVE)
         active = sorted({*load.minutes.tolist(), *traffic.minutes[traffic.values > 0].tolist()})
-        # A paste without times is placed at its file's date, which says nothing of how long a run lasted.
-        is_dated = pl.col("clock") != "undated"
-        is_timely = is_dated | ~is_dated.any().over("kind")
-        seen = server_segments.filter(pl.col("kind").is_in(["logs", "samples"]), is_timely).select(
-            "path", pl.col("first_at", "last_at") + pl.col("shift_us"), is_log=pl.col("kind") == "logs"
-        )
-        found = build_runs(records.filter(pl.col("server") == server), seen, active)
+        found = build_runs([*map(Record._make, records_of[server])], [*map(Seen._make, seen_of[server])], active)
         rows += [{"server": server, "deployment": deployment, **row} for row in found]
     schema = pl.Schema({**SERVER_RUNS.dtypes, **dict.fromkeys(_RUN_TIMES, pl.Int64())})
-    return SERVER_RUNS.conform(pl.DataFrame(rows, schema=schema)).sort("server", "started_at")
+    return SERVER_RUNS.conform(pl.DataFrame(rows, schema=schema)).sort("server", "started_at", maintain_order=True)
 
 
 def _changed_days(

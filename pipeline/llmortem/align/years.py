@@ -1,18 +1,23 @@
 """The year of times that were written without one."""
 
 import calendar
+import re
+from contextlib import suppress
 from datetime import datetime, timedelta
 from fnmatch import fnmatch
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from llmortem.align.streams import DAY_US
+from llmortem.align.streams import DAY_US, HOUR_US
 from llmortem.instants import EPOCH, STAND_IN_YEAR, micros
 from llmortem.settings import Server, Settings
 
 # A zone is at most a day away, and a trace may begin a day after the start-up log.
 _NEAR_US = 2 * DAY_US
+_ZONE_US, _TOGETHER_US = 14 * HOUR_US, 30 * DAY_US
+_DATE = re.compile(r"(?<!\d)(20\d\d)[-_./]?([01]\d)[-_./]?([0-3]\d)")
 
 
 def setting_for(settings: Settings, path: str, *names: str | None) -> Server | None:
@@ -37,20 +42,59 @@ def in_year(stand_in_us: int, first_year: int) -> int | None:
     return micros(moment.replace(year=year))
 
 
-def assign_years(segments: pl.DataFrame, settings: Settings) -> pl.DataFrame:
-    """Add `year_shift` and `year_basis`."""
-    dated = segments.filter(pl.col("clock").is_in(["utc", "local"]))
+class _Dated(NamedTuple):
+    """The hours that dated sources cover, in order, each with its file's date."""
+
+    hours: np.ndarray[Any, Any]
+    file_dates: np.ndarray[Any, Any]
+
+
+class _Log(NamedTuple):
+    path: str
+    hours: list[int]
+    file_date_us: int
+    earlier_year: int | None
+    """The year in which it began when it was last placed."""
+
+    def span_in(self, year: int) -> tuple[int, int] | None:
+        """Its first and last hour if it began in that year; None if it has a 29 February that would not exist."""
+        moved = [in_year(hour, year) for hour in self.hours]
+        return None if None in moved else (moved[0] or 0, moved[-1] or 0)
+
+    def year_holding(self, moment_us: int, slack_us: int) -> int | None:
+        """The first year that puts this moment inside the log."""
+        latest = _year_of(moment_us) + 1
+        for year in range(latest, latest - 3 - (_year_of(self.hours[-1]) - STAND_IN_YEAR) // 4, -1):
+            if (span := self.span_in(year)) and span[0] - slack_us <= moment_us <= span[1] + HOUR_US + slack_us:
+                return year
+        return None
+
+
+def assign_years(segments: pl.DataFrame, before: pl.DataFrame, settings: Settings) -> pl.DataFrame:
+    """Add `year_shift` and `year_basis`. `before` is the last placements."""
+    dated = segments.filter(pl.col("clock").is_in(["utc", "local"])).sort("hour")
+    near = {
+        (key, folder): _Dated(rows["hour"].to_numpy(), rows["file_date_us"].to_numpy())
+        for key in ("home", "root")
+        for (folder,), rows in dated.select(key, "hour", "file_date_us").partition_by(key, as_dict=True).items()
+    }
+    earlier_years = dict(before.group_by("source").agg(pl.col("first_at").min().dt.year()).iter_rows())
+    logs = (
+        segments.filter(pl.col("clock") == "yearless")
+        .group_by("source", "origin")
+        .agg("segment", "hour", pl.col("path", "home", "root", "file_date_us").first())
+    )
     rows = []
-    for log in segments.filter(pl.col("clock") == "yearless").partition_by("source", "origin"):
-        first, hours = log.row(0, named=True), log["hour"].to_list()
-        near = dated.filter((pl.col("home") == first["home"]) | (pl.col("root") == first["root"]))
-        server = setting_for(settings, first["path"], first["origin"])
-        year, basis = _first_year(
-            sorted(set(hours)), first["file_date_us"], near["hour"].unique().sort(), server.year if server else None
-        )
-        rows += [
-            (id_, (in_year(hour, year) or hour) - hour, basis) for id_, hour in zip(log["segment"], hours, strict=True)
-        ]
+    for row in logs.iter_rows(named=True):
+        log = _Log(row["path"], sorted(set(row["hour"])), row["file_date_us"], earlier_years.get(row["source"]))
+        others = [near[key, row[key]] for key in ("home", "root") if (key, row[key]) in near]
+        server = setting_for(settings, log.path, row["origin"])
+        if server and server.year and log.span_in(server.year):
+            year, basis = server.year, "setting"
+        else:
+            year, basis = _first_year(log, others)
+        shifts = [(in_year(hour, year) or hour) - hour for hour in row["hour"]]
+        rows += [(segment, shift, basis) for segment, shift in zip(row["segment"], shifts, strict=True)]
     found = pl.DataFrame(
         rows, schema={"segment": pl.Int64, "year_shift": pl.Int64, "year_basis": pl.String}, orient="row"
     )
@@ -60,27 +104,51 @@ def assign_years(segments: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     )
 
 
-def _first_year(hours: list[int], file_date_us: int, dated_hours: pl.Series, setting: int | None) -> tuple[int, str]:
-    def placed(year: int) -> list[int] | None:
-        moved = [in_year(hour, year) for hour in hours]
-        return None if None in moved else [hour for hour in moved if hour is not None]
+def _year_of(moment_us: int) -> int:
+    return (EPOCH + timedelta(microseconds=moment_us)).year
 
-    def year_of(moment_us: int) -> int:
-        moment: datetime = EPOCH + timedelta(microseconds=moment_us)
-        return moment.year
 
-    if setting and placed(setting):
-        return setting, "setting"
-    others = dated_hours.to_numpy()
-    for year in sorted(
-        {year_of(hour) + step for hour in others[:: max(len(others) // 200, 1)].tolist() for step in (-1, 0, 1)},
-        reverse=True,
-    ):
-        if moved := placed(year):
-            at = np.searchsorted(others, moved[0] - _NEAR_US)
-            if at < len(others) and others[at] <= moved[-1] + _NEAR_US:
-                return year, "other_sources"
+def _first_year(log: _Log, others: list[_Dated]) -> tuple[int, str]:
+    """A lake that is over a year old has data on a log's days in several years, so that alone does not settle it."""
+    # A file date that falls on the log's own days is when it was written, and not when it was copied.
+    written_year = log.year_holding(log.file_date_us, _ZONE_US)
+    shared = _years_shared(log, others, only_saved_together=written_year is not None)
+    if named_year := _year_in_name(log):
+        return named_year, "other_sources" if named_year in shared else "file_name"
+    if written_year:
+        shared = [year for year in shared if year <= written_year]
     # An archive may stamp its members 1970, which says nothing.
-    latest = max(file_date_us, micros(datetime(2023, 6, 1))) + DAY_US
-    years = range(year_of(latest), year_of(latest) - 40, -1)
-    return next((year for year in years if (moved := placed(year)) and moved[-1] <= latest), STAND_IN_YEAR), "file_date"
+    latest = max(log.file_date_us, micros(datetime(2023, 6, 1))) + DAY_US
+
+    def is_by_file_date(year: int) -> bool:
+        return (span := log.span_in(year)) is not None and span[0] <= latest
+
+    if shared:
+        return max(shared, key=lambda year: (is_by_file_date(year), year == log.earlier_year, year)), "other_sources"
+    years = range(_year_of(latest), _year_of(latest) - 40, -1)
+    ended_before = (year for year in years if (span := log.span_in(year)) and span[1] <= latest)
+    # A file's date is frozen when it is first read, so a log that has grown since runs past it.
+    return written_year or next(ended_before, STAND_IN_YEAR), "file_date"
+
+
+def _year_in_name(log: _Log) -> int | None:
+    """From a date in the log's path, such as server-20250901.log, if that is one of its days."""
+    for date in reversed(_DATE.findall(log.path)):
+        with suppress(ValueError):
+            if year := log.year_holding(micros(datetime.fromisoformat("".join(date))), _NEAR_US):
+                return year
+    return None
+
+
+def _years_shared(log: _Log, others: list[_Dated], *, only_saved_together: bool) -> list[int]:
+    """The years in which a dated source nearby has data on the log's days."""
+    years = set()
+    for hours, file_dates in others:
+        for year in range(_year_of(int(hours[0])) - 1, _year_of(int(hours[-1])) + 2):
+            if span := log.span_in(year):
+                begin, end = np.searchsorted(hours, [span[0] - _NEAR_US, span[1] + _NEAR_US + 1])
+                saved_apart = np.abs(file_dates[begin:end] - log.file_date_us)
+                is_its_time = span[0] - _ZONE_US <= log.file_date_us <= span[1] + HOUR_US + _ZONE_US
+                if begin < end and (is_its_time or not only_saved_together or saved_apart.min() <= _TOGETHER_US):
+                    years.add(year)
+    return sorted(years)

@@ -9,6 +9,7 @@ from llmortem.readers.base import WALL_TIME
 from llmortem.readers.times import EPOCH, STAND_IN_YEAR
 
 _AT, _CLOCK = pl.col("written_at"), pl.col("clock")
+_DAY_US = 86_400_000_000
 _UNDATED: dict[str, Any] = {"at": 0, "clock": "undated", "fold": 0}
 # Clocks go back in these months, north or south, and always at night.
 _WINTER_TIME_MONTHS = [3, 4, 9, 10, 11]
@@ -49,14 +50,14 @@ def _time_one_origin(
     records: pl.DataFrame, before: dict[str, Any] | None
 ) -> tuple[pl.DataFrame, dict[str, Any] | None]:
     start = before or {"at": None, "clock": None, "fold": 0, "years": 0, "wall": {}, "fold_day": None}
-    wall, fold_day = dict(start["wall"]), start["fold_day"]
+    wall, fold_day, leap = dict(start["wall"]), start["fold_day"], start.get("leap")
     fold, years = pl.lit(start["fold"], pl.Int64), pl.lit(start["years"], pl.Int64)
     present = set(records["clock"].unique())
     for clock in sorted(present & {"yearless", "local"}):
         on_clock = pl.when(clock == _CLOCK).then(_AT)
         previous = on_clock.forward_fill().shift(1).fill_null(pl.lit(wall.get(clock), pl.Int64).cast(WALL_TIME))
         step = (on_clock - previous).dt.total_seconds()
-        has_jumps = records.select((step.is_between(-1799, 365 * 86400).not_()).any()).item()
+        has_jumps = records.select((step.is_between(-1799, 180 * 86400).not_()).any()).item()
         if has_jumps and (clock == "yearless" or "yearless" not in present | set(wall)):
             went_back = step.is_between(-3605, -1800) & ((_AT.dt.hour() < 4) | (_AT.dt.hour() == 23))
             # A slower process may write the old time once more, so only the night's first step back counts.
@@ -65,8 +66,9 @@ def _time_one_origin(
             fold += (day.is_not_null() & day.ne_missing(day_before)).cum_sum()
             fold_day = records.select(day.drop_nulls().last()).item() or fold_day
         if has_jumps and clock == "yearless":
-            # A slower process may still write 31 December after another has written 1 January.
-            years += ((step < -180 * 86400).cast(pl.Int64) - (step > 365 * 86400)).fill_null(0).cum_sum()
+            steps = records.select(left=previous, reached=on_clock).cast(pl.Int64)
+            new_years, leap = _count_new_years(steps, leap)
+            years += pl.lit(new_years)
         wall[clock] = records.select(on_clock.drop_nulls().last().cast(pl.Int64)).item()
     records = records.with_columns(fold=fold, years=years)
     if (records["years"] != 0).any():
@@ -77,4 +79,24 @@ def _time_one_origin(
         _CLOCK.forward_fill().fill_null(pl.lit(start["clock"], pl.String)).backward_fill(),
     )
     last = records.select(_AT.cast(pl.Int64).alias("at"), "clock", "fold", "years", "line").row(-1, named=True)
-    return records.drop("years"), (None if last["at"] is None else last | {"wall": wall, "fold_day": fold_day})
+    return records.drop("years"), (
+        None if last["at"] is None else last | {"wall": wall, "fold_day": fold_day, "leap": leap}
+    )
+
+
+def _count_new_years(steps: pl.DataFrame, last_leap: list[int] | None) -> tuple[pl.Series, list[int] | None]:
+    """How many New Years each record has passed, and the last leap of over half a year: from, to, and what it counted.
+
+    A leap back is a New Year. But one that is soon undone was a line with a stray time, or a slower process that still
+    wrote 31 December, and the two cancel out.
+    """
+    leaps = steps.with_row_index().filter((pl.col("reached") - pl.col("left")).abs() > 180 * _DAY_US)
+    counts = []
+    for left, reached in leaps.select("left", "reached").iter_rows():
+        if last_leap and max(abs(reached - last_leap[0]), abs(left - last_leap[1])) < 7 * _DAY_US:
+            counts.append(-last_leap[2])
+        else:
+            counts.append(1 if reached < left else -(reached - left > 365 * _DAY_US))
+        last_leap = [left, reached, counts[-1]]
+    passed = pl.zeros(steps.height, pl.Int64, eager=True)
+    return (passed.scatter(leaps["index"], counts) if counts else passed).cum_sum(), last_leap
