@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import pipeline_rows, reader_rows, recorder_rows, table
+from tests.benchmarks import fleet_rows, pipeline_rows, reader_rows, recorder_rows, table
 from tests.benchmarks.bench import Bench
 from tests.benchmarks.datasets import SERVER_DAYS
 from tests.benchmarks.measure import BenchmarkError
@@ -23,6 +23,9 @@ ROWS = {
     "run": pipeline_rows.run,
     "scaling": pipeline_rows.scaling,
     "increment": pipeline_rows.increment,
+    "pods": fleet_rows.pods,
+    "one-line": fleet_rows.one_line,
+    "restarts": fleet_rows.restarts,
     "queries": pipeline_rows.queries,
     "report": pipeline_rows.report,
     "small": pipeline_rows.small,

@@ -16,6 +16,7 @@ MINUTE_US = 60_000_000
 HOUR_US = 60 * MINUTE_US
 DAY_US = 24 * HOUR_US
 DATA_KINDS = ["logs", "samples", "requests", "spans"]
+_LONGEST_END_RECORDS = 70
 _ROLES = {"log": "log", "exposition": "metrics", "prometheus": "metrics"}
 
 
@@ -29,7 +30,10 @@ def describe_segments(segments: pl.DataFrame, manifest: Manifest) -> pl.DataFram
     for source in manifest.sources.values():
         folder, _, name = source.path.rpartition("/")
         # An earlier copy of a file that went on growing may end in half a record.
-        is_early_copy = source.length < longest.get(source.head_hash, 0)
+        # A small log may be provisional from its start, and may share only a long preamble with the other file.
+        is_early_copy = source.length < longest.get(source.head_hash, 0) and bool(
+            source.offset or source.provisional_records < _LONGEST_END_RECORDS
+        )
         rows.append(
             (
                 source.id,

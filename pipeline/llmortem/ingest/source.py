@@ -114,6 +114,14 @@ class SourceReader:
         self.source.tail_hash = digest(self._last_bytes)
         return self.source
 
+    def take(self, data: bytes, parsed: Parsed) -> Source:
+        """Stage a small file that was parsed along with others. All of it is provisional, as a file's end is."""
+        self._count(data)
+        source = self.source
+        source.format, source.notes, source.tail_hash = parsed.format or "", parsed.notes, digest(self._last_bytes)
+        source.provisional_records, _ = self._stager.add(parsed, source.id, is_provisional=True)
+        return source
+
     @property
     def _has_line_limit(self) -> bool:
         """A JSON file's first line may be a whole document, which has a limit of its own."""
@@ -128,8 +136,10 @@ class SourceReader:
         return min(max(self._chunk_bytes, len(pending)), max(room, 0) + 1)
 
     def _more(self, stream: Stream, size: int) -> bytes:
+        return self._count(stream.read(size))
+
+    def _count(self, data: bytes) -> bytes:
         self._before_chunk()
-        data = stream.read(size)
         self.source.length += len(data)
         self.source.crc = zlib.crc32(data, self.source.crc)
         self._last_bytes = (self._last_bytes + data[-PROOF_BYTES:])[-PROOF_BYTES:]

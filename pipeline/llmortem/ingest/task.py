@@ -13,6 +13,7 @@ from llmortem.errors import RefusedError, SkippedError
 from llmortem.ingest.containers import DAMAGE, Budget, Stream, as_utf8, is_archive, members, unpacked
 from llmortem.ingest.discover import Found
 from llmortem.ingest.segments import Stager
+from llmortem.ingest.small_logs import small_logs
 from llmortem.ingest.source import CHUNK_BYTES, SourceReader, digest, opens_like, skip_known
 from llmortem.lake.manifest import Entry, Source
 from llmortem.lake.staged import PROOF_BYTES
@@ -35,6 +36,10 @@ def has_other_mapping(source: Source, settings: Settings) -> bool:
     return source.reader not in ("log", "backward_log", "exposition") and (
         source.mapping != mapping_for(source.path, settings)
     )
+
+
+def _new_id() -> str:
+    return uuid.uuid4().hex[:16]
 
 
 @dataclass
@@ -70,8 +75,13 @@ class Task:
         stager = Stager(self.lake)
         outcomes = {}
         with suppress(_Stopped):
+            for found, data, parsed in small_logs(self.files, self.settings, self._candidates_for):
+                source = Source(_new_id(), found.path, found.root, found.path, "log", "", found.modified)
+                source = self._reader(source, stager).take(data, parsed)
+                outcomes[found.path] = [self._outcome(found, source, data[:PROOF_BYTES], source.id)]
             for found in self.files:
-                outcomes[found.path] = self._read_file(found, Budget(self.settings.limits), stager)
+                if found.path not in outcomes:
+                    outcomes[found.path] = self._read_file(found, Budget(self.settings.limits), stager)
         return TaskResult(outcomes, stager.files, stager.close())
 
     def _reader(self, source: Source, stager: Stager) -> SourceReader:
@@ -123,7 +133,7 @@ class Task:
         )
 
     def _read_source(self, found: Found, stream: Stream, budget: Budget, stager: Stager) -> Outcome:
-        read_id = uuid.uuid4().hex[:16]
+        read_id = _new_id()
         head = stream.peek(PROOF_BYTES)
         for known in self._candidates_for(found, head):
             is_same_file = known.inode == found.inode if found.inode else known.current_path == found.path

@@ -3,6 +3,8 @@
 polars keeps only 32 compiled patterns. A chunk of ordinary lines uses fewer, so none is compiled a second time.
 """
 
+from typing import Any
+
 import polars as pl
 
 from llmortem.readers.base import Chunk, Parsed, safe_cut
@@ -14,7 +16,7 @@ from llmortem.readers.logs.kinds import HOST_UNITS, LIFECYCLE_KINDS, name_kinds
 from llmortem.readers.logs.outputs import logged_answers
 from llmortem.readers.logs.privacy import safe_messages, without_fragments
 from llmortem.readers.logs.records import REACH_LINES, group_records
-from llmortem.readers.logs.wrappers import COLOUR, PROCESS_PREFIX, unwrap
+from llmortem.readers.logs.wrappers import COLOUR, FILE_LINES, PROCESS_PREFIX, unwrap
 from llmortem.redact import without_secrets
 from llmortem.settings import Settings
 
@@ -74,10 +76,7 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
     lines = _unstack_prefixes(unwrap(lines))
     if lines["unknown"].count():
         parsed.notes.append(_UNKNOWN_PREFIX)
-    is_plain = lines["text"].str.contains(_NEEDS_SPLITTING).not_().all()
-    if not is_plain:
-        lines = _split_redraws(_split_merged(lines))
-    records = group_records(split_headers(lines))
+    records, is_plain = _as_records(lines)
     if not chunk.is_last:
         cut = safe_cut(records["line"].to_numpy(), records["last_line"].to_numpy(), end - REACH_LINES - 1)
         records = records.filter(pl.col("line") < cut)
@@ -87,7 +86,44 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
         parsed.unread_from = max(cut, chunk.lines_before + 1)
     if records.is_empty():
         return parsed
-    records = name_kinds(records)
+    records, parsed.state = _with_times(name_kinds(records), chunk)
+    _add_rows(parsed, records if is_plain else _count_repeats(records), chunk.settings)
+    return parsed
+
+
+def read_many_logs(logs: list[tuple[pl.DataFrame, Chunk]]) -> list[Parsed]:
+    """The same as `read_lines` on each of many small whole logs. Most of a step's cost is fixed, so they share it."""
+    file = (pl.col("line") // FILE_LINES).alias("file")
+    lines = pl.concat(lines.with_columns(pl.col("line") + n * FILE_LINES) for n, (lines, _) in enumerate(logs))
+    lines, results = unwrap(lines), [Parsed(format="log") for _ in logs]
+    for n in lines.drop_nulls("unknown").select(file.unique()).to_series():
+        results[n].notes.append(_UNKNOWN_PREFIX)
+    records, is_plain = _as_records(lines)
+    timed = []
+    for (n,), of_file in name_kinds(records).with_columns(file).partition_by("file", as_dict=True).items():
+        of_file, results[n].state = _with_times(of_file, logs[n][1])
+        timed.append(of_file)
+    # Some rows are kept once for each origin, and two files' origins are not the same one.
+    records = pl.concat(timed).with_columns(origin=pl.concat_str(file, "origin", separator=" ", ignore_nulls=True))
+    together = Parsed()
+    _add_rows(together, records if is_plain else _count_repeats(records), logs[0][1].settings)
+    for table, frames in together.frames.items():
+        rows = pl.concat(frames, how="diagonal_relaxed").with_columns(
+            file, pl.col("line") % FILE_LINES, pl.col("origin").str.extract(r"(?s)^\d+ (.*)")
+        )
+        for (n,), of_file in rows.partition_by("file", as_dict=True, include_key=False).items():
+            results[n].add(table, of_file)
+    return results
+
+
+def _as_records(lines: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
+    """The records, and whether all lines were plain ones."""
+    is_plain = lines["text"].str.contains(_NEEDS_SPLITTING).not_().all()
+    return group_records(split_headers(lines if is_plain else _split_redraws(_split_merged(lines)))), is_plain
+
+
+def _with_times(records: pl.DataFrame, chunk: Chunk) -> tuple[pl.DataFrame, dict[str, Any]]:
+    """The steps that follow one file from record to record, and the state that they leave."""
     if chunk.settings.store_text != "all":
         records = without_fragments(records)
     # Two services on one host are two origins. The host's own lines are shared by both.
@@ -102,15 +138,17 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
         origin=pl.when(pl.col("origin") != "").then("origin"),
         has_id_tails=_has_id_tails(records, chunk.state.get("has_id_tails", True)),
     )
-    parsed.state = {"clocks": clocks, "has_id_tails": records["has_id_tails"][-1]}
-    records = records.select(*_COLUMNS, "kind", "has_id_tails")
-    records = records if is_plain else _count_repeats(records)
+    state = {"clocks": clocks, "has_id_tails": records["has_id_tails"][-1]}
+    return records.select(*_COLUMNS, "kind", "has_id_tails"), state
+
+
+def _add_rows(parsed: Parsed, records: pl.DataFrame, settings: Settings) -> None:
     parts = []
     for (kind,), of_kind in records.partition_by("kind", as_dict=True).items():
         of_kind = extract_fields(of_kind, str(kind))
         if kind == "response":
-            parsed.add("requests", logged_answers(of_kind, chunk.settings))
-        parts.append(_redact(of_kind, str(kind), chunk.settings))
+            parsed.add("requests", logged_answers(of_kind, settings))
+        parts.append(_redact(of_kind, str(kind), settings))
         if kind in ("error", "engine_death", "shutdown"):
             parsed.add("lifecycle", failure_context(parts[-1]))
         elif kind == "other":
@@ -121,7 +159,6 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
             # Only its place matters: a run that never became ready and then logged an error failed to start.
             parsed.add("lifecycle", parts[-1].with_columns(message=None).unique(["origin", "written_at"], keep="first"))
     parsed.add("logs", pl.concat(parts, how="diagonal_relaxed").sort("line", maintain_order=True))
-    return parsed
 
 
 def _unstack_prefixes(lines: pl.DataFrame) -> pl.DataFrame:

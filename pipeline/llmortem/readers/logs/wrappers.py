@@ -54,6 +54,8 @@ PREFIXES = {
 }
 PREFIXES = {name: "^" + pattern.replace(r"\ ", " ") for name, pattern in PREFIXES.items()}
 _ANY_WRAPPER = "|".join([r"^\{", *(p.replace("(?P<", f"(?P<w{n}") for n, p in enumerate(PREFIXES.values()))])
+FILE_LINES = 1 << 40
+"""Logs that are read together have their line numbers this far apart."""
 MAX_LAYERS = 4
 _POD_LABEL = r'\b(?:pod|pod_name|k8s_pod_name|container_name|instance|host)="([^"]*)"'
 
@@ -212,7 +214,7 @@ def _join_partials(lines: pl.DataFrame) -> pl.DataFrame:
     if not lines["is_partial"].any():
         return lines
     # The runtime splits each stream on its own, so a line of stderr may fall between the parts of one of stdout.
-    lane = ("origin", "stream")
+    lane = (pl.col("origin"), pl.col("stream"), (pl.col("line") // FILE_LINES).alias("file"))
     starts = ~pl.col("is_partial").shift(1).fill_null(False)
     return (
         lines.group_by(*lane, starts.cum_sum().over(lane).alias("whole"), maintain_order=True)

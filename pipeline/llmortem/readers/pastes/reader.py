@@ -12,7 +12,7 @@ from llmortem.readers.logs.commands import Launch, launch_rows
 from llmortem.readers.logs.errors import EXCEPTION_LINE, FRAME
 from llmortem.readers.logs.headers import HEAD
 from llmortem.readers.logs.kubernetes import PodLine
-from llmortem.readers.logs.reader import plain_lines, read_lines
+from llmortem.readers.logs.reader import plain_lines, read_lines, read_many_logs
 from llmortem.readers.logs.sniff import is_engine_line, is_log_line, is_output_line
 from llmortem.readers.pastes import damage, kubectl, launches, notebooks, prose, responses
 from llmortem.readers.pastes.lines import Line
@@ -39,6 +39,13 @@ def read_log_or_paste(chunk: Chunk) -> Parsed:
         return _read_paste(lines, lines.clear(), chunk) if chunk.is_last else Parsed(state=chunk.state, unread_from=1)
     head = max(min(_HEAD_LINES, (lines["text"].str.len_bytes().cum_sum() <= PASTE_BYTES).arg_true().len()), 1)
     return _read_paste(lines.head(head), lines.slice(head), chunk)
+
+
+def read_plain_logs(chunks: list[Chunk]) -> dict[str, Parsed]:
+    """Read together those of these whole files that are no pastes, and return them by path."""
+    logs = [(plain_lines(chunk), chunk) for chunk in chunks]
+    logs = [(lines, chunk) for lines, chunk in logs if not _is_paste(lines["text"].head(_HEAD_LINES))]
+    return {chunk.path: parsed for (_, chunk), parsed in zip(logs, read_many_logs(logs), strict=True)} if logs else {}
 
 
 def names_a_server(texts: list[str]) -> bool:
