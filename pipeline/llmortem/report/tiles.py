@@ -158,7 +158,7 @@ def _downtime(report: Report) -> Tile | None:
     notes = [", ".join(count(stopped, kind) for kind, stopped in kinds.most_common()) or "No server stopped"]
     servers = Counter(service.deployment for service in report.services if service.server)
     if any(stop.reason in _FAILURES and not stop.back_at and servers[stop.deployment] <= 1 for stop in stops):
-        value = f"over {duration(outage_s)}" if outage_s else "unknown"
+        value = f"over {duration(outage_s)}" if outage_s >= 1 else "unknown"
         return Tile("Downtime", value, [*notes, "Still down when the data ends"], "bad")
     if not outage_s and any(stop.downtime_s for stop in stops):
         notes.append("Another replica was always up")
