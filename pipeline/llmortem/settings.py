@@ -322,6 +322,8 @@ class Settings(SettingsTable):
     """Folders of your own cause files. A relative path starts at this file's folder."""
     report_url: WebAddress | None = None
     """Where the lake's reports/ folder is served. Notifications then link to a report."""
+    textfile: str | None = None
+    """A `.prom` file for node_exporter. Each scheduled batch writes its own health and the incident counts there."""
     sources: list[InputPath] = []
     prometheus: list[Prometheus] = []
     loki: list[Loki] = []
@@ -361,7 +363,8 @@ def load_settings(path: Path | None = None) -> Settings:
         return location if "://" in location else os.path.normpath(path.absolute().parent / expanded(location))
 
     sources = [source.model_copy(update={"path": anchored(source.path)}) for source in settings.sources]
-    return settings.model_copy(update={"lake": anchored(settings.lake), "sources": sources})
+    textfile = settings.textfile and anchored(settings.textfile)
+    return settings.model_copy(update={"lake": anchored(settings.lake), "sources": sources, "textfile": textfile})
 
 
 def load_toml(path: Path, model: type[ModelT]) -> ModelT:

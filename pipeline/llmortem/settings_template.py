@@ -12,6 +12,7 @@ from llmortem.settings import Settings, section_type
 _EXAMPLES: dict[str, Any] = {
     "cause_folders": ["causes"],
     "timezone": "Europe/Berlin", "date_order": "dmy", "scheduler": "tcp://127.0.0.1:8786",
+    "textfile": "/var/lib/node_exporter/llmortem.prom",
     "sources.path": "/var/log/vllm", "prometheus.url": "http://127.0.0.1:9090", "prometheus.tenant": "team-a",
     "loki.url": "http://127.0.0.1:3100", "loki.selector": '{namespace="llm", container="vllm"}',
     "loki.deployment_label": "app", "loki.tenant": "team-a",

@@ -12,10 +12,10 @@ from llmortem.ingest import fetch, loki_pages, query_api
 from llmortem.ingest import loki as loki_source
 from llmortem.ingest.loki_pages import NS, Pager
 from llmortem.lake.store import Lake
-from llmortem.settings import Loki, Settings
+from llmortem.settings import InputPath, Loki, Settings
 from tests.lakes import analyse
 from tests.operation.loki import serving_loki
-from tests.telemetry import START, Log
+from tests.telemetry import START, Log, exchange, save_trace
 
 T0 = START.timestamp()
 POD = "chat-6f7d9c5b8-x2k4p"
@@ -145,6 +145,17 @@ def test_labels_give_the_pod_and_the_deployment(tmp_path):
         assert "Set `tenant`" in problems(tmp_path / "refused", settings(loki))[0]
         ask = analyse(tmp_path / "lake", settings=settings(loki, tenant="team-a", deployment_label="app"))
     assert ask("select server, deployment from server_runs order by 1") == [("heron-a", "heron"), ("heron-b", "heron")]
+
+
+def test_a_sidecars_recordings_join_the_pod_that_their_folder_names(loki, tmp_path):
+    pods = [POD, POD.replace("x2k4p", "m9q7z")]
+    for pod in pods:
+        push(loki, log().launch().stats(10, 100), pod=pod)
+        save_trace(tmp_path / "recordings" / pod / "requests.jsonl", [exchange(20)])
+    both = settings(loki).model_copy(update={"sources": [InputPath(path=str(tmp_path / "recordings"))]})
+    assert {server for (server,) in analyse(tmp_path / "lake", settings=both)("select server from requests")} == set(
+        pods
+    )
 
 
 def test_without_a_selector_pods_are_found_by_what_they_log(loki, tmp_path):

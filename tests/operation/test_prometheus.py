@@ -16,6 +16,7 @@ import pytest
 import requests
 
 from llmortem.batch import open_batch
+from llmortem.cli.batch_outcome import Outcome
 from llmortem.ingest import fetch as fetching
 from llmortem.ingest import prometheus, query_api
 from llmortem.lake.store import Lake
@@ -280,20 +281,22 @@ def test_an_address_without_a_scheme_is_explained(tmp_path):
     assert "must start with http://" in fetch(tmp_path, "127.0.0.1:9090")[0]
 
 
-def test_a_live_look_needs_no_settings_and_no_home(url, tmp_path):
+def test_a_live_look_needs_no_settings_and_no_home(url, clock, tmp_path):
     """The second look fetches nothing that the first did, and still judges its whole period."""
     log = Log(datetime.fromtimestamp(NOW - 7000, UTC), is_stamped=False).launch(model="heron")
     log.crash(6900, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.")
-    lately = datetime.fromtimestamp(NOW - 1200, UTC).isoformat()
-    environment = os.environ | {"HOME": str(tmp_path / "home")}
     with serving_loki() as loki:
         loki.push({"pod": "heron-0", "container": "vllm"}, [(NOW - 7000 + at, text) for at, text in log.lines])
-        servers = ("--prometheus", url, "--loki", loki.url.removeprefix("http://"))
-        wide, narrow = (
-            command("run", *servers, "--since", since, cwd=tmp_path, env=environment) for since in ("3h", lately)
-        )
-    assert (wide.returncode, narrow.returncode) == (0, 0), wide.stderr + narrow.stderr
-    assert "2 incidents on heron-0" in wide.stdout
-    assert query(tmp_path / "llmortem-lake", _WAITING) == ALL
-    assert ("gpu_oom" in narrow.stdout, "kv_cache_exhaustion" in narrow.stdout) == (True, False)
-    assert [path.name for path in tmp_path.iterdir()] == ["llmortem-lake"]
+        flags = ("--prometheus", url, "--loki", loki.url.removeprefix("http://"), "--since", "3h")
+        result = command("run", *flags, cwd=tmp_path, env=os.environ | {"HOME": str(tmp_path / "home")})
+        assert result.returncode == 0, result.stderr
+        assert "2 incidents on heron-0" in result.stdout
+        assert [path.name for path in tmp_path.iterdir()] == ["llmortem-lake"]
+
+        clock.now, lake = time.time(), tmp_path / "llmortem-lake"
+        with open_batch(Lake(lake), Settings(prometheus=[{"url": url}], loki=[{"url": loki.url}]), []) as batch:
+            batch.since = datetime.fromtimestamp(NOW - 1200, UTC)
+            for step in (batch.ingest, batch.align, batch.catch_up, batch.resolve):
+                step()
+            assert Outcome(batch).conditions() & {"gpu_oom", "kv_cache_exhaustion"} == {"gpu_oom"}
+    assert query(lake, _WAITING) == ALL

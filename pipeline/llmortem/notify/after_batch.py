@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 from llmortem.errors import LlmortemError
 from llmortem.lake.store import Lake
@@ -16,6 +17,13 @@ Log = Callable[[str], None]
 
 
 def notify_after_batch(lake: Lake, settings: Settings, batch: BatchEnd, *, info: Log, warn: Log) -> None:
+    if settings.textfile and batch.checks_sources:
+        from llmortem.notify.textfile import write_textfile
+
+        try:
+            write_textfile(Path(settings.textfile), lake, settings, batch, datetime.now(UTC))
+        except OSError as error:
+            warn(f"Cannot write {settings.textfile}: {error.strerror}. Check `textfile` in llmortem.toml.")
     if not settings.notify:
         return
     # Apprise is slow to import.

@@ -26,7 +26,7 @@ def notifying(context: dg.InitResourceContext, lake: Lake, settings: Settings) -
         problems.append(failure_reason(error))
         raise
     finally:
-        if settings.notify and context.instance and context.run and context.log:
+        if (settings.notify or settings.textfile) and context.instance and context.run and context.log:
             batch = _batch_end(context.instance, context.run, problems)
             notify_after_batch(lake, settings, batch, info=context.log.info, warn=context.log.warning)
 
