@@ -2,6 +2,7 @@
 -- Its symptom, cause and incident are filled in when findings are resolved.
 select
     joined.* exclude (source, file_row, span_row, log_row),
+    joined.server as recorded_server,
     peaks.peak_kv_usage_ratio,
     peaks.peak_waiting,
     record.* exclude (

@@ -209,7 +209,7 @@ CASES = {
     "crash-loop": (crash_loop(), ["bad_configuration"]),
     "two-stopped-starts": (stopped_starts(2), []),
     "short-probe": (stopped_starts(3), ["bad_configuration"]),
-    "gated": (starting("OSError: You are trying to access a gated repo."), ["bad_configuration"]),
+    "gated": (starting("OSError: You are trying to access a gated repo."), ["model_unavailable"]),
     "unlevelled-refusal": (
         serving().bare(50, "[http_server] Error: The input (900 tokens) is longer than the model's context length."),
         ["context_length_exceeded"],

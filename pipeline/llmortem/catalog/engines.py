@@ -1,8 +1,9 @@
-"""Each engine's flags by version, from engines/NAME.toml."""
+"""Each engine's flags and features by version, from engines/NAME.toml."""
 
 import re
 from functools import cache, lru_cache
 
+from msgspec import field
 from packaging.version import Version
 
 from llmortem.catalog.files import FOLDER, Entry, as_model, read_toml
@@ -41,9 +42,25 @@ class Flag(Versioned, frozen=True, kw_only=True):
         return self.setting or self.flag.removeprefix("--").replace("-", "_")
 
 
+class Feature(Entry, frozen=True, kw_only=True):
+    """Something that can be switched off to see whether it is behind a crash or a stall."""
+
+    name: str
+    setting: str
+    pattern: str = "."
+    """The values of the setting with which it is on."""
+    on_since: str | None = None
+    """The release from which it is on unless switched off."""
+    off_with: str | None = None
+    """A setting that switches it off, or leaves it off by default."""
+    switch_off: str
+
+
 class Engine(Entry, frozen=True, kw_only=True):
     flags: dict[str, list[Flag]]
     """For each meaning, named as in vLLM, its spellings."""
+    features: list[Feature] = field(default_factory=list, name="feature")
+    """The most suspect first."""
 
     def flag(self, meaning: str, release: Version | None) -> Flag | None:
         return next((flag for flag in self.flags.get(meaning, []) if flag.holds_in(release)), None)

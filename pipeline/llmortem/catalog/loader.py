@@ -1,13 +1,14 @@
 """Every cause: the built-in files, and those in the user's folders."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, get_args
 
 from llmortem.catalog.files import FOLDER, as_model, read_toml
-from llmortem.catalog.model import Cause, Family
+from llmortem.catalog.model import Cause, Family, Signature
 from llmortem.errors import LlmortemError
 
 _LISTS = ("signature", "advice", "fact", "known_issue", "look_alike")
@@ -15,6 +16,21 @@ _LISTS = ("signature", "advice", "fact", "known_issue", "look_alike")
 
 def _cause_files(folders: Iterable[Path]) -> list[Path]:
     return [path for folder in folders for path in sorted(folder.glob("[!.]*.toml"))]
+
+
+def _require_valid_patterns(cause: Cause, path: Path) -> None:
+    for signature in cause.signatures:
+        try:
+            for pattern in (
+                *signature.wordings,
+                signature.unless_message,
+                signature.exception,
+                signature.frame,
+                signature.unless_frame,
+            ):
+                re.compile(pattern)
+        except re.error as error:
+            raise LlmortemError(f"{path}: the signature {signature.id} has a broken pattern: {error}.") from None
 
 
 @lru_cache(maxsize=4)
@@ -27,6 +43,8 @@ def _read(user_files: tuple[tuple[Path, int], ...]) -> dict[str, Cause]:
         lists = {key: added[key] + earlier[key] for key in _LISTS if key in earlier and type(added.get(key)) is list}
         values[path.stem] = earlier | added | lists | {"id": path.stem}
         causes[path.stem] = as_model(values[path.stem], Cause, path)
+        if FOLDER not in path.parents:
+            _require_valid_patterns(causes[path.stem], path)
     in_order = sorted(causes.values(), key=lambda cause: (get_args(Family).index(cause.family), cause.order, cause.id))
     return {cause.id: cause for cause in in_order}
 
@@ -43,6 +61,9 @@ class Catalogue(Mapping[str, Cause]):
         if absent := [path for path in paths if not path.is_dir()]:
             raise LlmortemError(f"{absent[0]} is not a folder. Correct `cause_folders` in llmortem.toml.")
         self.user_files = tuple((path, path.stat().st_mtime_ns) for path in _cause_files(paths))
+        if self.user_files:
+            # A fault in one of them is reported before any work is done.
+            _read(self.user_files)
 
     def __getitem__(self, cause_id: str) -> Cause:
         """A lake may hold the id of a user's cause whose file is not in use now. That gets a cause with no traits."""
@@ -63,6 +84,10 @@ class Catalogue(Mapping[str, Cause]):
     def having(self, trait: str) -> list[str]:
         """The ids of the causes that have a trait."""
         return [cause.id for cause in self.values() if getattr(cause, trait)]
+
+    def signature(self, rule: str | None) -> Signature | None:
+        """The signature that a finding's `rule` names, if it names one."""
+        return self[rule.partition(".")[0]].signature(rule) if rule else None
 
     def blamed_for(self, symptom: str) -> str:
         return next(cause.id for cause in self.values() if symptom in cause.blamed_for)

@@ -15,7 +15,7 @@ CONFIDENCES: tuple[Confidence, ...] = ("confirmed", "likely", "suspected")
 Family = Literal["Output", "Grammar", "Capacity", "Slowdown", "Client", "Request", "Process", "Start-up", "Fallback"]
 """A heading in lists of causes. Code asks for a trait, never for the family."""
 
-Effect = Literal["outside_proof", "refusal", "fault", "loss", "notice"]
+Effect = Literal["outside_proof", "refusal", "fault", "loss", "notice", "exception", "death"]
 """What a log signature proves, in the order in which signatures are tried:
 
 outside_proof   the kernel, the driver or a supervisor names the reason for a death, which overrides the server's view
@@ -23,6 +23,16 @@ refusal         one request failed, and the server carries on
 fault           a process failed with an error of its own
 loss            a process says that another is gone or silent, which an earlier fault would explain
 notice          the server reports the cause and carries on
+exception       a process failed, and only the type and frames of its exception say why
+death           a process is gone, and this record does not say why
+"""
+Tier = Literal["root", "specific", "general", "fallback"]
+"""How much a match says. Of the signatures that fit one error, the earliest tier wins:
+
+root       a resource or a device failed, which explains whatever was raised around it
+specific   the message names the problem
+general    a library's error class, or what the failing frame was doing
+fallback   only the stage is known
 """
 Text = str | tuple[str, ...]
 """Sentences with placeholders (see `Run.fill`). Of a list, the parts that cannot be filled in are left out."""
@@ -47,6 +57,12 @@ def _is_found(pattern: str, value: Any) -> bool:
     return bool(value) and re.search(pattern, str(value)) is not None
 
 
+def _has_settings(run: Run, wanted: Mapping[str, str], unwanted: Mapping[str, str]) -> bool:
+    return all(_is_found(pattern, run.value(name)) for name, pattern in wanted.items()) and not any(
+        _is_found(pattern, run.value(name)) for name, pattern in unwanted.items()
+    )
+
+
 class Condition(Versioned, frozen=True, kw_only=True):
     """The servers that an entry is for. Everything that is given must hold."""
 
@@ -66,8 +82,7 @@ class Condition(Versioned, frozen=True, kw_only=True):
         return (
             self.engine in (None, run.engine)
             and re.search(self.architecture, names) is not None
-            and all(_is_found(pattern, run.value(name)) for name, pattern in self.settings.items())
-            and not any(_is_found(pattern, run.value(name)) for name, pattern in self.unless.items())
+            and _has_settings(run, self.settings, self.unless)
         )
 
 
@@ -116,20 +131,53 @@ class LookAlike(Entry, frozen=True, kw_only=True):
 
 
 class Signature(Entry, frozen=True, kw_only=True):
-    """A test on the exceptions of a log record, or on the error that a client got."""
+    """A test on an error in a log, or on the error that a client got. Everything that is given must hold."""
 
     id: str
-    message: str = ""
-    raised_in: str = ""
-    """A pattern for the file that raised an exception which matches nothing else."""
+    message: str | tuple[str, ...] = ()
+    """A pattern for its lines, stack frames aside, or one for each wording. Named groups become parameters."""
+    unless_message: str = ""
+    codes: tuple[str, ...] = ()
+    """Error numbers from codes.toml, of which it holds one."""
+    exception: str = ""
+    """A pattern for the type of the exception where the trouble began."""
+    frame: str = ""
+    """A pattern for `path:function` of one of its frames."""
+    unless_frame: str = ""
+    max_depth: int | None = None
+    """How many frames may lie inside the one that fits `frame`."""
+    phases: tuple[str, ...] = ()
+    """Stages or phases from phases.toml, of which the server was in one."""
+    settings: dict[str, str] = field(default_factory=dict)
+    unless: dict[str, str] = field(default_factory=dict)
+    engine: str | None = None
+    """The engine that prints it. Advice then uses that engine's flags, even for one pasted line."""
+
+    tier: Tier = "specific"
     effect: Effect = "fault"
     confidence: Confidence = "confirmed"
     at_any_level: bool = False
     """Whether it also holds for a warning, or for a line without a level."""
-    while_starting: bool = False
-    """Whether it holds only for a server that has not come up."""
     needs_support: bool = False
+    """Whether it counts only if the server failed after it."""
+    reason: str = ""
+    """In harmless.toml: why it can be ignored."""
     advice: tuple[Advice, ...] = ()
+
+    matches: tuple[str, ...] = ()
+    """Examples that it must win against every other signature."""
+    never_matches: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not (self.message or self.codes or self.exception or self.frame):
+            raise ValueError(f"The signature {self.id} needs a message, codes, an exception or a frame")
+
+    @property
+    def wordings(self) -> tuple[str, ...]:
+        return _parts(self.message)
+
+    def fits_server(self, run: Run) -> bool:
+        return _has_settings(run, self.settings, self.unless)
 
 
 class Cause(Entry, frozen=True, kw_only=True):
@@ -153,6 +201,8 @@ class Cause(Entry, frozen=True, kw_only=True):
     takes_server_down: bool = False
     is_callers_fault: bool = False
     """Whether its failures are left out of the service's success rate."""
+    needs_live_server: bool = False
+    """Whether an error that would be this cause is another one if the server dies of it."""
     is_unexplained: bool = False
     """Whether it only says that something failed. Its incidents are told apart by their messages."""
     is_vague: bool = False
@@ -216,14 +266,17 @@ class Cause(Entry, frozen=True, kw_only=True):
     def next_step(self, run: Run, signs: Iterable[Sign] = ()) -> str:
         """The first advice that fits: that of the signs, most telling first, then the cause's own, then its fix."""
         signs = list(signs)
+        engines = (entry.engine for sign in signs if (entry := self.signature(sign.rule)) and entry.engine)
+        run = run.assuming(next(engines, None))
         options = [(advice, sign.parameters) for sign in signs for advice in self._advice_on(sign.rule)]
         merged = {name: value for sign in reversed(signs) for name, value in sign.parameters.items()}
         options += [(advice, merged) for advice in self.advice if advice.rule is None]
         worded = (advice.worded_for(run, parameters) for advice, parameters in options)
         return next(filter(None, worded), None) or _filled(self.fix_text, run, merged)
 
+    def signature(self, rule: str) -> Signature | None:
+        return next((entry for entry in self.signatures if rule == f"{self.id}.{entry.id}"), None)
+
     def _advice_on(self, rule: str) -> Iterator[Advice]:
-        cause_id, _, rule_id = rule.partition(".")
-        if cause_id == self.id:
-            yield from (advice for entry in self.signatures if entry.id == rule_id for advice in entry.advice)
-            yield from (advice for advice in self.advice if advice.rule == rule_id)
+        yield from entry.advice if (entry := self.signature(rule)) else ()
+        yield from (advice for advice in self.advice if rule == f"{self.id}.{advice.rule}")

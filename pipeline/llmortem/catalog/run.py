@@ -9,10 +9,10 @@ from typing import Any
 
 from packaging.version import Version
 
-from llmortem.catalog.engines import DEFAULT_ENGINE, Flag, load_engine, release_of
+from llmortem.catalog.engines import DEFAULT_ENGINE, Feature, Flag, load_engine, release_of
 
 QUANTIZED_CACHE = r"(?i)fp8|fp4|int8|int4|quant"
-PLACEHOLDER = re.compile(r"\{(?:(flag|bare|run|count)\.)?([a-z_][a-z0-9_]*)\}")
+PLACEHOLDER = re.compile(r"\{(?:(flag|bare|run|count|list)\.)?([a-z_][a-z0-9_]*)\}")
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ class Run:
     def value(self, meaning: str) -> Any:
         """A setting by its vLLM name, whatever this engine calls it."""
         flag = self.spelling(meaning)
+        if meaning.startswith("no_") and self.get(meaning.removeprefix("no_")) is False:
+            return True
         logged = self.get(flag.logged_as) if flag else None
         return self.get(meaning) if logged is None else logged
 
@@ -57,14 +59,36 @@ class Run:
         flag, value = self.spelling(meaning), self.value(meaning)
         if flag is None:
             return None
-        return flag.flag if value is None else f"{flag.flag} (now {value})"
+        if value is None and flag.default is not None and self.version and self.args:
+            return f"{flag.flag} (now the default, {flag.default})"
+        is_short = isinstance(value, str | int | float) and not isinstance(value, bool) and len(str(value)) < 80
+        return f"{flag.flag} (now {value})" if is_short else flag.flag
+
+    def assuming(self, engine: str | None) -> "Run":
+        """This run, with that engine if its log names none."""
+        return self if engine is None or self.row.get("engine") else Run({**self.row, "engine": engine})
+
+    def features(self) -> list[str]:
+        """The risky features that are on, typed or by default, each with the way to switch it off."""
+        return [
+            f"{feature.name} ({'' if self.get(feature.setting) else 'on by default; '}{self.fill(feature.switch_off)})"
+            for feature in load_engine(self.engine).features
+            if self._is_on(feature) and self.fill(feature.switch_off)
+        ]
+
+    def _is_on(self, feature: Feature) -> bool:
+        value = self.get(feature.setting)
+        if value is not None:
+            return bool(value) and re.search(feature.pattern, str(value)) is not None
+        is_default = bool(feature.on_since and self.version and Version(feature.on_since) <= self.version)
+        return is_default and not (feature.off_with and self.get(feature.off_with))
 
     def fill(self, text: str, parameters: Mapping[str, Any] | None = None) -> str | None:
         """The text with its placeholders filled in, or None if one of them has no value here.
 
         {flag.NAME}    the flag with its present value    {run.NAME}     a setting's value
         {bare.NAME}    the flag alone                     {count.NAME}   the same, with thousands marked
-        {NAME}         one of the finding's parameters
+        {NAME}         one of the finding's parameters    {list.features}  see `features`
         """
         values = {found[0]: self._placed(found[1], found[2], parameters or {}) for found in PLACEHOLDER.finditer(text)}
         if any(value in (None, "") for value in values.values()):
@@ -77,6 +101,8 @@ class Run:
                 return self.flag(name)
             case "bare":
                 return flag.flag if (flag := self.spelling(name)) else None
+            case "list":
+                return ", then ".join(self.features())
             case "run":
                 return self.value(name)
             case "count":

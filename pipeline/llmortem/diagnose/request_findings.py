@@ -5,49 +5,38 @@ from collections.abc import Iterator
 import polars as pl
 
 from llmortem.catalog import CAUSES
+from llmortem.catalog.reading import message_pattern
 from llmortem.catalog.symptoms import SYMPTOMS
-from llmortem.diagnose.messages import ENGINE_IS_GONE, template_of
+from llmortem.diagnose.client_errors import SHAPE, client_errors
+from llmortem.diagnose.errors import CHANGING_PARTS, TEMPLATE_CHARS
 from llmortem.diagnose.run import with_runs
 from llmortem.rules import functions_named
 from llmortem.rules.kv_quantization import points_to_the_cache
-from llmortem.rules.terms import ERROR, HOW_IT_FAILED, IS_CLIENT_ERROR, RequestRule, as_parameters, say
+from llmortem.rules.terms import ERROR, HOW_IT_FAILED, IS_CLIENT_ERROR, STATUS, RequestRule, as_parameters, say
 from llmortem.settings import Thresholds
 
 # Behind a load balancer it is the failures that lack an id, and so a server. They count among the whole deployment.
 _IS_UNPLACED = pl.col("server").is_null()
-# A server that the resolver filled in is a verdict, and no input.
-_OWN_SERVER = pl.when(pl.col("server_basis").ne_missing("incident")).then("server")
 _BATCH_ROWS = 300_000
 
 
-def _rules(thresholds: Thresholds) -> list[tuple[str, RequestRule]]:
-    functions = dict(functions_named("request_rules"))
-
-    def of(cause_id: str) -> Iterator[RequestRule]:
-        cause = CAUSES[cause_id]
-        for signature in (entry for entry in cause.signatures if entry.message):
-            matches = ERROR.str.contains(signature.message)
-            if signature.effect == "refusal":
-                yield RequestRule(
-                    "refused", matches, signature.confidence, say("was refused: {}", HOW_IT_FAILED), id=signature.id
-                )
-            # A refusal may quote the request, so its words say nothing of the server's health.
-            elif signature.effect != "loss" and not signature.while_starting and not signature.needs_support:
-                statement = say("failed: {}", HOW_IT_FAILED)
-                yield RequestRule(
-                    "server_error", matches & ~IS_CLIENT_ERROR, signature.confidence, statement, id=signature.id
-                )
-        if cause_id in functions:
-            yield from functions[cause_id](thresholds)
-
+def _rules(thresholds: Thresholds) -> list[tuple[str | None, RequestRule]]:
+    """Each rule with its cause. The two without one stand for whichever signature fits the request's error."""
+    has_signature = pl.col("error_cause").is_not_null()
+    is_refusal = pl.col("error_is_refusal") & ((STATUS < 500) | (STATUS == 503)).fill_null(True)
+    rules: list[tuple[str | None, RequestRule]] = [
+        (None, RequestRule("refused", has_signature & is_refusal, "likely", say("was refused: {}", HOW_IT_FAILED))),
+        (None, RequestRule("server_error", has_signature, "likely", say("failed: {}", HOW_IT_FAILED))),
+        *((cause_id, rule) for cause_id, rules_of in functions_named("request_rules") for rule in rules_of(thresholds)),
+    ]
     order = list(SYMPTOMS)
-    rules = [(cause_id, rule) for cause_id in CAUSES for rule in of(cause_id)]
-    return sorted(rules, key=lambda pair: order.index(pair[1].symptom))
+    # An error that names its cause says more than the timeout or the lost connection that it mentions.
+    return sorted(rules, key=lambda pair: order.index(pair[1].symptom if pair[0] else "refused"))
 
 
 def _batches(requests: pl.LazyFrame) -> Iterator[pl.LazyFrame]:
     """The day's requests with their `position`, a stretch of time at once. There is always at least one batch."""
-    requests = requests.drop("excerpt", "prompt").with_columns(server=_OWN_SERVER)
+    requests = requests.drop("excerpt", "prompt").with_columns(server="recorded_server")
     order = (
         requests.select("started_at", "request_key", "server", "deployment").collect().sort("started_at", "request_key")
     )
@@ -69,6 +58,8 @@ def _batches(requests: pl.LazyFrame) -> Iterator[pl.LazyFrame]:
 def request_findings(requests: pl.LazyFrame, runs: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
     """A request's first firm rule, and a weaker one that would come before it if its neighbours bear that out."""
     rules = _rules(thresholds)
+    requests = requests.with_columns(error_shape=SHAPE, is_client_error=IS_CLIENT_ERROR)
+    errors = client_errors(requests).lazy()
 
     def first(*, needs_support: bool) -> pl.Expr:
         chosen = ((n, rule) for n, (_, rule) in enumerate(rules) if rule.needs_support == needs_support)
@@ -79,6 +70,7 @@ def request_findings(requests: pl.LazyFrame, runs: pl.DataFrame, thresholds: Thr
     firm, weak = pl.col("firm"), pl.col("weak")
     rows = pl.concat(
         with_runs(batch, runs, "started_at", "kv_cache_dtype", "reasoning_parser", "has_frozen_scales")
+        .join(errors, on=["error_shape", "is_client_error"], how="left", maintain_order="left")
         .with_columns(firm=first(needs_support=False), weak=first(needs_support=True))
         .with_columns(blames_cache=points_to_the_cache(firm.is_in(babble).fill_null(False)).fill_null(False))
         .filter(firm.is_not_null() | weak.is_not_null())
@@ -94,6 +86,13 @@ def request_findings(requests: pl.LazyFrame, runs: pl.DataFrame, thresholds: Thr
     parts = []
     for (number,), matched in rows.partition_by("rule", as_dict=True).items():
         cause_id, rule = rules[int(str(number))]
+        by_rule = {
+            "cause": pl.lit(cause_id),
+            "confidence": pl.lit(rule.confidence),
+            "rule": pl.lit(f"{cause_id}.{rule.id or rule.symptom}"),
+            "parameters": as_parameters(rule.parameters),
+        }
+        found = by_rule if cause_id else {name: pl.col(f"error_{name}") for name in by_rule}
         parts.append(
             matched.select(
                 "server",
@@ -108,16 +107,18 @@ def request_findings(requests: pl.LazyFrame, runs: pl.DataFrame, thresholds: Thr
                 scope=pl.lit("request"),
                 cause=pl.when("blames_cache")
                 .then(pl.lit(CAUSES.blamed_for("garbage_with_quantized_cache")))
-                .otherwise(pl.lit(cause_id)),
+                .otherwise(found["cause"]),
                 symptom=pl.lit(rule.symptom),
                 weight=1.0,
-                confidence=pl.when("blames_cache").then(pl.lit("suspected")).otherwise(pl.lit(rule.confidence)),
+                confidence=pl.when("blames_cache").then(pl.lit("suspected")).otherwise(found["confidence"]),
                 needs_support=rule.needs_support,
                 statement=rule.statement,
                 ended_at=pl.coalesce("ended_at", "started_at"),
-                template=_template(rule.symptom) if CAUSES[cause_id].is_unexplained else pl.lit(None, pl.String),
-                rule=pl.lit(f"{cause_id}.{rule.id or rule.symptom}"),
-                parameters=as_parameters(rule.parameters),
+                template=_template(rule.symptom)
+                if cause_id and CAUSES[cause_id].is_unexplained
+                else pl.lit(None, pl.String),
+                rule=found["rule"],
+                parameters=found["parameters"],
             )
         )
     return pl.concat(parts) if parts else pl.DataFrame()
@@ -125,14 +126,17 @@ def request_findings(requests: pl.LazyFrame, runs: pl.DataFrame, thresholds: Thr
 
 def _template(symptom: str) -> pl.Expr:
     """Unexplained failures are grouped by their message. A server that is gone has many ways of saying so."""
-    is_gone = ERROR.str.contains(ENGINE_IS_GONE) | pl.lit(symptom in ("connection_refused", "connection_lost"))
-    return pl.when(is_gone).then(pl.lit("unreachable")).otherwise(pl.coalesce(template_of(ERROR), pl.lit(symptom)))
+    is_gone = ERROR.str.contains(message_pattern("engine_is_gone")) | pl.lit(
+        symptom in ("connection_refused", "connection_lost")
+    )
+    template = ERROR.str.replace_all(CHANGING_PARTS, "#").str.head(TEMPLATE_CHARS)
+    return pl.when(is_gone).then(pl.lit("unreachable")).otherwise(pl.coalesce(template, pl.lit(symptom)))
 
 
 def request_traffic(requests: pl.LazyFrame, runs: pl.DataFrame) -> pl.DataFrame:
     """How many requests, and how many examined answers, each run had."""
     rows = with_runs(
-        requests.select("deployment", "started_at", "features_version", server=_OWN_SERVER),
+        requests.select("deployment", "started_at", "features_version", server="recorded_server"),
         runs,
         "started_at",
         "started_at",

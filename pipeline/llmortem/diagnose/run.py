@@ -1,4 +1,6 @@
-"""Joins rows to the run of their server that they fall in."""
+"""Joins rows by server and time: to the run that they fall in, and to other rows near them."""
+
+from datetime import timedelta
 
 import polars as pl
 
@@ -16,3 +18,18 @@ def with_runs(rows: pl.LazyFrame, runs: pl.DataFrame, at: str, *columns: str) ->
         .join_asof(known.lazy(), left_on=at, right_on="run_from", by="server", check_sortedness=False)
         .drop("run_from")
     )
+
+
+def is_near(rows: pl.DataFrame, others: pl.DataFrame, at: str, within: timedelta, *keys: str) -> pl.Series:
+    """For each log record, in order of time: whether another row of its server, with equal `keys`, is that close."""
+    by = ["server", *keys]
+    joined = rows.join_asof(
+        others.select(*by, other_at=at).sort("other_at"),
+        left_on="logged_at",
+        right_on="other_at",
+        by=by,
+        strategy="nearest",
+        tolerance=within,
+        check_sortedness=False,
+    )
+    return joined["other_at"].is_not_null()

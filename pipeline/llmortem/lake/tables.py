@@ -130,6 +130,7 @@ REQUESTS = Table("requests", "One row per request, with its client record, span 
     Column("request_id", TEXT, "The id as the client sees it; null if none reached the client."),
     Column("server", TEXT, "The server that it went to; null if the data cannot tell the replicas apart."),
     DEPLOYMENT,
+    Column("recorded_server", TEXT, "Its server as the records show it. `server` may also follow from its incident."),
     Column("server_basis", TEXT, "How the server is known: `source`, `request_id`, `address`, `model` or `incident`."),
     Column("model", TEXT, "The model's served name."),
     Column("started_at", INSTANT, "When it was sent."),
@@ -230,6 +231,16 @@ EVIDENCE = Table("evidence", "One row per fact for or against an incident's caus
     STATEMENT, PATH, LINE,
 ), key=("incident_id", "rank"))  # fmt: skip
 
+HARMLESS_ERRORS = Table("harmless_errors", "One row per server, day and logged error that needs no action.", (
+    SERVER, DEPLOYMENT,
+    Column("first_at", INSTANT, "When it was first logged that day."),
+    Column("last_at", INSTANT, "When it was last logged."),
+    Column("records", INT, "How often it was logged."),
+    Column("message", TEXT, "Its deciding line."),
+    Column("reason", TEXT, "Why it is harmless."),
+    PATH, LINE,
+))  # fmt: skip
+
 LOAD_EFFECTS = Table("load_effects", "One row per incident, symptom and load signal: does the symptom follow load?", (
     INCIDENT,
     Column("symptom", TEXT, "The symptom."),
@@ -313,6 +324,6 @@ TABLES = {
     table.name: table
     for table in (
         FILES, REJECTS, SOURCES, SERVER_RUNS, MODEL_TOKENS, LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, REQUESTS,
-        TIMELINE, SIGNALS, INCIDENTS, REPLACED_INCIDENTS, EVIDENCE, *ANALYSES, ROLLOUTS, CHECKS,
+        TIMELINE, SIGNALS, INCIDENTS, REPLACED_INCIDENTS, EVIDENCE, HARMLESS_ERRORS, *ANALYSES, ROLLOUTS, CHECKS,
     )
 }  # fmt: skip

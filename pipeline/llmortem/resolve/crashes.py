@@ -6,7 +6,6 @@ import numpy as np
 import polars as pl
 
 from llmortem.catalog import CAUSES
-from llmortem.diagnose.signatures import labels
 from llmortem.resolve.spans import END, SECOND, SPAN_SCHEMA, START, opens_cluster
 from llmortem.settings import Thresholds
 
@@ -86,32 +85,54 @@ def _share_host_records(fatal: pl.DataFrame) -> pl.DataFrame:
     return pl.concat([fatal.filter(~is_loose), pl.DataFrame(rows, schema=fatal.schema)])
 
 
+def _is_named(row: dict[str, Any]) -> bool:
+    """Whether the record's own words name its cause, as against its frames or the type of its exception."""
+    signature = CAUSES.signature(row["rule"])
+    return signature.tier in ("root", "specific") if signature else row["symptom"] not in ("exception", "death")
+
+
 def _root(chain: list[dict[str, Any]]) -> dict[str, Any] | None:
     """The record that names the cause. None if the chain is only hints, such as the kill of another program."""
     firm = [row for row in chain if not row["needs_support"]]
     if not firm:
         return None
-    # A hint counts when the server failed with it.
-    near = [row for row in chain if not row["needs_support"] or abs(row["start"] - firm[0]["start"]) <= _AFTERMATH_US]
-    has_own_error = any(row["symptom"] in ("fault", "exception") for row in firm)
-    proofs = [r for r in near if r["symptom"] == "outside_proof" and not (r["needs_support"] and has_own_error)]
-    errors = [row for row in near if row["symptom"] in ("fault", "exception")]
-    losses = [row for row in near if row["symptom"] == "loss"]
+    # A hint counts when the server failed with it, or at any time during a start that failed.
+    near = [
+        row
+        for row in chain
+        if not row["needs_support"]
+        or abs(row["start"] - firm[0]["start"]) <= _AFTERMATH_US
+        or row["run_end_reason"] == "startup_failure"
+    ]
+    errors = [row for row in firm if row["symptom"] in ("fault", "exception")]
+    proofs = [row for row in near if row["symptom"] == "outside_proof" and not (row["needs_support"] and errors)]
     if proofs:
         return min(proofs, key=lambda row: row["needs_support"])
-    if errors and errors[0]["symptom"] == "exception":
-        # An exception that matches nothing is the cause if it came first, and fallout if a peer was lost before it.
-        first = errors[0]
-        named = [row for row in errors if row["symptom"] == "fault"]
-        # A process that dies of an exception may be missed in the second before its traceback is printed.
-        is_fallout = any(
-            chain.index(loss) < chain.index(first)
-            and (loss["start"], loss["cause"]) != (first["start"], CAUSES.blamed_for("death"))
-            for loss in losses
-        )
-        errors = named if is_fallout or (named and named[0]["start"] == first["start"]) else errors
+    if errors and _is_named(errors[0]):
+        return errors[0]
+    named = [row for row in near if row["symptom"] == "fault" and _is_named(row)]
+    losses = sorted((row for row in near if row["symptom"] == "loss"), key=lambda row: row["needs_support"])
+    if errors and not _follows_a_loss(errors[0], chain):
+        # A warning before a vague error, or another rank's error beside it, may say what it does not.
+        at_once = [row for row in named if row["start"] <= errors[0]["start"] + _NOTICE_US]
+        return (at_once or errors)[0]
     # A rank's own error may surface long after the others have noticed its loss.
-    return (errors or losses or firm)[0]
+    first_loss = [row for row in losses if row["start"] <= losses[0]["start"] + _NOTICE_US and _is_named(row)]
+    return (named or first_loss or losses or errors or sorted(firm, key=_says_least))[0]
+
+
+def _says_least(row: dict[str, Any]) -> bool:
+    return CAUSES[row["cause"]].is_unexplained
+
+
+def _follows_a_loss(error: dict[str, Any], chain: list[dict[str, Any]]) -> bool:
+    """A process that dies of an exception may be missed in the second before its traceback is printed."""
+    missed_in_that_second = (error["start"], CAUSES.blamed_for("death"))
+    earlier = chain[: chain.index(error)]
+    return any(
+        row["symptom"] == "loss" and not row["needs_support"] and (row["start"], row["cause"]) != missed_in_that_second
+        for row in earlier
+    )
 
 
 def _end_of_crippled_run(row: dict[str, Any], runs: pl.DataFrame) -> int:
@@ -185,7 +206,7 @@ def stopped_starts(findings: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
     )
     rows = stopped.select(
         "server", "deployment", "end", place="server", start="end", run="start", path="end_path", line="end_line",
-        **labels(CAUSES.blamed_for("stopped_start"), "fault", "suspected"),
+        cause=pl.lit(CAUSES.blamed_for("stopped_start")), symptom=pl.lit("fault"), confidence=pl.lit("suspected"),
         rule=pl.lit(CAUSES.blamed_for("stopped_start") + ".stopped_start"), scope=pl.lit("fact"), weight=1.0,
         is_dated=True, needs_support=False, is_claimed=False, is_root=True,
         statement=pl.format(

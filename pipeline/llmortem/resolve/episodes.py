@@ -14,6 +14,7 @@ _KEYS = ("place", "cause", "template")
 # In sparse traffic, failures an hour apart may be next to each other, and nothing shows that the fault had gone.
 _FEW_REQUESTS, _SPARSE_GAP_US = 50, 6 * 3600 * SECOND
 _TOGETHER_S, _PAUSE_S = 60, 30
+_FEWEST_WORDS = 5
 
 
 def number_episodes(findings: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
@@ -23,7 +24,9 @@ def number_episodes(findings: pl.DataFrame, thresholds: Thresholds) -> pl.DataFr
     placed, unplaced = rows.filter(is_placed), rows.filter(~is_placed)
     owner = touching(unplaced, clustered(placed, _TOGETHER_S), _TOGETHER_S, same_cause=True)
     rows = pl.concat([placed, unplaced.with_columns(place=pl.coalesce(owner, "place"))])
-    rows = rows.with_columns(pl.col("template").fill_null("")).sort(*_KEYS, "start", "is_claimed", "id")
+    rows = _join_similar_templates(rows.with_columns(pl.col("template").fill_null(""))).sort(
+        *_KEYS, "start", "is_claimed", "id"
+    )
     is_crash = _SYMPTOM.is_in(FATAL)
     position = pl.when(_SCOPE == "request").then("position")
     is_sparse = (position - position.forward_fill().shift().over(_KEYS)).is_between(0, _FEW_REQUESTS)
@@ -39,6 +42,19 @@ def number_episodes(findings: pl.DataFrame, thresholds: Thresholds) -> pl.DataFr
     ids = pl.Series([_digest(*key) for key in episodes.select(*_KEYS, "start").iter_rows()], dtype=pl.String)
     rows = rows.join(episodes.select("episode", incident_id=ids), on="episode", how="left")
     return pl.concat([rows.drop("episode"), findings.filter("is_background")], how="diagonal_relaxed")
+
+
+def _join_similar_templates(rows: pl.DataFrame) -> pl.DataFrame:
+    """Messages that differ in one word, such as a name, take the template of the earliest of them."""
+    first_with: dict[tuple[str, ...], str] = {}
+    joined = {}
+    for template in rows.sort("start", "template")["template"].unique(maintain_order=True):
+        words = template.split()
+        # The first word is the type of the exception.
+        forms = [(*words[:n], "", *words[n + 1 :]) for n in range(1, len(words)) if len(words) >= _FEWEST_WORDS]
+        joined[template] = next((first_with[form] for form in forms if form in first_with), template)
+        first_with |= {form: joined[template] for form in forms if form not in first_with}
+    return rows.with_columns(pl.col("template").replace(joined))
 
 
 def _digest(*parts: object) -> str:
@@ -69,6 +85,11 @@ def summarise(findings: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame:
         confidence=pl.col("confidence").sort_by("is_claimed", rank).first(),
         start=pl.coalesce(START.filter(is_own).min(), START.min()),
         end=pl.when(has_window & ~is_outage).then(END.filter(is_own).max()).otherwise(END.max()),
+        error=pl.col("rule").filter(pl.col("is_root") & _SYMPTOM.is_in(["fault", "exception"])).first(),
+        error_place=pl.col("parameters")
+        .filter(pl.col("is_root") & (_SYMPTOM == "exception"))
+        .first()
+        .str.json_path_match("$.function"),
         failed=is_request.sum(),
         logged=logged,
         occurrences=pl.max_horizontal(pl.col("is_root").sum(), pl.col("is_new_stretch").sum(), 1),
@@ -80,8 +101,10 @@ def summarise(findings: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_groups(incidents: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame:
-    incidents = incidents.sort("deployment", "cause", "start", "place")
-    group = opens_cluster(_TOGETHER_S * SECOND, "deployment", "cause").cum_sum()
+    # Replicas that die of different errors at one time have different problems.
+    keys = ("deployment", "cause", "error", "error_place")
+    incidents = incidents.sort(*keys, "start", "place")
+    group = opens_cluster(_TOGETHER_S * SECOND, *keys).cum_sum()
     # Two unknown errors on one server are two things.
     incidents = incidents.with_columns(group=group).with_columns(nth=pl.int_range(pl.len()).over("group", "place"))
     incidents = incidents.with_columns(

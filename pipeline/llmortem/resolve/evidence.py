@@ -69,7 +69,9 @@ def gather(incident: dict[str, Any], tallies: list[dict[str, Any]], run: Run, to
             facts.append(Evidence("missing", f"{other.cause} is not ruled out: {other.difference}."))
         else:
             facts.append(Evidence("against", f"Nothing here rules out {other.cause}."))
-    facts += [Evidence("missing", why) for kind, why in cause.wants.items() if kind not in kinds]
+    # No scrape or trace can say more about a crash than its traceback does.
+    if not (cause.is_unexplained and seen & {"exception", "death"}):
+        facts += [Evidence("missing", why) for kind, why in cause.wants.items() if kind not in kinds]
     by_role = ([fact for fact in facts if fact.role == role][:_MOST_PER_ROLE] for role in _ROLES)
     return [fact for chosen in by_role for fact in chosen]
 

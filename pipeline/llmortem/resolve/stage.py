@@ -16,6 +16,7 @@ from llmortem.lake.store import Lake
 from llmortem.lake.tables import (
     CAPACITY_LIMITS,
     EVIDENCE,
+    HARMLESS_ERRORS,
     INCIDENTS,
     MODEL_TOKENS,
     REQUESTS,
@@ -36,6 +37,7 @@ from llmortem.resolve.controls import apply_controls
 from llmortem.resolve.crashes import explain_crashes, shutdowns, stopped_starts
 from llmortem.resolve.episodes import number_episodes, summarise
 from llmortem.resolve.evidence import gather, signs_of, stop_token_facts, tally
+from llmortem.resolve.harmless import harmless_errors
 from llmortem.resolve.replacements import publish_replacements
 from llmortem.resolve.verdicts import publish_verdicts
 from llmortem.settings import Settings, Thresholds
@@ -57,6 +59,8 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> dict[str, int
         start=_micros("started_at"), end=_micros("ended_at"), ready=_micros("ready_at")
     )
     findings, traffic = _load(lake, runs)
+    is_harmless = pl.col("scope") == "harmless"
+    harmless, findings = harmless_errors(findings.filter(is_harmless)), findings.filter(~is_harmless)
     served = traffic.group_by("server", start="run").agg(
         pl.col("weight").filter(pl.col("symptom") == name).sum().cast(pl.Int64).alias(name)
         for name in ("answers", "requests", "access")
@@ -74,6 +78,7 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> dict[str, int
     tables[INCIDENTS], tables[EVIDENCE] = _describe(
         incidents, findings, runs, lake.read(MODEL_TOKENS), tables[CAPACITY_LIMITS]
     )
+    tables[HARMLESS_ERRORS] = harmless
     publish_replacements(lake, tables[INCIDENTS], findings)
     for table, rows in tables.items():
         lake.publish_whole(table, rows)

@@ -26,13 +26,13 @@ class DayTask:
 
     def __call__(self) -> tuple[Path, Path]:
         lake, requests = self.lake, self.lake.scratch()
-        was_inferred = pl.col("server_basis").eq_missing("incident")
+        is_recorded = pl.col("recorded_server").is_not_null()
         is_inferred = pl.col("inferred_server").is_not_null()
         lake.scan(REQUESTS, [self.day]).drop(_VERDICT).join(
             self.verdicts.lazy(), on="request_key", how="left", maintain_order="left"
         ).with_columns(
-            server=pl.when(is_inferred | was_inferred).then("inferred_server").otherwise("server"),
-            server_basis=pl.when(is_inferred).then(pl.lit("incident")).when(~was_inferred).then("server_basis"),
+            server=pl.coalesce("recorded_server", "inferred_server"),
+            server_basis=pl.when(is_inferred).then(pl.lit("incident")).when(is_recorded).then("server_basis"),
         ).select(REQUESTS.names).sink_parquet(
             requests, compression="zstd", compression_level=1, row_group_size=ROW_GROUP_ROWS
         )

@@ -1,0 +1,227 @@
+"""Finds the signature that an error fits best.
+
+The lowest tier wins, then the earliest effect. Among equals, the signature that fits the earliest line wins, since that
+is where the trouble began, or the one that fits the innermost frame. The order of causes settles the rest.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+from typing import Any, NamedTuple, get_args
+
+from llmortem.catalog.files import FOLDER, Entry, as_model, read_toml
+from llmortem.catalog.loader import CAUSES
+from llmortem.catalog.model import Cause, Effect, Signature, Tier
+from llmortem.catalog.reading import Stage, code_names, codes_in, deciding_exception, doing, phase_shown, stage_shown
+from llmortem.catalog.run import Run
+from llmortem.catalog.tracebacks import ErrorText, Raised, parse_error
+
+QUOTE_CHARS = 300
+_CHARS_BEFORE_MATCH = 120
+_SHORTEST_LITERAL = 4
+_ESCAPE, _CLASS, _GROUP = re.compile(r"\\."), re.compile(r"\[[^\]]*\]"), re.compile(r"\([^()]*\)")
+_NOT_LITERAL = re.compile(r"[^|](?:[?*]|\{[\d,]+\})|[.^$+?\0]")
+_VALIDATION_DETAILS = re.compile(r" \[type=\w+, input_value=.*")
+_PATH = re.compile(r"""(?<![\w:/.])(?:~|\.{1,2})?/[^\s'"`,;:)\]]*[^\s'"`,;:)\].]""")
+_FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]+")
+
+
+class _HarmlessFile(Entry, frozen=True, kw_only=True):
+    signature: tuple[Signature, ...]
+
+
+@cache
+def harmless_signatures() -> tuple[Signature, ...]:
+    return as_model(read_toml(FOLDER / "harmless.toml"), _HarmlessFile, FOLDER / "harmless.toml").signature
+
+
+def literals_of(pattern: str) -> list[str] | None:
+    """Lower-case words of which every match holds at least one. None if the pattern promises no such words."""
+    bare = _CLASS.sub("\0", _ESCAPE.sub("\0", pattern))
+    while (ungrouped := _GROUP.sub("\0", bare)) != bare:
+        bare = ungrouped
+    longest = [max(_NOT_LITERAL.split(branch), key=len).lower() for branch in bare.split("|")]
+    return longest if min(map(len, longest)) >= _SHORTEST_LITERAL else None
+
+
+@lru_cache(maxsize=4096)
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Seen:
+    """An error, and what is known of the server that printed it."""
+
+    message: str
+    run: Run
+    stage: Stage | None = None
+    """As the log around it shows."""
+    last_phase: str | None = None
+    """The phase of the last milestone before it."""
+    is_fatal: bool = False
+
+    @cached_property
+    def error(self) -> ErrorText:
+        return parse_error(self.message)
+
+    @cached_property
+    def codes(self) -> dict[str, int]:
+        return codes_in(self.error)
+
+    @cached_property
+    def exception(self) -> Raised | None:
+        return deciding_exception(self.error)
+
+    @cached_property
+    def best_stage(self) -> Stage | None:
+        shown = stage_shown(self.error)
+        is_request = shown == "handling_request" and not (self.is_fatal and self.stage == "serving")
+        return shown if is_request else self.stage or shown
+
+    @cached_property
+    def phase(self) -> str | None:
+        if self.best_stage in ("serving", "handling_request"):
+            return phase if (phase := phase_shown(self.error)) == "compiling" else None
+        return phase_shown(self.error) or self.last_phase
+
+    def quote(self, line: int | None = None, column: int = 0) -> str:
+        """A line of the error, by default that of the deciding exception."""
+        raised, lines = self.exception, self.error.lines
+        line = (raised.line if raised else 0) if line is None else line
+        text = lines[line][max(column - _CHARS_BEFORE_MATCH, 0) :] if lines else ""
+        if raised and raised.line == line:
+            if "validation error" in text:
+                text = " ".join([f"{text}:", *lines[line + 1 : line + 3]]).partition(" For further information")[0]
+            elif text.rstrip(":") == raised.type and raised.frames:
+                text = f"{raised.type}: raised in {raised.frames[0].function} ({raised.frames[0].file})"
+        return _VALIDATION_DETAILS.sub("", text)[:QUOTE_CHARS].strip()
+
+    def parameters(self, quote: str) -> dict[str, Any]:
+        """The values that advice on any error may use."""
+        frame = self.exception.frames[0] if self.exception and self.exception.frames else None
+        path, flags = _PATH.search(quote), dict.fromkeys(_FLAG.findall(quote))
+        values = {
+            "error": quote,
+            "stage": self.best_stage,
+            "doing": doing(self.phase) or doing(self.best_stage),
+            "function": frame and frame.function,
+            "file": frame and frame.file,
+            "path": path and path[0],
+            "flags": " or ".join(flags),
+        }
+        return {name: value for name, value in values.items() if value}
+
+
+class Match(NamedTuple):
+    cause: Cause | None
+    """None for a harmless error."""
+    signature: Signature
+    quote: str
+    parameters: dict[str, Any]
+
+    @property
+    def rule(self) -> str:
+        return f"{self.cause.id if self.cause else 'harmless'}.{self.signature.id}"
+
+
+class _Fit(NamedTuple):
+    distance: int
+    line: int | None
+    column: int
+    groups: dict[str, Any]
+
+
+class Matcher:
+    def __init__(self, causes: Iterable[Cause], harmless: Iterable[Signature]) -> None:
+        self.entries: list[tuple[Cause | None, Signature]] = [(None, signature) for signature in harmless]
+        self.entries += [(cause, signature) for cause in causes for signature in cause.signatures]
+        self._by_literal: dict[str, list[int]] = {}
+        self._by_code: dict[str, list[int]] = {}
+        self._always: list[int] = []
+        for number, (_, signature) in enumerate(self.entries):
+            each = [literals_of(wording) for wording in signature.wordings]
+            literals = [literal for words in each for literal in words or ()] if all(each) else []
+            for key in literals or signature.codes:
+                (self._by_literal if literals else self._by_code).setdefault(key, []).append(number)
+            if not literals and not signature.codes:
+                self._always.append(number)
+
+    @property
+    def literals(self) -> list[str]:
+        """A caller with many texts searches them all for these at once, and passes on what it found."""
+        return list(self._by_literal)
+
+    @cached_property
+    def telling_words(self) -> list[str]:
+        """A line without a level is worth matching only if it holds one of these, in any case."""
+        return [*self._by_literal, *code_names(), "errno", "os error", "xid", "cuda failure", "cuda error"]
+
+    def matches(self, seen: Seen, literals: Collection[str] | None = None) -> Iterator[Match]:
+        """Every signature that fits, the best first."""
+        if literals is None:
+            literals = [literal for literal in self._by_literal if literal in seen.message.lower()]
+        candidates = {
+            *self._always,
+            *(number for literal in literals for number in self._by_literal[literal]),
+            *(number for code in seen.codes for number in self._by_code.get(code, ())),
+        }
+        fits = [(number, fit) for number in candidates if (fit := _fit(self.entries[number][1], seen))]
+        for number, fit in sorted(fits, key=self._rank):
+            quote = seen.quote(fit.line, fit.column)
+            yield Match(*self.entries[number], quote, seen.parameters(quote) | fit.groups)
+
+    def _rank(self, pair: tuple[int, _Fit]) -> tuple[bool, int, int, int, int]:
+        cause, signature = self.entries[pair[0]]
+        tier, effect = get_args(Tier).index(signature.tier), get_args(Effect).index(signature.effect)
+        return cause is not None, tier, effect, pair[1].distance, pair[0]
+
+
+def _fit(signature: Signature, seen: Seen) -> _Fit | None:
+    distance, line, column, groups = 0, None, 0, dict[str, Any]()
+    text, raised = seen.error.text, seen.exception
+    if signature.codes:
+        code = min((code for code in signature.codes if code in seen.codes), key=seen.codes.__getitem__, default=None)
+        if code is None:
+            return None
+        line, groups["code"] = seen.codes[code], code.partition(" ")[2]
+    if signature.message:
+        found = next(filter(None, (_compiled(wording).search(text) for wording in signature.wordings)), None)
+        if found is None:
+            return None
+        line, column = text.count("\n", 0, found.start()), found.start() - text.rfind("\n", 0, found.start()) - 1
+        groups |= {name: value for name, value in found.groupdict().items() if value}
+        # A signature for a type of exception quotes that exception, whichever line it tests besides.
+        line, column = (None, 0) if signature.exception else (line, column)
+    if signature.exception and not (raised and _compiled(signature.exception).search(raised.type)):
+        return None
+    if signature.frame:
+        frames = raised.frames if raised and not signature.message and not signature.codes else seen.error.frames[::-1]
+        hits = ((depth, _compiled(signature.frame).search(frame.place)) for depth, frame in enumerate(frames))
+        distance, hit = next(((depth, hit) for depth, hit in hits if hit), (0, None))
+        if hit is None or (signature.max_depth is not None and distance > signature.max_depth):
+            return None
+        groups |= {name: value for name, value in hit.groupdict().items() if value}
+    if signature.unless_frame and any(_compiled(signature.unless_frame).search(f.place) for f in seen.error.frames):
+        return None
+    if signature.reason and raised and (line or 0) > raised.line:
+        # A harmless line that follows an exception does not excuse it.
+        return None
+    if signature.unless_message and _compiled(signature.unless_message).search(text):
+        return None
+    if signature.phases and {seen.best_stage, seen.phase}.isdisjoint(signature.phases):
+        return None
+    if not signature.fits_server(seen.run):
+        return None
+    is_by_line = signature.tier in ("root", "specific") and line is not None
+    return _Fit(line or 0 if is_by_line else distance, line, column, groups)
+
+
+@lru_cache(maxsize=2)
+def _matcher(_digest: str) -> Matcher:
+    return Matcher(CAUSES.values(), harmless_signatures())
+
+
+def current_matcher() -> Matcher:
+    return _matcher(CAUSES.digest)

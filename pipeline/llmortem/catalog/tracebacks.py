@@ -1,0 +1,81 @@
+"""An error message taken apart: its chain of exceptions, their frames, and the lines that are left."""
+
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+_MOST_LINES, _LINE_CHARS = 400, 2000
+_PREFIX = re.compile(r"^(?:\[rank\d+\]: ?)?(?: +[|+] ?)?")
+_FRAME = re.compile(r'\s*File "([^"]*)", line \d+(?:, in (\S+))?')
+_OPENING = re.compile(r"(?:Exception Group )?Traceback \(most recent call \w+\):?\s*$")
+_LINK = re.compile(r"\s*(?:(During handling of)|The above exception)")
+_NATIVE_FRAME = re.compile(r"\s*frame #\d|\s*[\^~]+\s*$|\s*\[Previous line repeated")
+_NAMED_LIKE_ONE = re.compile(r"((?:\w+\.)*\w*(?:Error|Exception|Interrupt|Exit))(?:\(|:|$)")
+_ANY_CLASS = re.compile(r"((?:\w+\.)*[A-Z]\w*|(?:\w+\.)+\w+)(?::|$)")
+_LIBRARY_FOLDER = re.compile(r".*/(?:site|dist)-packages/")
+
+
+class Frame(NamedTuple):
+    path: str
+    function: str
+
+    @property
+    def place(self) -> str:
+        """As signatures test it: `vllm/config/model.py:__post_init__`."""
+        return f"{_LIBRARY_FOLDER.sub('', self.path)}:{self.function}"
+
+    @property
+    def file(self) -> str:
+        return self.path.rpartition("/")[2]
+
+
+class Raised(NamedTuple):
+    type: str
+    line: int
+    """Its place in `ErrorText.lines`."""
+    frames: tuple[Frame, ...]
+    """Innermost first."""
+    is_while_handling: bool
+    """Whether it was raised while the exception before it was handled, and not because of it."""
+
+
+@dataclass
+class ErrorText:
+    lines: list[str] = field(default_factory=list)
+    """Without stack frames, whose source lines and function names would match signatures by accident."""
+    exceptions: list[Raised] = field(default_factory=list)
+    """In the order printed, so the first is where the trouble began."""
+    frames: list[Frame] = field(default_factory=list)
+    """All of them, also those of a native crash that ends in no exception."""
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.lines)
+
+
+@lru_cache(maxsize=2048)
+def parse_error(message: str) -> ErrorText:
+    parsed, frames = ErrorText(), list[Frame]()
+    is_while_handling = False
+    lines = [_PREFIX.sub("", line[:_LINE_CHARS]).rstrip() for line in message.split("\n")]
+    # A paste may begin in the middle of a frame.
+    source_lines = 3 if len(lines) > 1 and lines[0].startswith("    ") else 0
+    for line in lines:
+        if frame := _FRAME.match(line):
+            frames.append(Frame(frame[1].replace("\\", "/"), frame[2] or "<module>"))
+            parsed.frames.append(frames[-1])
+            source_lines = _MOST_LINES
+        elif not line or _NATIVE_FRAME.match(line):
+            continue
+        elif link := _LINK.match(line):
+            is_while_handling = bool(link[1])
+        elif source_lines and line.startswith("  ") and not _NAMED_LIKE_ONE.match(line.lstrip()):
+            source_lines -= 1
+        elif len(parsed.lines) < _MOST_LINES and (line := _OPENING.sub("", line).strip()):
+            source_lines = 0
+            if named := _NAMED_LIKE_ONE.match(line) or (frames and _ANY_CLASS.match(line)):
+                parsed.exceptions.append(Raised(named[1], len(parsed.lines), (*reversed(frames),), is_while_handling))
+                frames, is_while_handling = [], False
+            parsed.lines.append(line)
+    return parsed
