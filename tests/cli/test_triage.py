@@ -54,3 +54,13 @@ def test_a_failure_leaves_nothing_either(tmp_path, monkeypatch):
     with pytest.raises(LlmortemError, match=r"Nothing could be read. \S+photo.png"):
         triage(tmp_path / "photo.png")
     assert list(scratch.iterdir()) == []
+
+
+def test_harmless_errors_are_listed_once_with_their_reason(tmp_path):
+    log = Log().launch().stats(10, 50)
+    for at in (20, 30, 40):
+        log.say(at, "Failed to export traces to otel:4317, error code: StatusCode.UNAVAILABLE", "ERROR")
+    text = triage(log.save(tmp_path / "server.log"))
+    assert text.startswith("No incidents")
+    assert "Errors judged harmless - “Failed to export traces to otel:4317" in text
+    assert text.count("(3 times): Traces could not be exported. Serving is not affected.") == 1

@@ -10,7 +10,7 @@ from llmortem.cli.alerts import Alerts, conditions_met
 from llmortem.errors import LlmortemError
 from llmortem.lake.tables import CHECKS, FILES, INCIDENTS, SOURCES
 from llmortem.notes import load_notes
-from llmortem.views.coverage import blind_spots, file_outcomes
+from llmortem.views.coverage import blind_spots, file_outcomes, harmless_errors
 from llmortem.views.document import Block, cited
 from llmortem.views.verdict import covered_incidents, verdict
 
@@ -27,6 +27,7 @@ class Outcome:
         self._paths = [entry.path for entry in entries]
         if batch.since:
             self._sources = _fetched_since(batch, self._sources, batch.since)
+        self._covered = self._sources.clear()
         if alerts:
             self._incidents = batch.lake.read(INCIDENTS).filter(pl.col("incident_id").is_in(alerts.incident_ids))
             self.verdict = self._news()
@@ -38,7 +39,8 @@ class Outcome:
         lake = self._batch.lake
         if not (self.verdict or self._batch.ingested.changed):
             return []
-        blocks = file_outcomes(lake, self._paths, self._sources, names_tables=self._is_kept)
+        blocks = harmless_errors(lake, self._covered, names_tables=self._is_kept)
+        blocks += file_outcomes(lake, self._paths, self._sources, names_tables=self._is_kept)
         # Someone who asks why a server died has no use for advice on tracing its answers.
         causes = self._incidents["cause"].unique()
         has_only_crashes = len(causes) > 0 and all(CAUSES[cause].takes_server_down for cause in causes)
@@ -58,6 +60,7 @@ class Outcome:
         return met.union(*map(conditions_met, self._incidents.iter_rows(named=True)))
 
     def _verdict_on(self, covered: pl.DataFrame) -> list[Block]:
+        self._covered = covered
         lake, zone = self._batch.lake, self._batch.settings.report_timezone
         notes = load_notes(lake)
         return verdict(lake, self._incidents, covered, notes, zone, paths=self._paths, in_full=not self._is_kept)

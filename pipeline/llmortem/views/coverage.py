@@ -12,6 +12,7 @@ from llmortem.views.rows import SLACK, rows_of, span_of
 from llmortem.words import count
 
 _MOST_LISTED = 10
+_QUOTED_CHARS = 100
 _CLOCKS = {
     "request_ids": "by shared request ids",
     "curves": "by matching load curves",
@@ -119,6 +120,29 @@ def _warnings(lake: Lake, files: pl.DataFrame, sources: pl.DataFrame) -> Iterato
     )
     for row in said.group_by("text", maintain_order=True).agg(pl.col("path").first(), pl.len()).iter_rows(named=True):
         yield Item(row["text"], source=cited(row) + (f" and {row['len'] - 1} more" if row["len"] > 1 else ""))
+
+
+def harmless_errors(lake: Lake, covered: pl.DataFrame, *, names_tables: bool) -> list[Block]:
+    """The errors on these sources' servers, in their time, that look alarming and are not. One line per reason."""
+    if covered.is_empty():
+        return []
+    first, last = span_of(covered)
+    is_then = (pl.col("first_at") <= last + SLACK) & (pl.col("last_at") >= first - SLACK)
+    is_theirs = pl.col("server").is_in(covered["server"].implode(), nulls_equal=True)
+    reasons = (
+        lake.read(t.HARMLESS_ERRORS)
+        .filter(is_then, is_theirs)
+        .sort("first_at", "path", "line")
+        .group_by("reason", maintain_order=True)
+        .agg(pl.col("message", "path", "line").first(), pl.col("records").sum())
+    )
+    items = []
+    for row in reasons.iter_rows(named=True):
+        quoted = row["message"][:_QUOTED_CHARS] + "…" * (len(row["message"]) > _QUOTED_CHARS)
+        times = f" ({row['records']:,} times)" * (row["records"] > 1)
+        items.append(Item(f"“{quoted}”{times}: {row['reason']}", source=cited(row)))
+    where = " in the `harmless_errors` table" * names_tables
+    return [Block("Errors judged harmless", _shortened(items, where))] if items else []
 
 
 def blind_spots(lake: Lake, sources: pl.DataFrame) -> list[Block]:
