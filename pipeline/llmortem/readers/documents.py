@@ -68,7 +68,7 @@ class Collector:
             return
         try:
             self._take(value, line, last_line or line, is_event)
-        except (AttributeError, TypeError, KeyError, IndexError, ValueError, OverflowError) as error:
+        except (AttributeError, TypeError, KeyError, IndexError, ValueError, OverflowError, RecursionError) as error:
             self.reject(line, f"a field has an unexpected type or value ({type(error).__name__})")
 
     def end_stream(self, line: int) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import Any
 
 from llmortem.readers.base import Chunk, Parsed
 from llmortem.readers.documents import Collector, is_log_array, too_deep
@@ -18,6 +19,7 @@ _SPREAD = re.compile(r"(?:[ \t].*\n?)+(?:[)}]\s*?\n?)?")
 _NO_BODY = re.compile(r"[<*>{]? ?[\w-]+: |[<*>]")
 _CURL_ERROR = re.compile(r"curl: \(\d+\) .*")
 _CHAINED = ("During handling of the above", "The above exception was")
+_FIRST_SLICE_CHARS, _LONGEST_LITERAL = 16_384, 16
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -78,12 +80,12 @@ def _close_bare_failure(collector: Collector) -> None:
 def _read_json(text: str, start: int, line: int, collector: Collector) -> int | None:
     """Read the JSON value that starts here, and return where reading goes on. None means that more lines must come."""
     try:
-        value, end = _DECODER.raw_decode(text, start)
+        value, end = _decode_at(text, start)
     except RecursionError:
         collector.reject(line, too_deep(collector.chunk.settings.limits.json_depth))
         return _next_document(text, start)
     except ValueError as error:
-        at = getattr(error, "pos", start)
+        at = start + getattr(error, "pos", 0)
         if not collector.chunk.is_last and (_skip_blank(text, at) == len(text) or "Unterminated" in str(error)):
             return None
         if text[start] == "[":
@@ -104,6 +106,24 @@ def _read_json(text: str, start: int, line: int, collector: Collector) -> int | 
     else:
         collector.take(value, line, last_line)
     return end
+
+
+def _decode_at(text: str, start: int) -> tuple[Any, int]:
+    """The value that starts here, and its end. An error's position counts from `start`.
+
+    Python counts the lines before each error, so it is given a growing slice and not the whole text.
+    """
+    size = _FIRST_SLICE_CHARS if start else len(text)
+    while True:
+        try:
+            value, length = _DECODER.raw_decode(text[start : start + size])
+        except json.JSONDecodeError as error:
+            is_cut = error.pos >= size - _LONGEST_LITERAL or error.msg.startswith("Unterminated")
+            if not is_cut or start + size >= len(text):
+                raise
+            size *= 16
+        else:
+            return value, start + length
 
 
 def _next_document(text: str, start: int) -> int:
