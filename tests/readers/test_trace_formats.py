@@ -136,6 +136,7 @@ SPEND_ROW = {
 }  # fmt: skip
 PHOENIX = {"llm": {"token_count": {"completion": 3}, "output_messages": [{"message": GENERATION["output"]}]}}
 PACKED = gzip.compress(json.dumps(chat()).encode())
+CONSOLE = json.dumps(span(**INDEXED) | {"kind": "SpanKind.CLIENT"}, indent=4)
 NODE_SPAN = f"""{{
   resource: {{ attributes: {{ 'service.name': 'shop' }} }},
   traceId: 'ab', parentSpanContext: undefined, name: 'chat m', id: 'cd',
@@ -163,6 +164,10 @@ FORMS = {
         "started_at": START, "ended_at": END, "completion_tokens": 3,
         "response": {"choices": ["Choices(finish_reason='stop', message=Message(content='Paris.'))"]},
     }),
+    "a printed response": json_lines(SPEND_ROW | {"response": f"ModelResponse(choices={chat()['choices']})"}),
+    "spans among an application's log": f"INFO:app:asking\nINFO:httpx:HTTP Request\n{CONSOLE}\n",
+    "langfuse's quoted text": json_lines(BLOB_ROW | {"output": '"Paris."'}),
+    "har on one line": json.dumps(json.loads(har({"text": json.dumps(chat())}))),
     "har": har({"text": json.dumps(chat())}),
     "har of a stream": har({"text": ": ping\r\n\r\n" + sse(*deltas(), chat() | {"choices": []})}),
     "har in base64": har({"text": base64.b64encode(PACKED).decode(), "encoding": "base64"}),
@@ -200,6 +205,13 @@ def test_litellm_gives_its_team_and_the_cached_tokens(tmp_path):
     assert lake.rows("requests", "caller", "cached_tokens", "completion_tokens") == [("shop", 4, 3)]
 
 
+def test_a_generation_without_a_finish_reason_is_cut_off_if_it_used_its_limit(tmp_path):
+    limited = GENERATION | {"modelParameters": {"max_tokens": 3}}
+    (tmp_path / "a.jsonl").write_text(json_lines(limited, limited | {"id": "h", "output": "It is in"}))
+    ask = analyse(tmp_path / "lake", tmp_path / "a.jsonl")
+    assert ask("select excerpt, symptom from requests order by all") == [("It is in", "cut_off"), ("Paris.", None)]
+
+
 def test_a_call_in_a_har_that_got_no_response_is_a_failure(tmp_path):
     lake = staged(tmp_path, har({}, response={"status": 0, "_error": "net::ERR_TIMED_OUT"}))
     assert lake.rows("requests", "http_status", "error") == [(None, "net::ERR_TIMED_OUT")]
@@ -214,6 +226,7 @@ DUMPS = {
     "an array": json.dumps([{"instruction": "Q", "output": "Paris.", "generator": "m"}], indent=2),
     "keyed by number": json.dumps({"0": {"origin_prompt": "Q", "prediction": "Paris.", "gold": "x"}}, indent=2),
     "under any key": json.dumps({"score": 1, "details": [{"prompt": "Q", "responses": ["Paris."]}]}),
+    "a conversation": json_lines({"uid": "1", "messages": [{"role": "assistant", "content": {"answer": "Paris."}}]}),
     "a sheet": sheet({"question": "Q", "model_output": "Paris."}),
 }
 

@@ -10,7 +10,7 @@ import typer
 
 from llmortem.cli import compare, incidents, notify, record, report, run, sql, triage, upkeep
 from llmortem.errors import LlmortemError
-from llmortem.text import one_line
+from llmortem.text import one_line, plain
 
 # polars and DuckDB report a full disk in errors of their own.
 _NO_ROOM = ("No space left on device", "Disk quota exceeded", "File too large")
@@ -52,7 +52,7 @@ def main() -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except LlmortemError as error:
-        sys.exit(f"llmortem: {one_line(str(error))}")
+        sys.exit("\n".join([f"llmortem: {one_line(str(error))}", *map(plain, getattr(error, "__notes__", []))]))
     except Exception as error:
         if reason := next((words for words in _NO_ROOM if words in str(error)), None):
             sys.exit(f"llmortem: {reason}. Nothing was lost: make room, and run the same command again.")

@@ -21,7 +21,11 @@ class Outcome:
         entries = batch.entries()
         if batch.paths and not any(entry.status == "read" for entry in entries):
             more = f" ({len(entries) - 1} more{' in the `files` table' * is_kept})" if len(entries) > 1 else ""
-            raise LlmortemError(f"Nothing could be read. {cited(vars(entries[0]))}: {entries[0].reason}{more}")
+            reason, _, settings = (entries[0].reason or "").partition("\n")
+            error = LlmortemError(f"Nothing could be read. {cited(vars(entries[0]))}: {reason}{more}")
+            if settings:
+                error.add_note(settings)
+            raise error
         self.alerts = alerts
         self._batch, self._is_kept, self._sources = batch, is_kept, batch.sources()
         self._paths = [entry.path for entry in entries]

@@ -61,6 +61,7 @@ _SAMPLE = re.compile(
 )
 _TITLE = r'(?:"[^"]{0,80}"|[\w.#%()/:-]{0,60}(?: [\w.#%()/-]{1,30}){0,2})'
 _TITLES = re.compile(rf"{_TITLE}(?:[,;\t|] ?{_TITLE})+(?<![.,:])")
+_CONSOLE_SPAN = re.compile(r'\n    "kind": "SpanKind\.')
 _PROMPT = re.compile(r"(?m)^\S*[$#>%] curl ")
 _BINARY = re.compile(rb"[\x01-\x08\x0e-\x1a]")
 _STAMP = re.compile(rf'(?:(?:\d{{13}}\t)?|\{{.*"timestamp": ?")({ISO_TIME})')
@@ -87,6 +88,9 @@ def recognise(head: bytes) -> str:
     ]
     if is_access_log(lines):
         return _log_format(lines) if any(map(is_engine_line, lines)) else "access_log"
+    # A console exporter prints its spans among whatever else the application prints.
+    if _CONSOLE_SPAN.search(text) and not any(map(is_engine_line, lines)):
+        return "transcript"
     objects = [line for line in whole_lines if re.match(r'\s?\{\s*"', line)]
     if sum(map(is_json_log_line, objects[:20])) > len(objects[:20]) / 2:
         return _log_format(whole_lines)

@@ -10,9 +10,11 @@ import polars as pl
 from llmortem.readers.base import WALL_TIME, Chunk, Parsed
 from llmortem.readers.logs.exports import read_loki, read_otlp_logs, read_pod_objects
 from llmortem.readers.metrics.api import read_otlp_metrics, read_query_result
+from llmortem.readers.traces import genai
 from llmortem.readers.traces.apis import Json
 from llmortem.readers.traces.exchanges import Exchange
 from llmortem.readers.traces.records import is_request_body
+from llmortem.readers.traces.span_shapes import take_log_events
 from llmortem.words import count
 
 _MODEL_FILE_KEYS = ("added_tokens_decoder", "eos_token", "eos_token_id", "chat_template")
@@ -49,6 +51,13 @@ def _query_data(value: Json) -> Json:
     return data if isinstance(data, dict) else value
 
 
+def _read_otlp_logs(value: Json, line: int, chunk: Chunk) -> Contents:
+    parsed = Parsed()
+    exchanges = genai.read(take_log_events(value), line, parsed)
+    parsed.absorb(read_otlp_logs(value, line, chunk))
+    return parsed, exchanges
+
+
 def _is_model_file(value: Json) -> bool:
     return any(key in value for key in _MODEL_FILE_KEYS) and not is_request_body(value)
 
@@ -81,7 +90,7 @@ JSON_FORMATS = (
     _trace("langfuse"),
     _trace("genai"),
     _rows(lambda value: "resourceMetrics" in value, lambda value, line, _: read_otlp_metrics(value, line)),
-    _rows(lambda value: "resourceLogs" in value, read_otlp_logs),
+    JsonFormat(lambda value: "resourceLogs" in value, _read_otlp_logs),
     _rows(lambda value: "apiVersion" in value and "kind" in value, read_pod_objects),
     _trace("bench_serve"),
     _trace("guidellm"),

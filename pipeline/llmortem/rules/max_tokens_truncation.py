@@ -42,6 +42,14 @@ def request_rules(t: Thresholds) -> Iterator[RequestRule]:
         "likely",
         say("ended inside a tool call's arguments, at its limit of {} tokens", limit),
     )
+    # Tracing tools often keep the token counts and drop the finish reason.
+    is_traced = FINISH.is_null() & pl.col("recorded_by").is_not_null() & ~HAS_FAILED
+    yield RequestRule(
+        "cut_off",
+        is_traced & (used >= limit) & ~pl.col("ends_sentence") & matters,
+        "likely",
+        say("used all of its {} tokens, and ends in mid-sentence", limit),
+    )
     # A span does not show `ignore_eos`. A benchmark shows in its ids, or in that nearly all of its requests end so.
     is_span_only = FINISH.is_null() & pl.col("has_span") & ~HAS_FAILED
     is_full = (used >= limit).filter(is_span_only)

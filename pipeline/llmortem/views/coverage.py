@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
@@ -46,8 +47,7 @@ def file_outcomes(lake: Lake, paths: list[str], sources: pl.DataFrame, *, names_
         .sort("path")
     )
     unread = [
-        Item(row["reason"], row["status"], cited(row))
-        for row in files.filter(~is_read).sort("status", "path").iter_rows(named=True)
+        item for row in files.filter(~is_read).sort("status", "path").iter_rows(named=True) for item in _why_unread(row)
     ]
     rejects = lake.read(t.REJECTS).filter(pl.col("path").is_in([*paths, *sources["path"]]))
     for row in rejects.group_by("path", maintain_order=True).agg(pl.all().first(), pl.len()).iter_rows(named=True):
@@ -167,3 +167,9 @@ def _missing_kinds(lake: Lake, sources: pl.DataFrame) -> Iterator[Item]:
 def closing(lake: Lake, report: Path | None) -> Block:
     items = [Item(cited({"path": lake.root}), "Lake"), *([Item(cited({"path": report}), "Report")] if report else [])]
     return Block("Written", items)
+
+
+def _why_unread(file: dict[str, Any]) -> list[Item]:
+    """A reason's further lines are settings to copy."""
+    reason, _, settings = (file["reason"] or "").partition("\n")
+    return [Item(reason, file["status"], cited(file)), *([Item(settings, "", kind="verbatim")] if settings else [])]

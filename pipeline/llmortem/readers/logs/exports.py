@@ -32,7 +32,9 @@ def is_log_entry(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     is_sglang_event = "rid" in value and str(value.get("event")).startswith("request.")
-    return is_sglang_event or (any(key in value for key in TEXT_KEYS) and _NOT_LOG_KEYS.isdisjoint(value))
+    # A HAR file has an object under `log`, and a response's choice has one under `message`.
+    has_text = any(key in value and not isinstance(value[key], dict) for key in TEXT_KEYS)
+    return is_sglang_event or (has_text and _NOT_LOG_KEYS.isdisjoint(value))
 
 
 def read_log_entries(entries: list[Any], line: int, chunk: Chunk) -> Parsed:

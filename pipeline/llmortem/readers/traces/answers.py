@@ -2,11 +2,12 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from llmortem.readers.traces.apis import Json, api_of_body, as_chat_body, finish_reason_of
+from llmortem.readers.traces.reprs import PRINTED_OBJECT, parse_printed
 
-_MESSAGE_KEYS = {"role", "tool_calls", "finish_reason"}
 _TOOL_PARTS = ("tool_call", "tool_use", "tool-call", "function_call", "function")
 _THINKING_PARTS = ("reasoning", "thinking")
 # Tracing tools cut long values. What is left of a serialized message is not the model's text.
@@ -20,12 +21,13 @@ _CLASS_STATUS = {
 
 
 def decoded(value: Any) -> Any:
-    """The object or array that a text spells in JSON. Any other value comes back as it is."""
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        try:
-            return json.loads(value, strict=False)
-        except (ValueError, RecursionError):
-            pass
+    """The object or array that a text spells, in JSON or as an SDK prints it. Any other value comes back as it is."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            if PRINTED_OBJECT.match(value, 0, 200):
+                return parse_printed(value)
+            if value.lstrip().startswith(("{", "[")):
+                return json.loads(value, strict=False)
     return value
 
 

@@ -20,6 +20,7 @@ _QUESTION_KEYS = {
     "prompt", "question", "instruction", "input", "query", "problem", "messages", "origin_prompt", "full_prompt",
     "question_id", "task_id", "doc_id", "sample_id", "model", "model_name", "model_id", "generator",
 }  # fmt: skip
+_SAMPLE_KEYS = {"uid", "question_id", "task_id", "sample_id", "doc_id", "ans_id", "answer_id", "score", "reward"}
 
 
 def matches(value: Json) -> bool:
@@ -74,10 +75,15 @@ def _holds_body(value: Any) -> bool:
 
 
 def _turns(value: Json) -> list[str]:
-    """MT-Bench and Arena-Hard keep the answer of each turn, as text or under `content`."""
-    choices = value.get("choices")
+    """MT-Bench and Arena-Hard keep the answer of each turn. Other dumps keep the whole conversation."""
+    choices, messages = value.get("choices"), value.get("messages")
     if not isinstance(choices, list):
-        return []
+        # A request may end in an assistant's turn too, to have it continued. It has no id of a sample.
+        last = as_object(messages[-1]) if isinstance(messages, list) and messages else {}
+        if last.get("role") != "assistant" or not _SAMPLE_KEYS & value.keys() or _answers(value):
+            return []
+        text = last["content"].get("answer") if isinstance(last.get("content"), dict) else last.get("content")
+        return [text] if isinstance(text, str) and text and not any(map(_holds_body, value.values())) else []
     turns = (turn for choice in choices if isinstance(choice, dict) for turn in choice.get("turns") or [])
     return [str(turn.get("content") or "") if isinstance(turn, dict) else str(turn) for turn in turns]
 

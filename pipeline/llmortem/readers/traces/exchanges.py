@@ -16,10 +16,8 @@ from llmortem.redact import excerpts, without_echoes, without_secrets
 _LONGEST_REQUEST_S = 30 * 86400
 _ERROR_CHARS = 400
 # What gateways and tracing tools write in place of a text that they hide or shorten.
-_PLACEHOLDER = (
-    r"(?i)^(?:redacted[- ]by[- ]litellm.*|[_<\[]+(?:redacted|masked)[_>\]]+)$"
-    r"|litellm_truncated|truncated by litellm|<truncated due to size"
-)
+_REDACTED = r"^(?:redacted[- ]by[- ]litellm|[_<\[]+(?:redacted|REDACTED|masked|MASKED)[_>\]]+$)"
+_SHORTENED = "litellm_truncated|truncated by litellm|<truncated due to size"
 _OUTCOME = ("error", "http_status", "finish_reason", "latency_s", "ttft_s", "prompt_tokens", "completion_tokens")
 NO_OUTCOME = "a request with no answer, status, error, duration or token count; check its fields, or its mapping"
 
@@ -133,8 +131,10 @@ def stage_rows(parsed: Parsed, parts: list[pl.DataFrame], chunk: Chunk) -> None:
         is_from_log=False,
     )
     rows = rows.with_columns(is_raw_text=pl.when(pl.col("api") == "completions").then(True).otherwise("is_raw_text"))
-    is_hidden = pl.any_horizontal(pl.col("content", "arguments").str.contains(_PLACEHOLDER)).fill_null(False)
-    rows = add_features(rows.with_columns(has_answer=pl.col("has_answer") & ~is_hidden), chunk.settings).with_columns(
+    is_hidden = pl.any_horizontal(*map(pl.col("content", "arguments").str.contains, (_REDACTED, _SHORTENED)))
+    rows = add_features(
+        rows.with_columns(has_answer=pl.col("has_answer") & ~is_hidden.fill_null(False)), chunk.settings
+    ).with_columns(
         pl.col("content_chars") + pl.col("omitted_chars"), pl.col("reasoning_chars") + pl.col("omitted_reasoning_chars")
     )
     if (rows["choices"] > 1).any():

@@ -216,12 +216,14 @@ def _word_variety(rows: pl.DataFrame) -> list[pl.Series]:
     """Word salad has no grammar in any language: its words do not repeat, and they form no clauses."""
     end = _TAIL.str.tail(_SALAD_CHARS)
     is_long = _TAIL.str.len_bytes() >= _SALAD_CHARS
-    candidates = _Candidates(rows, is_long & (end.str.count_matches(_CLAUSE_END) <= _MOST_CLAUSE_ENDS))
+    # This search stops early in prose, where counting would not.
+    has_clauses = end.str.contains(rf"(?s)(?:(?:[,.] |\n).*){{{_MOST_CLAUSE_ENDS + 1}}}")
+    candidates = _Candidates(rows, is_long & ~has_clauses)
     words = end.str.to_lowercase().str.extract_all(r"[\p{L}\p{M}]+")
     pieces, clause_ends = end.str.count_matches(r"\S+"), end.str.count_matches(_CLAUSE_END)
     # Ids, numbers, hashtags, code and scripts without spaces are not words in this sense.
     plain_words = end.str.count_matches(r"(?:^|\s)[\p{L}\p{M}-]{2,}")
-    is_measured = (plain_words >= _SALAD_WORDS) & (plain_words >= 0.7 * pieces)
+    is_measured = (plain_words >= _SALAD_WORDS) & (plain_words >= 0.7 * pieces) & (clause_ends <= _MOST_CLAUSE_ENDS)
     found = candidates.rows.select(
         distinct_word_ratio=pl.when(is_measured).then(words.list.n_unique() / words.list.len()).round(3),
         clause_end_ratio=pl.when(is_measured).then(clause_ends / pieces).round(3),

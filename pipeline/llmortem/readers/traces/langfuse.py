@@ -1,6 +1,8 @@
 """Langfuse's observations, from its API, its download buttons and its blob storage export. Generations are requests."""
 
+import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from llmortem.readers.base import Parsed
@@ -76,6 +78,14 @@ def _exchange(generation: Json, user: Any, line: int) -> Exchange:
     return exchange
 
 
+def _unquoted(output: Any) -> Any:
+    """Some exports encode every output as JSON, plain text too."""
+    with suppress(ValueError):
+        if isinstance(output, str) and output.startswith('"'):
+            return json.loads(output)
+    return output
+
+
 def _response(generation: Json, metadata: Json, *, has_failed: bool) -> Json:
     details = as_object(generation.get("usage")) | as_object(generation.get("usage_details"))
     counts = {key: count for key, count in (generation | details).items() if count and not isinstance(count, dict)}
@@ -98,6 +108,6 @@ def _response(generation: Json, metadata: Json, *, has_failed: bool) -> Json:
     span = answer_in(as_object(metadata.get("attributes")))
     finish = metadata.get("finish_reason") or span["choices"][0].get("finish_reason") if span["choices"] else None
     # Some integrations put the error's text in the output.
-    output = None if has_failed else generation.get("output")
+    output = None if has_failed else _unquoted(generation.get("output"))
     body = response_of(output, finish=finish, counts=tokens, id=span.get("id"))
     return body | {"model": first_of(generation, "model", "provided_model_name") or body.get("model")}

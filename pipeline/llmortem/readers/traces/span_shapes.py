@@ -9,6 +9,7 @@ from llmortem.readers.traces.answers import as_object, first_of
 from llmortem.readers.traces.apis import Json
 
 _OTLP_KEYS = ("resourceSpans", "resource_spans", "batches")
+_LOG_EVENTS = "genAiLogRecords"
 _SCOPE_KEYS = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans")
 _START_KEYS = ("startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime", "timestamp")
 _END_KEYS = ("endTimeUnixNano", "end_time_unix_nano", "end_time", "endTime")
@@ -41,7 +42,7 @@ def holds_spans(value: Json) -> bool:
     spans = value.get("spans")
     if isinstance(spans, list) and spans and isinstance(spans[0], dict):
         return _is_span(spans[0])
-    return _is_span(value) or _is_log_event(value) or any(_otlp_log_events(value))
+    return _is_span(value) or _is_log_event(value)
 
 
 def spans_in(value: Json) -> Iterator[Span]:
@@ -58,7 +59,7 @@ def spans_in(value: Json) -> Iterator[Span]:
         yield _log_event(value)
     elif _is_span(value):
         yield _span(value, {})
-    yield from map(_log_event, _otlp_log_events(value))
+    yield from map(_log_event, value.get(_LOG_EVENTS) or ())
 
 
 def attributes_of(holder: Json) -> Json:
@@ -156,10 +157,15 @@ def _is_log_event(value: Json) -> bool:
     return "body" in value and "span_id" in value and _event(value).name.startswith("gen_ai.")
 
 
-def _otlp_log_events(value: Json) -> Iterator[Json]:
-    for group in value.get("resourceLogs") or ():
+def take_log_events(export: Json) -> Json:
+    """Remove the GenAI events, which hold prompts and answers, from an OTLP log export. `spans_in` reads the result."""
+    events: list[Json] = []
+    for group in export["resourceLogs"] or ():
         for scope in group.get("scopeLogs") or ():
-            yield from (record for record in scope.get("logRecords") or () if _event(record).name.startswith("gen_ai."))
+            records, scope["logRecords"] = scope.get("logRecords") or (), []
+            for record in records:
+                (events if _event(record).name.startswith("gen_ai.") else scope["logRecords"]).append(record)
+    return {_LOG_EVENTS: events}
 
 
 def _log_event(record: Json) -> Span:

@@ -50,9 +50,9 @@ def suggest_mapping(record: Json, path: str) -> str | None:
                 break
     if len(fields) < 3 or not fields.keys() & {"content", "completion_tokens", "finish_reason"}:
         return None
-    pairs = ", ".join(f"{field} = {json.dumps(name, ensure_ascii=False)}" for field, name in fields.items())
+    pairs = "\n".join(f"{field} = {json.dumps(name, ensure_ascii=False)}" for field, name in fields.items())
     match = json.dumps(re.sub(r"[\[*?]", "?", PurePosixPath(path).name), ensure_ascii=False)
-    return f"{SUGGESTION}\n[[trace_mappings]]\nmatch = {match}\nfields = {{ {pairs} }}"
+    return f"{SUGGESTION}\n[[trace_mappings]]\nmatch = {match}\n[trace_mappings.fields]\n{pairs}"
 
 
 def _values(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
