@@ -1,6 +1,6 @@
 """What llmortem knows, as data: causes, their signatures and advice, and the engines' flags.
 
-It imports no lake, settings or Dagster. docs/developing.md tells how to add an entry.
+It imports no lake, settings or Dagster. docs/catalogue.md tells how to add an entry.
 """
 
 from llmortem.catalog.loader import CAUSES

@@ -29,4 +29,4 @@ def as_model(values: dict[str, Any], model: type[ModelT], path: Path) -> ModelT:
     try:
         return msgspec.convert(values, model)
     except msgspec.ValidationError as error:
-        raise LlmortemError(f"{path}: {error}. docs/developing.md lists the keys of a cause file.") from None
+        raise LlmortemError(f"{path}: {error}. docs/catalogue.md lists the keys of a cause file.") from None
