@@ -207,8 +207,8 @@ CASES = {
     "no-module": (starting("ModuleNotFoundError: No module named 'flashinfer'"), ["missing_dependency"]),
     "odd-value": (starting("ValueError: frobnication must be even"), ["bad_configuration"]),
     "crash-loop": (crash_loop(), ["bad_configuration"]),
-    "two-stopped-starts": (stopped_starts(2), []),
-    "short-probe": (stopped_starts(3), ["bad_configuration"]),
+    "two-stopped-starts": (stopped_starts(2).launch(200), []),
+    "short-probe": (stopped_starts(3), ["probe_kill"]),
     "gated": (starting("OSError: You are trying to access a gated repo."), ["model_unavailable"]),
     "unlevelled-refusal": (
         serving().bare(50, "[http_server] Error: The input (900 tokens) is longer than the model's context length."),

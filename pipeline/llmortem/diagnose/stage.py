@@ -10,6 +10,7 @@ import polars as pl
 from llmortem.catalog import CAUSES
 from llmortem.diagnose.event_findings import event_findings
 from llmortem.diagnose.request_findings import request_findings, request_traffic
+from llmortem.diagnose.start_signs import start_signs
 from llmortem.diagnose.window_findings import prepare_readings, window_findings
 from llmortem.lake.days import MARGIN, day_bounds, days_between
 from llmortem.lake.staged import FINDINGS
@@ -46,9 +47,10 @@ class DayTask:
             request_traffic(requests, runs),
             window_findings(prepare_readings(stats, nearby, runs), start, end, thresholds),
             event_findings(events, requests, runs, self.settings),
+            start_signs(events, runs),
         )
         found = pl.concat(FINDINGS.conform(part) for part in parts)
-        return lake.write(FINDINGS, found), found.filter(pl.col("scope") != "traffic").height
+        return lake.write(FINDINGS, found), found.filter(~pl.col("scope").is_in(["traffic", "sign"])).height
 
 
 def diagnose(lake: Lake, settings: Settings, days: list[str], executor: Executor) -> int:

@@ -14,8 +14,6 @@ _SYMPTOM = pl.col("symptom")
 # A kill is noticed a few seconds late, and `Application startup complete` borrows an earlier line's time.
 _NOTICE_US, _READY_US = 5 * SECOND, 15 * SECOND
 _AFTERMATH_US = 60 * SECOND
-# An operator may well change their mind twice.
-_STOPPED_STARTS = 3
 _ZONE_STEP_US, _FARTHEST_ZONE_US = 1800 * SECOND, 14 * 3600 * SECOND
 
 
@@ -191,26 +189,3 @@ def shutdowns(findings: pl.DataFrame, runs: pl.DataFrame, thresholds: Thresholds
         until = _down_until(row, at, runs, refusals, thresholds)
         spans.append((row["place"], row["deployment"], row["cause"], at - _NOTICE_US // 2, until))
     return pl.DataFrame(rows, schema=findings.schema), pl.DataFrame(spans, schema=SPAN_SCHEMA, orient="row")
-
-
-def stopped_starts(findings: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
-    """A finding for each start in a row of starts that were told to stop before they were ready."""
-    is_stopped = (pl.col("end_reason") == "shutdown") & pl.col("is_start_seen") & pl.col("ready").is_null()
-    is_stopped &= pl.sum_horizontal("requests", "access") == 0
-    in_a_row = pl.len().over("server", "streak")
-    seconds = ((END - START).median().over("server", "streak") / SECOND).round().cast(pl.Int64)
-    stopped = (
-        runs.with_columns(is_stopped=is_stopped.fill_null(False))
-        .with_columns(streak=pl.col("is_stopped").rle_id().over("server"))
-        .filter("is_stopped", in_a_row >= _STOPPED_STARTS)
-    )
-    rows = stopped.select(
-        "server", "deployment", "end", place="server", start="end", run="start", path="end_path", line="end_line",
-        cause=pl.lit(CAUSES.blamed_for("stopped_start")), symptom=pl.lit("fault"), confidence=pl.lit("suspected"),
-        rule=pl.lit(CAUSES.blamed_for("stopped_start") + ".stopped_start"), scope=pl.lit("fact"), weight=1.0,
-        is_dated=True, needs_support=False, is_claimed=False, is_root=True,
-        statement=pl.format(
-            "{} starts in a row were told to stop before they were ready, after about {} s each.", in_a_row, seconds
-        ),
-    )  # fmt: skip
-    return pl.concat([findings.clear(), rows], how="diagonal_relaxed")

@@ -34,11 +34,12 @@ from llmortem.resolve.claims import (
     name_refusals,
 )
 from llmortem.resolve.controls import apply_controls
-from llmortem.resolve.crashes import explain_crashes, shutdowns, stopped_starts
+from llmortem.resolve.crashes import explain_crashes, shutdowns
 from llmortem.resolve.episodes import number_episodes, summarise
 from llmortem.resolve.evidence import gather, signs_of, stop_token_facts, tally
 from llmortem.resolve.harmless import harmless_errors
 from llmortem.resolve.replacements import publish_replacements
+from llmortem.resolve.starts import explain_starts
 from llmortem.resolve.verdicts import publish_verdicts
 from llmortem.settings import Settings, Thresholds
 from llmortem.words import count
@@ -122,10 +123,11 @@ def _load(lake: Lake, runs: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
 def weigh(findings: pl.DataFrame, traffic: pl.DataFrame, runs: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
     """The findings that stand, each under its final cause and with its incident."""
     findings, days = with_positions(findings, traffic)
+    findings, restarts, restart_spans = explain_starts(findings, runs)
     findings, outages = explain_crashes(findings, runs, thresholds)
     stops, stop_spans = shutdowns(findings, runs, thresholds)
-    findings = claim_for_outages(pl.concat([findings, stops]), pl.concat([outages, stop_spans]))
-    findings = pl.concat([findings, stopped_starts(findings, runs)])
+    findings = claim_for_outages(pl.concat([findings, stops]), pl.concat([outages, restart_spans, stop_spans]))
+    findings = pl.concat([findings, restarts])
     findings = drop_unsupported(claim_for_windows(apply_controls(corroborate(findings), runs)))
     findings = name_refusals(claim_undated(findings))
     return number_episodes(mark_background(findings, days, thresholds), thresholds)

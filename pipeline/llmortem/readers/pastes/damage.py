@@ -42,7 +42,7 @@ def _split(text: str) -> list[str]:
         return [text]
     if len(records := _HEADER.split(text)) > 2:
         return records
-    parts = []
+    parts: list[str] = []
     for part in _TRACEBACK_PART.split(text):
         parts += source.groups() if (source := _SOURCE.fullmatch(part)) else [part]
     return parts
