@@ -30,11 +30,12 @@ def ramp(first, last, minutes=30):
         pytest.param({"clients": 4}, {"clients": 32}, "inconclusive", id="more clients"),
         pytest.param({}, {"rate": 7}, "inconclusive", id="a surge"),
         pytest.param({"rate": 7}, {}, "inconclusive", id="a surge ends"),
+        pytest.param({}, {"rate": lambda minute: 9 if minute < 42 else 2}, "inconclusive", id="a passing flood"),
         pytest.param({}, {"rate": 7, "slower": 0.3}, "better", id="faster in spite of a surge"),
         pytest.param({}, {"answer": 400, "rate": 1}, "inconclusive", id="longer answers"),
         pytest.param({}, {"prompt": 4000}, "inconclusive", id="longer prompts"),
         pytest.param({}, {"answer": 230, "slower": 2}, "worse", id="slower than longer answers explain"),
-        pytest.param({"rate": ramp(1, 5)}, {"rate": ramp(3, 8)}, "no_change", id="the morning's rise"),
+        pytest.param({"rate": ramp(1, 4)}, {"rate": ramp(2, 6)}, "no_change", id="the morning's rise"),
         pytest.param({"rate": ramp(3, 8)}, {"rate": ramp(1, 5), "slower": 1.3}, "worse", id="hidden by a quiet hour"),
     ],
 )

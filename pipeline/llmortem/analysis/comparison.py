@@ -1,10 +1,11 @@
 """Did the change help? Two sides' figures, and the verdict that follows from them."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
 from llmortem.analysis.blocks import Blocks, cut_into_blocks
-from llmortem.analysis.figure_words import change_in_words, listed, short_change
+from llmortem.analysis.figure_words import amount, change_in_words, listed, short_change
 from llmortem.analysis.figures import (
     CALLERS_FAILURES,
     FAILURES,
@@ -21,11 +22,13 @@ from llmortem.analysis.measures import (
     CLIENT_LATENCY,
     LATENCY,
     OUTPUT_RATE,
+    PREFIX_HITS,
     PROMPT_LENGTH,
     REQUEST_RATE,
     TOKEN_TIME,
     WAITING,
     Measure,
+    value_of,
 )
 from llmortem.analysis.settings_diff import SettingChange, changed_settings
 from llmortem.analysis.sides import Side
@@ -42,6 +45,9 @@ _SAME_WITHIN = 2.5
 _FAILURES_BY, _SIGNALS_BY, _TRAFFIC_BY = 0.5, 0.1, 0.1
 # Prompts or answers that differ by more are different work, and an unchanged latency then proves nothing.
 _OTHER_WORK_BY = 0.25
+# Where latency moved by more in the loads that were left out, "no change" would mislead.
+_UNMATCHED_BY = 0.5
+MOSTLY_SHARED = 0.9
 # One crash that does not come back may be luck.
 _CRASHES_TO_CURE = 3
 
@@ -50,6 +56,7 @@ _CRASHES_TO_CURE = 3
 class Comparison:
     blocks: tuple[Blocks, Blocks]
     per_replica: bool
+    tolerance: float
     verdict: Verdict = "inconclusive"
     reasons: list[str] = field(default_factory=list)
     figures: dict[str, Figure] = field(default_factory=dict)
@@ -77,6 +84,9 @@ class Comparison:
     def of(self, measure: Measure) -> Figure | None:
         return self.figures.get(measure.name)
 
+    def tolerance_for(self, measure: Measure) -> float:
+        return self.tolerance * (2 if measure.quantile and measure.quantile[1] > 0.5 else 1)
+
     def moved(self, measure: Measure, by: float) -> int:
         return figure.moved(by) if (figure := self.of(measure)) else 0
 
@@ -89,7 +99,7 @@ def compare(
 ) -> Comparison:
     """Load is the whole side's, so that more replicas can help. With `per_replica` it is each server's."""
     old, new = cut_into_blocks(before, after)
-    result = Comparison((old, new), per_replica)
+    result = Comparison((old, new), per_replica, tolerance)
     figures = list(failure_figures(before, after))
     if min(old.sums.height, new.sums.height) >= FEWEST_BLOCKS:
         result.matching = match_load(old, new, per_replica=per_replica)
@@ -99,12 +109,8 @@ def compare(
             *load_figures(old, new, per_replica=per_replica),
         ]
     result.figures = {figure.measure.name: figure for figure in figures}
-    engine, client = result.of(LATENCY), result.of(CLIENT_LATENCY)
-    if engine and client and max(abs(client.before / engine.before - 1), abs(client.after / engine.after - 1)) < 0.05:
-        del result.figures[CLIENT_LATENCY.name]
-    result.readings = {
-        name: reading for name, figure in result.figures.items() if (reading := _read(figure, result, tolerance))
-    }
+    _drop_misleading(result)
+    result.readings = {name: reading for name, figure in result.figures.items() if (reading := _read(figure, result))}
     result.verdict, result.reasons = _faults(result) or _speed(result)
     if result.verdict in ("better", "no_change") and result.readings.get(CALLERS_FAILURES.name) == "higher":
         result.verdict = "inconclusive"
@@ -114,10 +120,26 @@ def compare(
     return result
 
 
-def _read(figure: Figure, result: Comparison, tolerance: float) -> Reading | None:
+def _drop_misleading(result: Comparison) -> None:
+    engine, client = result.of(LATENCY), result.of(CLIENT_LATENCY)
+    if (
+        engine
+        and client
+        and all(
+            math.isclose(*pair, rel_tol=0.05) for pair in ((engine.before, client.before), (engine.after, client.after))
+        )
+    ):
+        del result.figures[CLIENT_LATENCY.name]
+    # A log's prompt lengths come from its hit rate, which lags while it moves.
+    prompt, hits = result.of(PROMPT_LENGTH), result.of(PREFIX_HITS)
+    if prompt and prompt.is_inferred and hits and not math.isclose(1 - hits.before, 1 - hits.after, rel_tol=0.1):
+        del result.figures[PROMPT_LENGTH.name]
+
+
+def _read(figure: Figure, result: Comparison) -> Reading | None:
     measure = figure.measure
     if measure.kind == "latency" and not figure.is_rough:
-        by = tolerance * (2 if measure.quantile and measure.quantile[1] > 0.5 else 1)
+        by = result.tolerance_for(measure)
         moved, is_same = figure.moved(by), figure.is_within(by * _SAME_WITHIN)
         if moved and moved != figure.moved(by, explained=_explained_by_lengths(measure, result)):
             return "traffic"
@@ -214,16 +236,29 @@ def _speed(result: Comparison) -> tuple[Verdict, list[str]]:
         result.needs_more_data = result.matching.load is None
         differences = f": {listed([short_change(figure) for figure in traffic])}" if traffic else ""
         return "inconclusive", [f"The two sides' traffic is too different to tell{differences}."]
-    # A figure that may well have moved a lot keeps the question open. One that is merely noisy does not.
-    doubts = [f for f in result.reading_as("unclear") if not f.change.low <= 1 <= f.change.high and _is_large(f)]
-    if doubts or not is_same or (result.readings[main.measure.name] == "unclear" and _is_large(main)):
+    # A figure that has probably moved enough to count keeps the question open. One that is merely noisy does not.
+    doubts = [
+        figure
+        for figure in result.reading_as("unclear")
+        if not figure.change.low <= 1 <= figure.change.high and _is_beyond(figure, result.tolerance_for(figure.measure))
+    ]
+    if doubts or not is_same or _is_beyond(main, _SAME_WITHIN * result.tolerance):
         result.needs_more_data = True
-        return "inconclusive", [f"There is too little data, or too much noise. {change_in_words([*doubts, main][0])}."]
+        hint = ["A log times no request, so metrics or a trace would tell sooner."] if main.is_inferred else []
+        doubt = change_in_words([*doubts, main][0])
+        return "inconclusive", [f"There is too little data, or it varies too much. {doubt}.", *hint]
+    old, new = (value_of(main.measure, blocks.steps.filter("is_warm")) for blocks in result.blocks)
+    if old and new and max(old / new, new / old) > 1 + _UNMATCHED_BY and result.matching.weights.shared < MOSTLY_SHARED:
+        values = f"from {amount(old, 's')} to {amount(new, 's')}"
+        return "inconclusive", [
+            "The two sides' traffic is too different to tell. Nothing moved at the loads that both have, but over "
+            f"all of their time {main.measure.label.lower()} went {values}."
+        ]
     return "no_change", [f"Nothing moved by enough to matter. {change_in_words(main)}."]
 
 
-def _is_large(figure: Figure) -> bool:
-    is_far = max(figure.change.ratio, 1 / figure.change.ratio) > 1 + _SAME_WITHIN * TOLERANCE
+def _is_beyond(figure: Figure, share: float) -> bool:
+    is_far = max(figure.change.ratio, 1 / figure.change.ratio) > 1 + share
     return is_far and abs(figure.after - figure.before) >= figure.measure.smallest
 
 

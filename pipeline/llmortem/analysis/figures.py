@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import numpy as np
@@ -11,7 +11,7 @@ import polars as pl
 from llmortem.analysis.blocks import Blocks
 from llmortem.analysis.intervals import Array, Estimate, Weights, even_weights, matching_weights, quantiles
 from llmortem.analysis.load import relative_risk
-from llmortem.analysis.measures import IN_FLIGHT, LOADS, MEASURES, OUTPUT_RATE, REQUEST_RATE, Measure
+from llmortem.analysis.measures import IN_FLIGHT, LOADS, MEASURES, OUTPUT_RATE, REQUEST_RATE, STEP_S, Measure
 from llmortem.analysis.sides import Side
 from llmortem.catalog import CAUSES
 from llmortem.catalog.symptoms import UNSERVED
@@ -39,6 +39,8 @@ class Figure:
     change: Estimate
     is_rough: bool = False
     """Whether it was interpolated in a histogram's wide buckets, where a small shift can look like a large one."""
+    is_inferred: bool = False
+    """Whether it rests on a log's gauges."""
     follows_load: bool = True
     """Whether more traffic could explain a rise."""
 
@@ -119,7 +121,11 @@ def matched_figures(before: Blocks, after: Blocks, weights: Weights, *, with_his
         for way in range(len(measure.fractions)):
             first, second = before.fraction(measure, way), after.fraction(measure, way)
             if weights.before[0] @ first[1] > 0 and weights.after[0] @ second[1] > 0:
-                yield _figure(measure, weights, _ratios(weights.before, *first), _ratios(weights.after, *second))
+                is_inferred, least = way == measure.inferred_way, (0.0, 0.0)
+                if is_inferred and measure.kind == "latency":
+                    least = _gauge_variance(weights.before[0], first[0]), _gauge_variance(weights.after[0], second[0])
+                values = _ratios(weights.before, *first), _ratios(weights.after, *second)
+                yield replace(_figure(measure, weights, *values, least), is_inferred=is_inferred)
                 break
         if measure.quantile:
             column, share = measure.quantile
@@ -127,7 +133,13 @@ def matched_figures(before: Blocks, after: Blocks, weights: Weights, *, with_his
             if old and new and min(old.counts.sum(), new.counts.sum()) * (1 - share) >= _BEYOND:
                 old_values = quantiles(weights.before @ old.counts, old.lower, old.upper, share)
                 new_values = quantiles(weights.after @ new.counts, new.lower, new.upper, share)
-                yield _figure(measure, weights, old_values, new_values, is_rough=is_rough)
+                yield replace(_figure(measure, weights, old_values, new_values), is_rough=is_rough)
+
+
+def _gauge_variance(weights: Array, request_seconds: Array) -> float:
+    """A gauge is read at an instant, so the requests that it happens to catch vary as a Poisson count does."""
+    caught = request_seconds / STEP_S
+    return float(weights**2 @ caught / (weights @ caught) ** 2) if weights @ caught else 1
 
 
 def _ratios(weights: Array, top: Array, bottom: Array) -> Array:
@@ -138,11 +150,13 @@ def _divided(top: Array, bottom: Array) -> Array:
     return top / np.where(bottom > 0, bottom, np.nan)
 
 
-def _figure(measure: Measure, weights: Weights, before: Array, after: Array, *, is_rough: bool = False) -> Figure:
+def _figure(
+    measure: Measure, weights: Weights, before: Array, after: Array, variances: tuple[float, float] = (0, 0)
+) -> Figure:
     # A rise from nothing has no ratio, so values are taken as no less than a tenth of what matters.
     least = measure.smallest / 10 or 1e-9
-    change = weights.estimate(np.maximum(before, least), np.maximum(after, least))
-    return Figure(measure, max(float(before[0]), 0), max(float(after[0]), 0), change, is_rough)
+    change = weights.estimate(np.maximum(before, least), np.maximum(after, least), variances)
+    return Figure(measure, max(float(before[0]), 0), max(float(after[0]), 0), change)
 
 
 @dataclass(frozen=True)

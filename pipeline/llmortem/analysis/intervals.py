@@ -33,8 +33,11 @@ class Weights:
     shared: float
     """How much of the two sides' load is alike: 1 for the same distribution, 0 for none in common."""
 
-    def estimate(self, before: Array, after: Array) -> Estimate:
-        """From a figure's positive value in each replicate. A replicate without one is NaN."""
+    def estimate(self, before: Array, after: Array, least: tuple[float, float] = (0, 0)) -> Estimate:
+        """From a figure's positive value in each replicate. A replicate without one is NaN.
+
+        `least` is the variance of its logarithm that each side is known to have, however steady it looks.
+        """
         from scipy.special import stdtrit
 
         logs = np.log(after / before)
@@ -42,7 +45,7 @@ class Weights:
         ratio = float(np.exp(logs[0]))
         if min(map(len, groups)) < FEWEST_BLOCKS:
             return Estimate(ratio, 0, np.inf)
-        variances = [_variance(group) for group in groups]
+        variances = [max(_variance(group), floor) for group, floor in zip(groups, least, strict=True)]
         # Welch's degrees of freedom.
         freedom = sum(variances) ** 2 / sum(v**2 / (len(g) - 1) for v, g in zip(variances, groups, strict=True))
         reach = min(float(stdtrit(freedom, 0.975) * np.sqrt(sum(variances))), 50)

@@ -20,6 +20,8 @@ class Measure:
     """The least difference that matters, in its unit."""
     fractions: tuple[tuple[pl.Expr, pl.Expr], ...] = ()
     """Ways to work it out, best first. The first that both sides allow is used for both."""
+    inferred_way: int | None = None
+    """The index of the fraction that rests on a log's gauges."""
     quantile: tuple[str, float] | None = None
     """Instead of fractions: a column of `requests`, and the share."""
 
@@ -50,18 +52,24 @@ _LOGGED_PROMPT_TOKENS = pl.col("computed_tokens") / (1 - pl.col("reported_hit_ra
 
 LATENCY = Measure("latency_mean_s", "Mean latency", "latency", "s", 0.02, (
     _over("latency_sum_s", "latency_count"), (_IN_FLIGHT_S, _REQUESTS),
-))  # fmt: skip
+), inferred_way=1)  # fmt: skip
 CLIENT_LATENCY = Measure("client_latency_mean_s", "Mean latency at the client", "latency", "s", 0.02, (
     _over("client_sum_s", "client_count"),
 ))  # fmt: skip
 TOKEN_TIME = Measure("time_per_token_s", "Time per output token", "latency", "s", 0.0002, (
     _over("decoding_s", "output_tokens"), (_RUNNING_S, _OUTPUT),
-))  # fmt: skip
+), inferred_way=1)  # fmt: skip
 PROMPT_LENGTH = Measure("prompt_tokens", "Prompt length", "traffic", "tokens", 16, (
     _over("prompt_sum_tokens", "size_count"), _over("prompt_tokens", "requests"), (_LOGGED_PROMPT_TOKENS, _REQUESTS),
-))  # fmt: skip
+), inferred_way=2)  # fmt: skip
 ANSWER_LENGTH = Measure("answer_tokens", "Answer length", "traffic", "tokens", 1, (
     _over("output_sum_tokens", "size_count"), (_OUTPUT, _REQUESTS),
+))  # fmt: skip
+PREFIX_HITS = Measure("prefix_hit_ratio", "Prefix cache hits", "signal", "ratio", 0.05, (
+    _over("prefix_hits", "prefix_queries"),
+    # With prefix caching off, nothing is looked up.
+    (pl.col("prompt_tokens") - pl.col("computed_tokens"), pl.col("prompt_tokens")),
+    _mean("reported_hit_ratio"),
 ))  # fmt: skip
 RUNNING = Measure("running", "Requests running", "signal", "requests", 0.5, (_mean("running"),))
 WAITING = Measure("waiting", "Requests waiting", "signal", "requests", 0.5, (_mean("waiting"),))
@@ -90,12 +98,10 @@ MEASURES = (
     Measure("queue_mean_s", "Time in the queue", "signal", "s", 0.03, (_over("queue_sum_s", "phase_count"),)),
     Measure("prefill_mean_s", "Time in prefill", "signal", "s", 0.01, (_over("prefill_sum_s", "phase_count"),)),
     Measure("decode_mean_s", "Time in decoding", "signal", "s", 0.02, (_over("decode_sum_s", "phase_count"),)),
-    Measure("prefix_hit_ratio", "Prefix cache hits", "signal", "ratio", 0.05, (
-        _over("prefix_hits", "prefix_queries"),
-        # With prefix caching off, nothing is looked up.
-        (pl.col("prompt_tokens") - pl.col("computed_tokens"), pl.col("prompt_tokens")),
-        _mean("reported_hit_ratio"),
+    Measure("computed_tokens", "Prompt tokens computed", "signal", "tokens", 16, (
+        _over("computed_tokens", "requests"),
     )),
+    PREFIX_HITS,
     Measure("draft_acceptance_ratio", "Draft acceptance", "signal", "ratio", 0.05, (
         _over("accepted_tokens", "draft_tokens"), _mean("reported_acceptance_ratio"),
     )),
@@ -112,3 +118,13 @@ MEASURES = (
         _over("cpu_throttled_periods", "cpu_periods"),
     )),
 )  # fmt: skip
+
+
+def value_of(measure: Measure, steps: pl.DataFrame) -> float | None:
+    """Over some rows of `signals`, unweighted. None for a quantile, and where they do not show it."""
+    if measure in LOADS:
+        ways = [(LOADS[measure], pl.col("started_at").n_unique() * STEP_S)]
+    else:
+        ways = [known_sums(top, bottom) for top, bottom in measure.fractions]
+    sums = (steps.select(top=top, bottom=bottom).row(0) for top, bottom in ways)
+    return next((max(top / bottom, 0) for top, bottom in sums if bottom and top is not None), None)

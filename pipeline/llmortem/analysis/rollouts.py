@@ -28,7 +28,9 @@ _REPLICA_SET = re.compile(r".+-([a-z0-9]{5,10})-[a-z0-9]{5}")
 def serving_runs(lake: Lake) -> pl.DataFrame:
     """Every run, with `up_at` and `down_at`. A server that is known only from its metrics counts as one run."""
     with open_views(lake) as connection:
-        runs: pl.DataFrame = connection.sql("from _serving_runs() order by started_at, server").pl()
+        runs: pl.DataFrame = connection.sql(
+            "from _serving_runs() where server is not null order by started_at, server"
+        ).pl()
     return runs.with_columns(pl.col(pl.Datetime).dt.convert_time_zone("UTC"))
 
 

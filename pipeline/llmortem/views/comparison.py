@@ -5,7 +5,7 @@ from typing import Any
 
 from llmortem.analysis.before_after import changes_in_words
 from llmortem.analysis.blocks import Blocks
-from llmortem.analysis.comparison import Comparison
+from llmortem.analysis.comparison import MOSTLY_SHARED, Comparison
 from llmortem.analysis.figure_words import amount, has_ratio, interval, relative
 from llmortem.analysis.figures import Figure
 from llmortem.analysis.measures import LATENCY, TOKEN_TIME, Kind
@@ -90,8 +90,8 @@ def _load_in_words(result: Comparison) -> str:
         return "The sides have too little load in common, so they are compared as they are. Intervals are 95%."
     shared = min(result.matching.weights.shared, 1)
     words = f"Latency is compared at like load, by {result.matching.load.label.lower()}"
-    words += f"; the sides have {shared:.0%} of their load in common" if shared < 0.8 else ""
-    is_inferred = not result.blocks[1].steps["latency_count"].count() and (result.of(LATENCY) or result.of(TOKEN_TIME))
+    words += f"; the sides have {shared:.0%} of their load in common" if shared < MOSTLY_SHARED else ""
+    is_inferred = (main := result.of(LATENCY) or result.of(TOKEN_TIME)) and main.is_inferred
     return f"{words}. Intervals are 95%." + " No request is timed, so times come from the gauges." * bool(is_inferred)
 
 

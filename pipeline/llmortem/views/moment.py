@@ -16,11 +16,9 @@ from llmortem.analysis.measures import (
     MEASURES,
     REQUEST_RATE,
     RUNNING,
-    STEP_S,
     TOKEN_TIME,
     WAITING,
-    Measure,
-    known_sums,
+    value_of,
 )
 from llmortem.analysis.sides import Side
 from llmortem.lake.tables import INCIDENTS, LOG_EVENTS, REQUESTS, ROLLOUTS, SIGNALS
@@ -100,21 +98,12 @@ def _lifecycle(history: History, then: Side, zone: str) -> Iterator[Item]:
     yield from (Item(words, stretch(at, None, zone)) for at, words in sorted(events)[-_MOST_REPLICAS:])
 
 
-def _value(measure: Measure, steps: pl.DataFrame) -> float | None:
-    if measure in LOADS:
-        ways = [(LOADS[measure], _AT.n_unique() * STEP_S)]
-    else:
-        ways = [known_sums(top, bottom) for top, bottom in measure.fractions]
-    sums = (steps.select(top=top, bottom=bottom).row(0) for top, bottom in ways)
-    return next((max(top / bottom, 0) for top, bottom in sums if bottom and top is not None), None)
-
-
 def _figures(steps: pl.DataFrame, usual: pl.DataFrame) -> Iterator[Item]:
     for measure in (*LOADS, *MEASURES):
-        now, before = _value(measure, steps), _value(measure, usual)
+        now, before = value_of(measure, steps), value_of(measure, usual)
         if now is None or (measure.kind == "signal" and max(now, before or 0) < measure.smallest / 10):
             continue
-        if measure is CLIENT_LATENCY and math.isclose(now, _value(LATENCY, steps) or 0, rel_tol=0.05):
+        if measure is CLIENT_LATENCY and math.isclose(now, value_of(LATENCY, steps) or 0, rel_tol=0.05):
             continue
         text = f"{amount(now, measure.unit):>12}"
         if before is not None:
@@ -128,9 +117,9 @@ def _replicas(steps: pl.DataFrame) -> Iterator[Item]:
     servers = steps.drop_nulls("server").partition_by("server", as_dict=True)
     shown = {REQUEST_RATE: "requests {}", LATENCY: "latency {}", TOKEN_TIME: "{} a token", RUNNING: "{} running"}
     shown[WAITING] = "{} waiting"
-    ranked = sorted(servers.items(), key=lambda pair: (-(_value(LATENCY, pair[1]) or 0), pair[0]))
+    ranked = sorted(servers.items(), key=lambda pair: (-(value_of(LATENCY, pair[1]) or 0), pair[0]))
     for (server,), rows in ranked[: _MOST_REPLICAS * (len(ranked) > 1)]:
-        values = ((measure, words, _value(measure, rows)) for measure, words in shown.items())
+        values = ((measure, words, value_of(measure, rows)) for measure, words in shown.items())
         yield Item(", ".join(words.format(amount(v, m.unit)) for m, words, v in values if v is not None), str(server))
     if len(ranked) > _MOST_REPLICAS:
         yield Item(f"{len(ranked) - _MOST_REPLICAS} more, all faster.")
