@@ -11,7 +11,7 @@ from llmortem.render import charts
 from llmortem.render.report import as_markdown
 from llmortem.render.report_files import write_run_report
 from llmortem.settings import Settings
-from tests.report.lakes import at, incident, make_lake, report_on, request
+from tests.report.lakes import at, incident, make_lake, report_on, request, run
 
 
 def test_downsampling_keeps_a_ten_second_peak_and_a_gap(tmp_path):
@@ -87,3 +87,9 @@ def test_a_rate_is_never_rounded_to_all_or_nothing(ratio, text):
 )
 def test_durations(seconds, text):
     assert words.duration(seconds) == text
+
+
+def test_a_card_names_the_flags_of_its_own_engine(tmp_path):
+    runs = [run(at(), at(hours=1), engine="sglang", version="0.5.5")]
+    lake = make_lake(tmp_path, server_runs=runs, incidents=[incident("i", "gpu_oom", at(minutes=5), at(minutes=5))])
+    assert "--mem-fraction-static" in report_on(lake).problems[0].detail.will_not_help

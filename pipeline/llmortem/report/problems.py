@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from datetime import timedelta
 
-from llmortem.catalog import CAUSES
+from llmortem.catalog import CAUSES, Run
 from llmortem.report.model import CauseTotal, Detail, Episode, Evidence, Problem, Reading
 from llmortem.report.period import Span
 from llmortem.report.scope import Scope
@@ -51,12 +51,13 @@ def _detail(scope: Scope, episode: Episode) -> Detail:
     if scope.settings.store_text != "none" and cause.may_spoil_answers:
         excerpts = scope.rows("excerpt", incident_id=episode.incident_id, **edges)
     is_slow = cause.slows_requests and not cause.takes_server_down and episode.is_dated
+    runs = scope.rows("run", server=episode.servers[0], at=episode.started_at)
     return Detail(
         mechanism=cause.mechanism,
         chain=list(chain_so_far(cause, episode.failed_requests)),
         evidence=[Evidence(**row) for row in scope.rows("evidence", incident_id=episode.incident_id)],
         excerpt=_shortened(excerpts[0]["excerpt"]) if excerpts else None,
-        will_not_help=cause.will_not_help,
+        will_not_help=cause.will_not_help_for(Run(*runs)),
         step_s=step_s,
         readings=[Reading(**row) for row in readings],
         slowness=slowness(scope, episode, window, window.step_s(_MOST_MEANS)) if is_slow else None,
