@@ -79,6 +79,7 @@ PASTES = {
     "html entities": WHOLE.replace('"', "&quot;"),
     "in a viewer's box": lines(*(f"│ {text:330} │" for text in LOGGED)),
     "a level from the stream": lines(*(f"2026-03-14T09:26:55.120Z [ERROR] {text}" for text in TRACEBACK)),
+    "rows of a csv export": lines(*('1773480413000,"{}"'.format(text.replace('"', '""')) for text in LOGGED)),
     "terminal, bare": cut(TRACEBACK, 80),
     **{f"mail of {width}": filled(LOGGED, width) for width in (100, 150)},
     "mail, bare": filled(TRACEBACK, 72),

@@ -11,6 +11,7 @@ from tests.telemetry import START, Log
 
 REFUSED = 'Get "http://10.0.0.7:8000/health": dial tcp 10.0.0.7:8000: connect: connection refused'
 LATE = 'Get "http://10.0.0.7:8000/health": context deadline exceeded (Client.Timeout exceeded while awaiting headers)'
+NO_ENGINE = "Waiting for 1 local, 0 remote core engine proc(s) to start."
 WAITING = "No available shared memory broadcast block found in 60 seconds."
 
 
@@ -138,6 +139,18 @@ CASES = {
     "evicted-volume": (
         [json.dumps(evicted('Usage of EmptyDir volume "cache" exceeds the limit "10Gi".'))],
         ("storage_failure", "confirmed", "sizeLimit"),
+    ),
+    "one-failure": ([f"Liveness probe failed: {REFUSED}"], (PROBED, "suspected", "startupProbe")),
+    "slow-healthy-start": (
+        [json.dumps(event("NAME", "Unhealthy", f"Startup probe failed: {REFUSED}")), Log().launch().stats(10, 400)],
+        None,
+    ),
+    "systemd": (
+        [loading().bare(90, "vllm.service: start operation timed out. Terminating.")],
+        (PROBED, "likely", "TimeoutStartSec"),
+    ),
+    "only-waiting": (
+        [Log().say(0, NO_ENGINE, "DEBUG").say(900, NO_ENGINE, "DEBUG")], ("startup_timeout", "likely", "py-spy"),
     ),
     "stopped-starts": ([starts(3)], (PROBED, "likely", "startupProbe")),
     "one-sigterm": ([starts(1)], (PROBED, "suspected")),

@@ -21,6 +21,7 @@ _HOST_SIGNS = {
     "crash_loop": r"^Warning (?:CrashLoopBackOff|Error): |Back-off restarting failed container",
     "cannot_start": r"^Warning (?:Failed(?:Scheduling|Mount|AttachVolume|CreatePodSandBox)?|ErrImagePull"
     r"|ImagePullBackOff|CreateContainer\w*Error|RunContainerError|UnexpectedAdmissionError)\b[^:]*: ",
+    "start_timed_out": r"\.service: [Ss]tart operation timed out",
     "running": r"^Normal (?:Running|Started)\b",
 }
 _HEALTH_CHECK = "Health check failed. Server couldn't get a response"

@@ -19,7 +19,10 @@ def probe_kill(server: History, signs: list[Row]) -> Verdict | None:
     fatal_probes = (kill["probe"],) if kill else ("liveness", "startup")
     failure = last_of([sign for sign in signs if sign.get("probe") in fatal_probes], "probe_failed")
     # Without the kubelet's own word for it, the exit must be by SIGKILL or SIGTERM.
-    if not kill and not (failure and exit_ and exit_["code"] in (137, 143)):
+    was_killed = kill or (failure and exit_ and exit_["code"] in (137, 143))
+    # A startup probe fails during every healthy start, so a failure counts alone only if it is all that was given.
+    is_alone = failure and not server.runs and not exit_ and not last_of(signs, "running")
+    if not was_killed and not is_alone:
         return None
     first = kill or failure or signs[0]
     run, probe, answer = server.run_at(exit_ or first), first["probe"], failure and failure.get("answer")
@@ -42,6 +45,9 @@ def probe_kill(server: History, signs: list[Row]) -> Verdict | None:
         rule, how, confidence = "unhealthy", "for a reason that only its own log can show", "suspected"
     times = max(sum(sign["symptom"] == "probe_killed" for sign in signs), (kill or {}).get("times") or 1)
     statement = f"The {probe} probe stopped the container {'once' if times == 1 else f'{times} times'}, {how}."
+    if not was_killed:
+        statement = f"The {probe} probe is failing. Nothing here shows whether it has stopped the container yet."
+        confidence = "suspected"
     if rule == "starting" and "allowed_s" in figures:
         statement += f" It allows {figures['allowed_s']:,} s for a start."
     quotes = [sign for sign in (kill, failure, exit_) if sign]
@@ -50,6 +56,15 @@ def probe_kill(server: History, signs: list[Row]) -> Verdict | None:
         start = end = run["end"] or round(run["last_seen_at"].timestamp()) * SECOND
     parameters = figures | {"probe": probe, "answer": answer}
     return Verdict("stopped_by_probe", rule, confidence, statement, start, end, run, quotes, parameters)
+
+
+def systemd_timeout(server: History, signs: list[Row]) -> Verdict | None:
+    run = server.run_at(signs[-1])
+    if run is None or not server.unfinished(run):
+        return None
+    start, end = signs[0]["start"], signs[-1]["start"]
+    statement = f"systemd's start timeout stopped the server {server.doing_in(run)}."
+    return Verdict("stopped_by_probe", "systemd", "likely", statement, start, end, run, signs[-1:])
 
 
 def busy_health_checks(server: History, signs: list[Row]) -> Verdict:

@@ -14,7 +14,7 @@ from llmortem.catalog import CAUSES
 from llmortem.catalog.model import Confidence
 from llmortem.catalog.reading import doing
 from llmortem.resolve.history import ERRORS, NEAR_US, History, Row, Verdict, last_of
-from llmortem.resolve.probes import busy_health_checks, probe_figures, probe_kill, silent_health_checks
+from llmortem.resolve.probes import busy_health_checks, probe_figures, probe_kill, silent_health_checks, systemd_timeout
 from llmortem.resolve.spans import END, SECOND, SPAN_SCHEMA, START
 from llmortem.words import count
 
@@ -85,13 +85,12 @@ def _rows(verdict: Verdict, cause: str, sign: Row) -> list[Row]:
 def _verdicts(server: History) -> Iterator[Verdict]:
     """The most direct evidence goes first, and what it covers is not told again."""
     told: list[Verdict] = []
-    troubles = _episodes([sign for sign in server.signs if sign["symptom"] in _POD_SIGNS])
-    checks = _episodes([sign for sign in server.signs if sign["symptom"] == "busy_health_check"])
-    silences = _episodes([sign for sign in server.signs if sign["symptom"] == "silent_health_check"])
+    troubles = _episodes(server, *_POD_SIGNS)
     candidates = [
         *(_hung_start(server, run) for run in server.runs),
-        *(busy_health_checks(server, signs) for signs in checks),
-        *(silent_health_checks(server, signs) for signs in silences),
+        *(busy_health_checks(server, signs) for signs in _episodes(server, "busy_health_check")),
+        *(silent_health_checks(server, signs) for signs in _episodes(server, "silent_health_check")),
+        *(systemd_timeout(server, signs) for signs in _episodes(server, "start_timed_out")),
         *(probe_kill(server, signs) for signs in troubles),
         *_stopped_starts(server),
         *(_unexplained_exit(server, signs) for signs in troubles),
@@ -111,9 +110,9 @@ def _is_same_trouble(verdict: Verdict, earlier: Verdict) -> bool:
     )
 
 
-def _episodes(signs: list[Row]) -> list[list[Row]]:
+def _episodes(server: History, *symptoms: str) -> list[list[Row]]:
     episodes: list[list[Row]] = []
-    for sign in signs:
+    for sign in (sign for sign in server.signs if sign["symptom"] in symptoms):
         if not episodes or (sign["is_dated"] and sign["start"] - episodes[-1][-1]["start"] > _SAME_TROUBLE_US):
             episodes.append([])
         episodes[-1].append(sign)
@@ -156,6 +155,8 @@ def _hung_start(server: History, run: Row) -> Verdict | None:
     """A log that merely ends proves nothing. Something later must show that the server was still not up."""
     signs = server.signs_of(run)
     progress, phase = signs.get("progress"), server.phase_of(run)
+    if progress is None and "waiting" in signs:
+        progress = signs["waiting"] | {"start": run["start"]}
     if progress is None or not progress["is_dated"] or not server.unfinished(run):
         return None
     witnesses = [
@@ -172,7 +173,7 @@ def _hung_start(server: History, run: Row) -> Verdict | None:
     if silent_s < (_HUNG_ON_WEIGHTS_S if phase in _WEIGHT_PHASES else _HUNG_S):
         return None
     statement = f"The start made no progress for at least {silent_s // 60:,} minutes, {server.doing_in(run)}."
-    quotes = [progress, *([latest] if latest["scope"] == "sign" else [])]
+    quotes = [progress, *([latest] if latest["scope"] == "sign" and latest["line"] != progress["line"] else [])]
     parameters = {"phase": phase, "doing": doing(phase) or "starting", "minutes": silent_s // 60}
     return Verdict(
         "start_hung", "hung", "likely", statement, progress["start"], latest["start"], run, quotes, parameters

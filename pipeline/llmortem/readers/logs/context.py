@@ -43,6 +43,7 @@ _IN_IMPORT = r", in <module>\n(?: {4}[^\n]*\n)*(?:ImportError|ModuleNotFoundErro
 _STARTUP_LINE = (
     r"Loading \w+ checkpoint shards|Starting to load model |Loading weights took |Model loading took "
     r"|Capturing (?i:cuda ?graph)|Load weight (?:begin|end)|Init torch distributed |Capture cuda graph begin"
+    r"|Waiting for \d+ [\w, ]*core engine proc|Waiting for creating a placement group"
 )
 _FEATURE = (
     r"Asynchronous scheduling is \w+|Automatically detected platform \w+|Creating v1 connector with name: \w+"

@@ -44,7 +44,7 @@ KINDS = {
     r"|Received sigquit from a child",
     "host": r"(?:\[ *\d+\.\d+\] |kernel: )*(?:NVRM: |(?:Memory cgroup o|O)ut of memory: Kill"
     r"|oom-kill:|\S+ invoked oom-killer)"
-    r"|\[ *\d+\.\d{3,}\] "
+    r"|\[ *\d+\.\d{3,}\] |(?:Liveness|Startup|Readiness) probe (?:failed|errored)|Container \S+ failed \w+ probe"
     r"|\S+\.(?:service|scope): |\S+ exited with code \d|slurmstepd|srun: error"
     r"|\S+ +(?:Normal|Warning) +[A-Z]\w+ |\s*(?:Normal|Warning) +[A-Z]\w+ +[\d<]"
     r"|(?:Normal|Warning) [A-Z]\w+(?: \([^)]*\))?: |(?:Containers|Events):\s*\n"

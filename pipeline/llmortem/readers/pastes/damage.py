@@ -2,6 +2,7 @@
 
 import html
 import re
+from datetime import UTC, datetime
 from itertools import groupby
 
 from llmortem.readers.logs.errors import CHAINED, FRAME
@@ -12,7 +13,10 @@ from llmortem.readers.pastes.lines import Line
 _ESCAPED = r'^"?Traceback \(most recent call last\):\\n'
 _RUN_TOGETHER = rf"^[^'\x22]*Traceback \(most recent call last\): +(?:{FRAME}|\(|ERROR )"
 _BOXED = r"^│ .*(?:pid=\d|(?:INFO|ERROR) \d\d-)"
-SIGNS = rf"{_ESCAPED}|{_RUN_TOGETHER}|{_BOXED}|^[^'\x22]*File (?:“|&quot;)"
+# Rows of CloudWatch's CSV export, without its titles.
+_EXPORTED = r"^(1[0-9]{12}),(\D.*)"
+_EXPORTED_LOG = r'^1[0-9]{12},"?(?:#033\[|\(\w+ pid=|(?:INFO|ERROR) \d|Traceback |  File )'
+SIGNS = rf"{_EXPORTED_LOG}|{_ESCAPED}|{_RUN_TOGETHER}|{_BOXED}|^[^'\x22]*File (?:“|&quot;)"
 _HEADER = re.compile(
     rf" (?={PROCESS_PREFIX})|(?<!\)) (?=(?:INFO|WARNING|ERROR) \d\d-\d\d \d\d:\d\d:\d\d |\[rank\d+\]: )"
 )
@@ -28,6 +32,9 @@ def undo_damage(lines: list[Line]) -> list[Line]:
     is_boxed = any(re.match(_BOXED, line.text[:400]) for line in lines)
     for line in lines:
         text = line.text.removeprefix("│ ").rstrip("│ ") if is_boxed else line.text
+        if row := re.match(_EXPORTED, text):
+            cell = row[2][1:-1].replace('""', '"') if row[2].startswith('"') else row[2]
+            text = f"{datetime.fromtimestamp(int(row[1]) / 1000, UTC).isoformat()} {cell}"
         if "File &quot;" in text or "Error: " in text[:200]:
             text = re.sub(r"&(?:quot|lt|gt|amp|#39|#x27);", lambda entity: html.unescape(entity[0]), text)
         text = re.sub(r"File “([^”]{1,400})”", r'File "\1"', text)
