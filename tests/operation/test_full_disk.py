@@ -52,9 +52,9 @@ def small_disk(tmp_path):
 
 
 @contextmanager
-def filled(disk, room):
+def filled(disk):
     free = os.statvfs(disk)
-    (disk / "filler").write_bytes(bytes(free.f_bavail * free.f_frsize - room))
+    (disk / "filler").write_bytes(bytes(free.f_bavail * free.f_frsize))
     yield
     (disk / "filler").unlink()
 
@@ -64,7 +64,7 @@ def test_no_room_in_each_stage(folder, small_disk, tmp_path, monkeypatch):
     lake = shutil.copytree(folder / "before", (small_disk or tmp_path) / "lake")
     for step in list(STEPS)[1:]:
         monkeypatch.setattr(app, "app", lambda step=step, **_: run_steps(lake, folder / "in", [step]))
-        with filled(small_disk, 4096) if small_disk else small_files(), pytest.raises(SystemExit, match=_ADVICE):
+        with filled(small_disk) if small_disk else small_files(), pytest.raises(SystemExit, match=_ADVICE):
             app.main()
         assert_readable(lake)
         assert list((lake / "scratch").iterdir()) == []

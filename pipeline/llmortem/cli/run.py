@@ -157,8 +157,8 @@ def rebuild(
         shown_progress(batch),
     ):
         batch.validator.start()
-        before = set(store.read(INCIDENTS)["incident_id"])
         mark_everything(store)
+        before = set(store.read(INCIDENTS)["incident_id"])
         scrubbed = scrub(store, settings)
         materialize(batch, reads_sources=False)
         after = set(store.read(INCIDENTS)["incident_id"])

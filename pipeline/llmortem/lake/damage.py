@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING
 from llmortem.errors import LlmortemError
 from llmortem.lake.manifest import Manifest
 from llmortem.lake.staged import SEGMENTS, SERIES
-from llmortem.lake.tables import ENGINE_STATS, INCIDENTS, LOG_EVENTS, METRIC_SAMPLES, REQUESTS, TABLES, TIMELINE
+from llmortem.lake.tables import (
+    ENGINE_STATS,
+    INCIDENTS,
+    LOG_EVENTS,
+    METRIC_SAMPLES,
+    REQUESTS,
+    SIGNALS,
+    TABLES,
+    TIMELINE,
+)
 from llmortem.text import one_line
 from llmortem.words import count
 
@@ -33,8 +42,10 @@ def missing_tables(lake: "Lake", manifest: Manifest) -> list[Path]:
         name for name, table in TABLES.items() if table is INCIDENTS or lake.published(table).parent.exists()
     }
     expected = [lake.published(table) for name, table in TABLES.items() if name in known and not table.is_daily]
+    # The first release kept no `correlated`, and made no signals.
+    detail = [REQUESTS, LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, *([SIGNALS] if manifest.correlated else [])]
     for day in manifest.finished_days():
-        tables = [TIMELINE, *([] if manifest.is_pruned(day) else [REQUESTS, LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS])]
+        tables = [TIMELINE, *([] if manifest.is_pruned(day) else detail)]
         expected += [lake.published(table, day) for table in tables]
     return [path for path in expected if not path.exists()]
 

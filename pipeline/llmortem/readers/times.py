@@ -6,9 +6,7 @@ from datetime import UTC, datetime, timedelta, timezone
 import polars as pl
 from dateutil import parser
 
-from llmortem.instants import EPOCH as EPOCH
-from llmortem.instants import STAND_IN_YEAR as STAND_IN_YEAR
-from llmortem.instants import micros as micros
+from llmortem.instants import EPOCH
 from llmortem.readers.base import WALL_TIME
 
 ISO_TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?"

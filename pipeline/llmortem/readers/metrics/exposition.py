@@ -7,9 +7,10 @@ from functools import lru_cache
 import numpy as np
 import polars as pl
 
+from llmortem.instants import EPOCH, micros
 from llmortem.readers.base import WALL_TIME, Chunk, Parsed, distinct
 from llmortem.readers.metrics.series import SERIES_TEXT, Series, add_samples, parse_series
-from llmortem.readers.times import EPOCH, Written, epoch_instant, micros, parse_time, time_in_name
+from llmortem.readers.times import Written, epoch_instant, parse_time, time_in_name
 from llmortem.settings import MIB, Settings
 
 _LONE_SCRAPE_BYTES = MIB
