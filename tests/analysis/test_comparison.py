@@ -27,6 +27,7 @@ def ramp(first, last, minutes=30):
         pytest.param({}, {"slower": 0.8, "prefill": 3}, "mixed", id="faster decoding and a slower first token"),
         pytest.param({"clients": 16}, {"clients": 16, "slower": 2}, "worse", id="slower, so that clients send less"),
         pytest.param({"clients": 16}, {"clients": 16, "slower": 0.5}, "better", id="faster, so that they send more"),
+        pytest.param({"clients": 8, "prefill": 60}, {"clients": 8, "slower": 1.4}, "better", id="a queue gone"),
         pytest.param({"clients": 4}, {"clients": 32}, "inconclusive", id="more clients"),
         pytest.param({}, {"rate": 7}, "inconclusive", id="a surge"),
         pytest.param({"rate": 7}, {}, "inconclusive", id="a surge ends"),

@@ -4,7 +4,7 @@ from llmortem.analysis.before_after import judge_rollouts
 from tests.analysis.fleets import Fleet
 from tests.lakes import analyse, assert_same_contents
 from tests.report.lakes import at
-from tests.telemetry import Log
+from tests.telemetry import START, Log, save_scrapes
 
 OLD = [f"chat-7d9f8c6b54-{letter * 5}" for letter in "abc"]
 NEW = [f"chat-5c8b7f9d66-{letter * 5}" for letter in "def"]
@@ -61,6 +61,14 @@ def churn(name):
         pytest.param(steady().start("chat-7d9f8c6b54-ggggg", 90, 120, "shutdown"), [], id="scaling out"),
         pytest.param(steady().start(NEW[0], 90, 200, version="0.33.0"), [(90, 3, 1, 3, ["version"])], id="canary"),
         pytest.param(churn("chat-7d9f8c6b54-{:05}"), [], id="autoscaled pods come and go"),
+        pytest.param(steady().start("chat-7d9f8c6b54-ggggg", 90, 200, master_addr="b"), [], id="a pod's own settings"),
+        pytest.param(
+            Fleet()
+            .start("a-0", 0, 99, kv="engine_id='0d8e1f5c-1111-4222-8333-a1b2c3d4e5f6', ip='10.0.0.7'")
+            .start("a-1", 50, 99, kv="engine_id='77aa1f5c-1111-4222-8333-a1b2c3d4e5f6', ip='10.0.0.8'"),
+            [],
+            id="ids and addresses in settings",
+        ),
         pytest.param(churn("chat-{}"), [], id="so do other replicas"),
         pytest.param(Fleet().start("a-0", 0, 60).start("a-1", 61, 99), [(61, 1, 1, 0, [])], id="a new address"),
         pytest.param(Fleet().start("a", 0, 5, "shutdown").start("a", 6, 9), [(6, 1, 1, 0, [])], id="a plain restart"),
@@ -77,6 +85,13 @@ def churn(name):
 )
 def test_what_is_a_rollout(fleet, expected, tmp_path):
     assert found(fleet, tmp_path) == expected
+
+
+def test_a_replica_known_only_from_metrics_is_not_taken_for_a_canary(tmp_path):
+    fleet = Fleet().start("a-0", 0, 99, dtype="half").start("a-1", 50, 99, version=None)
+    fleet.runs[-1]["args"] = '{"kv_cache_dtype": "auto", "gpu_memory_utilization": 0.92}'
+    fleet.runs[0]["args"] = '{"kv_cache_dtype": "auto", "dtype": "half"}'
+    assert found(fleet, tmp_path) == []
 
 
 def verdicts(fleet, folder):
@@ -104,6 +119,13 @@ def test_a_canary_is_compared_with_the_replicas_beside_it(tmp_path):
     assert verdicts(fleet, tmp_path)[0][0] == "no_change"
 
 
+def test_old_pods_that_die_as_they_are_replaced_do_not_make_the_new_ones_better(tmp_path):
+    fleet = rolling(version="0.33.0").serve(OLD[0], 1, 60).serve(NEW[0], 61, 200)
+    for run in fleet.runs[::2]:
+        run["end_reason"] = "crash"
+    assert verdicts(fleet, tmp_path)[0][0] == "no_change"
+
+
 def test_warm_up_is_left_out(tmp_path):
     fleet = Fleet().start("a", 0, 60, "shutdown").start("a", 61, 130, version="0.33.0").serve("a", 1, 60)
     fleet.serve("a", 62, 130, slower=lambda minute: 8 if minute < 66 else 1)
@@ -120,3 +142,13 @@ def test_the_verdict_follows_the_data_and_ends_as_if_all_had_come_at_once(tmp_pa
     assert analyse(tmp_path / "lake", tmp_path / "in")(query)[0][:3] == (*first[:2], "worse")
     analyse(tmp_path / "fresh", tmp_path / "in")
     assert_same_contents(tmp_path / "lake", tmp_path / "fresh")
+
+
+def test_metrics_alone_show_a_restart_and_its_cache_settings(tmp_path):
+    for name, started, is_on in (("1.txt", 0, True), ("2.txt", 320, False)):
+        metrics = {"process_start_time_seconds": START.timestamp() + started, "num_requests_running": 1}
+        scrapes = save_scrapes(tmp_path / "in" / name, range(started + 20, started + 300, 20), **metrics)
+        labels = f'cache_dtype="auto",enable_prefix_caching="{is_on}",num_gpu_blocks_override="None"'
+        scrapes.write_text(f"{scrapes.read_text()}vllm:cache_config_info{{{labels}}} 1\n")
+    sql = analyse(tmp_path / "lake", tmp_path / "in")
+    assert sql("select changes from rollouts") == [("enable_prefix_caching true → false",)]

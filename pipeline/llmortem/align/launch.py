@@ -14,6 +14,7 @@ from llmortem.redact import MASK, SECRET_NAME
 _PIECE = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[(\[{]|[)\]}]|,|[^'"(\[{)\]},]+|.""", re.DOTALL)
 _PAIR = re.compile(r"\s*(?:'(\w+)': |(\w+)=)(.*)", re.DOTALL)
 # The engine's own line also lists compiler and cache details that differ from start to start.
+_CACHE_LABELS = ("enable_prefix_caching", "gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override")
 _CONFIG_KEYS = (
     "model", "served_model_name", "dtype", "max_seq_len", "quantization", "kv_cache_dtype", "tensor_parallel_size",
     "pipeline_parallel_size", "data_parallel_size", "enforce_eager", "enable_prefix_caching", "speculative_config",
@@ -150,6 +151,10 @@ def merge_settings(records: list[tuple[str, str]]) -> dict[str, Any]:
             weaker |= read_settings(kind, given)
             continue
         found = read_settings(kind, message)
+        if kind == "cache_config" and len(records) == 1:
+            # Beside a log these would only add defaults, and a run without metrics would then seem to differ.
+            labels = json.loads(message)
+            found |= {name: _value(labels[name]) for name in _CACHE_LABELS if labels.get(name)}
         for first_wins in ("version", "served_model_name"):
             if first_wins in settings:
                 found.pop(first_wins, None)

@@ -43,7 +43,9 @@ class History:
 
     @cached_property
     def sources(self) -> pl.DataFrame:
-        return self.lake.read(SOURCES).drop_nulls(["deployment", "first_at"])
+        """Undated files were placed by the day on which they were copied, and count only where nothing has a date."""
+        is_dated = pl.col("clock_basis").ne_missing("file_date")
+        return self.lake.read(SOURCES).drop_nulls(["deployment", "first_at"]).filter(is_dated | ~is_dated.any())
 
     @cached_property
     def spans(self) -> dict[str, tuple[datetime, datetime]]:
@@ -85,13 +87,14 @@ class History:
                 old, new = (tuple(sorted({run["server"] for run in runs})) for runs in (survivors, rollout.new))
                 return judge(
                     replace(after, servers=old, name="the old replicas"),
-                    replace(after, servers=new, name="the new replicas", own_runs=_with(after, rollout.new, new)),
+                    replace(after, servers=new, name="the new replicas", own_runs=_runs(rollout.new, [], until)),
                     per_replica=True,
                 )
             after = replace(after, since=min(until, max(after.since, *(run["down_at"] for run in rollout.old))))
-            old_runs = [run for run in _with(before, rollout.old) if run not in rollout.new]
-            new_runs = [run for run in _with(after, rollout.new) if run["started_at"] >= rollout.started_at]
-            return judge(replace(before, own_runs=tuple(old_runs)), replace(after, own_runs=tuple(new_runs)))
+            # An old replica that dies while it is being replaced says nothing about either side.
+            old_runs = _runs(rollout.old, before.served_by, rollout.started_at)
+            new_runs = _runs(rollout.new, [run for run in after.served_by if run not in rollout.old], until)
+            return judge(replace(before, own_runs=old_runs), replace(after, own_runs=new_runs))
 
         return self._first_conclusive(within, rollout.deployment, rollout.disturbed_at, rollout.ended_at, windows)
 
@@ -117,11 +120,10 @@ class History:
         return result
 
 
-def _with(side: Side, runs: list[Row], servers: tuple[str, ...] | None = None) -> tuple[Row, ...]:
-    """Those runs, and the others that lived and ended within the side."""
-    others = [run for run in replace(side, servers=servers).served_by if run["down_at"] <= side.until]
-    merged = {(run["server"], run["started_at"]): run for run in (*others, *runs)}
-    return tuple(run if run["down_at"] <= side.until + _NEAR else run | {"end_reason": None} for run in merged.values())
+def _runs(runs: list[Row], others: list[Row], until: datetime) -> tuple[Row, ...]:
+    """Those runs, and the others that had ended by then. An end that came later is blanked."""
+    ended = [run for run in others if run["down_at"] <= until and run["started_at"] < until and run not in runs]
+    return (*ended, *(run if run["down_at"] <= until else run | {"end_reason": None} for run in runs))
 
 
 def changes_in_words(changes: list[SettingChange]) -> str:

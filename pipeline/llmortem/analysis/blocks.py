@@ -14,7 +14,8 @@ from llmortem.lake.tables import SIGNALS
 
 # A block should outlast a request, and hold enough of them for its load to mean something.
 _LATENCIES, _REQUESTS = 3, 20
-_FEWEST, _MOST = 8, 400
+# Matching takes memory for every pair of blocks.
+_FEWEST, _MOST, _MOST_IF_SPARSE = 8, 400, 1200
 _HISTOGRAMS = {"latency_s": "e2e_request_latency_seconds_bucket", "ttft_s": "time_to_first_token_seconds_bucket"}
 # Traced times are counted in buckets that are each 2% wider than the one before.
 _BUCKET_GROWTH = 1.02
@@ -113,7 +114,7 @@ def cut_into_blocks(before: Side, after: Side) -> tuple[Blocks, Blocks]:
     else:
         wanted_s = min(max(map(_wanted_length_s, steps)), min(busy_s) / _FEWEST)
         resolution_s = max(rows.select(pl.col("resolution_s").median()).item() or 0 for rows in steps)
-        length_s = max(wanted_s, resolution_s, max(busy_s) / _MOST)
+        length_s = max(wanted_s, resolution_s, max(busy_s) / _MOST, max(map(_span_s, steps)) / _MOST_IF_SPARSE)
         length_s, step_s = max(round(length_s / STEP_S), 1) * STEP_S, STEP_S
     length = timedelta(milliseconds=math.ceil(length_s * 1000))
     first, second = (

@@ -26,6 +26,7 @@ from llmortem.analysis.measures import (
     PROMPT_LENGTH,
     REQUEST_RATE,
     TOKEN_TIME,
+    TTFT,
     WAITING,
     Measure,
     value_of,
@@ -219,6 +220,12 @@ def _speed(result: Comparison) -> tuple[Verdict, list[str]]:
         return "inconclusive", [_too_little(result)]
     worse, better = _in_words(result, "worse"), _in_words(result, "better")
     if worse and better:
+        # If the first token and the last both come sooner, so do those in between, however slowly they follow.
+        ends = {result.readings[measure.name] for measure in (LATENCY, TTFT) if measure.name in result.readings}
+        if ends == {"better"} and result.reading_as("worse") == [result.of(TOKEN_TIME)]:
+            return "better", [*better, *worse]
+        if ends == {"worse"} and result.reading_as("better") == [result.of(TOKEN_TIME)]:
+            return "worse", [*worse, *better]
         return "mixed", [worse[0], better[0]]
     if worse or better:
         moved = result.reading_as("higher", "lower", kind="signal")

@@ -56,6 +56,7 @@ LATENCY = Measure("latency_mean_s", "Mean latency", "latency", "s", 0.02, (
 CLIENT_LATENCY = Measure("client_latency_mean_s", "Mean latency at the client", "latency", "s", 0.02, (
     _over("client_sum_s", "client_count"),
 ))  # fmt: skip
+TTFT = Measure("ttft_mean_s", "Mean time to first token", "latency", "s", 0.03, (_over("ttft_sum_s", "ttft_count"),))
 TOKEN_TIME = Measure("time_per_token_s", "Time per output token", "latency", "s", 0.0002, (
     _over("decoding_s", "output_tokens"), (_RUNNING_S, _OUTPUT),
 ), inferred_way=1)  # fmt: skip
@@ -90,7 +91,7 @@ MEASURES = (
     Measure("latency_p95_s", "p95 latency", "latency", "s", 0.05, quantile=("latency_s", 0.95)),
     Measure("latency_p99_s", "p99 latency", "latency", "s", 0.05, quantile=("latency_s", 0.99)),
     CLIENT_LATENCY,
-    Measure("ttft_mean_s", "Mean time to first token", "latency", "s", 0.03, (_over("ttft_sum_s", "ttft_count"),)),
+    TTFT,
     Measure("ttft_p95_s", "p95 time to first token", "latency", "s", 0.1, quantile=("ttft_s", 0.95)),
     TOKEN_TIME,
     PROMPT_LENGTH,

@@ -152,4 +152,7 @@ def _peers(run: Row, latest: dict[str, Row]) -> list[Row]:
 
 def _differs(one: Row, other: Row) -> bool:
     first, second = (_REPLICA_SET.fullmatch(run["server"]) for run in (one, other))
-    return bool(first and second and first[1] != second[1]) or bool(changed_settings(one, other))
+    if first and second and one["is_first"] and other["is_first"]:
+        # Pods of one template are launched alike, whatever their arguments say of their own address or rank.
+        return first[1] != second[1] or any(change.name == "version" for change in changed_settings(one, other))
+    return bool(changed_settings(one, other))

@@ -1,6 +1,7 @@
 """The version and launch settings that differ between two server runs."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,10 @@ _INCIDENTAL = {
     "host", "port", "random_seed", "nccl_port", "served_model_name", "dispatch_function", "data_parallel_rank",
     "model_tag",
 }  # fmt: skip
+# So do these parts of a value: a connector's id, an IP address, an object's address.
+_PER_PROCESS = re.compile(
+    r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?![\w.])| at 0x\w+"
+)
 # The engine logs these later than the launch arguments, so a run that died while starting may lack them.
 _LOGGED_LATE = {
     "dtype", "checkpoint_dtype", "max_model_len", "max_num_seqs", "kv_cache_dtype", "tensor_parallel_size",
@@ -27,18 +32,26 @@ class SettingChange(NamedTuple):
 def changed_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[SettingChange]:
     """Both are rows of `server_runs`. What a run did not log is unknown, and is not counted as a change."""
     old, new = _settings(before), _settings(after)
+    # Metrics show a few settings with their defaults, and no model. A log shows only those that were given.
+    are_alike = bool(before["model"] or before["version"]) == bool(after["model"] or after["version"])
 
     def is_known(name: str, run: Mapping[str, Any], settings: dict[str, Any]) -> bool:
         if name in settings:
             return True
-        is_default = run["args"] and name not in ("version", "model")
+        is_default = are_alike and run["args"] and name not in ("version", "model")
         return bool(is_default and (run["ready_at"] or name not in _LOGGED_LATE))
 
     return [
         SettingChange(name, _text(old.get(name)), _text(new.get(name)))
         for name in sorted((old.keys() | new.keys()) - _INCIDENTAL)
-        if old.get(name) != new.get(name) and is_known(name, before, old) and is_known(name, after, new)
+        if _differ(name, old.get(name), new.get(name)) and is_known(name, before, old) and is_known(name, after, new)
     ]
+
+
+def _differ(name: str, old: Any, new: Any) -> bool:
+    if old == new or None in (old, new) or name == "version":
+        return bool(old != new)
+    return _PER_PROCESS.sub("", repr(old)) != _PER_PROCESS.sub("", repr(new))
 
 
 def _settings(run: Mapping[str, Any]) -> dict[str, Any]:
