@@ -82,6 +82,15 @@ def claim_for_windows(findings: pl.DataFrame) -> pl.DataFrame:
             # A timeout is only suspected where no gauges cover it, and the load could then be to blame as well.
             is_unexplained &= (_SYMPTOM != "timeout") | (pl.col("confidence") != "suspected")
         findings = _claim(findings, _SYMPTOM.is_in(entry.explains) & is_unexplained, spans, cause, _READING_S)
+    return _claim_for_logged_errors(findings)
+
+
+def _claim_for_logged_errors(findings: pl.DataFrame) -> pl.DataFrame:
+    """A request that fails without a reason, just as the log names the error of one, failed of that error."""
+    is_servers_error = (_SYMPTOM == "refusal") & ~_CAUSE.is_in(CAUSES.having("is_callers_fault")) & _IS_FIRM
+    for (cause,), errors in findings.filter(is_servers_error).sort("cause").partition_by("cause", as_dict=True).items():
+        for symptoms, slack_s in ((["server_error", "http_error"], _READING_S), (["logged_error"], _AT_ONCE_S)):
+            findings = _claim(findings, _has_no_cause() & _SYMPTOM.is_in(symptoms), errors, str(cause), slack_s)
     return findings
 
 
