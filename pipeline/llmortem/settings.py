@@ -274,7 +274,7 @@ class Thresholds(SettingsTable):
     slowdown_min_z: Positive = 4
     """How many standard errors the rise must be, unless another signal, such as lost prefix hits, bears it out."""
     slowdown_min_s: Positive = 40
-    """How long a slowdown must last."""
+    """How long a slowdown must last. A shorter one is a burst being absorbed."""
     warm_up_s: Positive = 300
     """How long after its first request a server may be slow, if it then recovers."""
     draft_acceptance_min_ratio: Share = 0.05

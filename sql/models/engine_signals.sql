@@ -73,6 +73,8 @@ summed as (
 select
     * exclude (is_sglang, generated, realtime_generated, token_gaps, cached_tokens) replace (
         coalesce(requests, latency_count) as requests,
+        if(latency_sum_s is null, null, latency_count) as latency_count,
+        if(ttft_sum_s is null, null, ttft_count) as ttft_count,
         coalesce(prefix_queries, if(cached_tokens is not null, prompt_tokens, null)) as prefix_queries,
         coalesce(prefix_hits, cached_tokens) as prefix_hits,
         coalesce(size_count, if(is_sglang, requests, null)) as size_count,
@@ -137,8 +139,12 @@ create table logged_counts as
 with lines as (
     select
         server,
-        -- vLLM's lines describe the 10 s before them.
-        bucket(logged_at - if(kind = 'access' or message like '%#running-req%', interval 0 second, interval 5 second)) as step,
+        -- vLLM's stats lines describe the 10 s before them, and an access line without a time came in the 10 s after one.
+        bucket(logged_at + interval 5 second * case
+            when kind = 'access' then is_time_borrowed::int
+            when message not like '%#running-req%' then -1
+            else 0
+        end) as step,
         kind,
         is_inference and http_status < 400 as is_served,
         if(kind = 'access', null, message) as text
@@ -160,6 +166,7 @@ select
     avg(coalesce(
         figure_after(text, 'Speculative metrics: Draft acceptance rate: '), figure_after(text, 'accept rate: ')
     )) as reported_acceptance_ratio,
+    avg(figure_after(text, 'accept len: ')) as reported_tokens_per_step,
     avg(figure_after(text, 'Prefix cache hit rate: (?:GPU: )?')) / 100 as reported_hit_ratio
 from lines
 group by server, step;
@@ -199,10 +206,15 @@ select
     server,
     bucket(sampled_at - interval 1 microsecond) as step,
     avg(value) filter (measure = 'spec_decode_draft_acceptance_rate') as reported_acceptance_ratio,
+    avg(value) filter (measure = 'spec_accept_length') as reported_tokens_per_step,
     avg(value) filter (measure = 'gpu_prefix_cache_hit_rate') as reported_hit_ratio
 from measures
 join measured_series using (series_id)
-where is_dated and value between 0 and 1 and measure in ('spec_decode_draft_acceptance_rate', 'gpu_prefix_cache_hit_rate')
+where is_dated and if(
+    measure = 'spec_accept_length',
+    value >= 1,
+    value between 0 and 1 and measure in ('spec_decode_draft_acceptance_rate', 'gpu_prefix_cache_hit_rate')
+)
 group by server, step;
 
 -- Interpolated within a bucket, as PromQL does, and put in the step in which the scrape was taken.
@@ -220,31 +232,44 @@ bounds as (
     from (select distinct server, measure, upper_bound from measures join measured_series using (series_id) where upper_bound is not null)
 ),
 
-crossed as (
+filled as (
     select
         server,
         step,
         measure like 'e2e%' as is_latency,
-        share,
-        upto,
-        coalesce(lag(upto) over (partition by server, measure, step, share order by upper_bound), 0) as below,
-        share * max(upto) over (partition by server, measure, step) as rank,
+        coalesce(lag(upto) over (partition by server, measure, step order by upper_bound), 0) as below,
+        upto - below as inside,
+        max(upto) over (partition by server, measure, step) as total,
         lower_bound,
-        if(isinf(upper_bound), lower_bound, upper_bound) as top
+        if(isinf(upper_bound), 0, upper_bound - lower_bound) as width
     from buckets
     join bounds using (server, measure, upper_bound)
-    cross join (values (0.5), (0.95)) as shares (share)
-    qualify below < rank and rank <= upto
+    qualify inside > 0
+),
+
+interpolated as (
+    select
+        *,
+        [
+            if(below < share * total and share * total <= below + inside, lower_bound + width * (share * total - below) / inside, null)
+            for share in [0.5, 0.95]
+        ] as values_at
+    from filled
 )
 
 select
     server,
     step,
-    min(value) filter (is_latency and share = 0.5) as latency_p50_s,
-    min(value) filter (is_latency and share = 0.95) as latency_p95_s,
-    min(value) filter (not is_latency and share = 0.5) as ttft_p50_s,
-    min(value) filter (not is_latency and share = 0.95) as ttft_p95_s
-from (select *, lower_bound + (top - lower_bound) * (rank - below) / (upto - below) as value from crossed)
+    min(values_at[1]) filter (is_latency) as latency_p50_s,
+    min(values_at[2]) filter (is_latency) as latency_p95_s,
+    min(values_at[1]) filter (not is_latency) as ttft_p50_s,
+    min(values_at[2]) filter (not is_latency) as ttft_p95_s,
+    -- For an export without the histograms' sums, each request counts as the middle of its bucket.
+    sum(inside) filter (is_latency) as latency_count,
+    sum(inside * (lower_bound + width / 2)) filter (is_latency) as latency_sum_s,
+    sum(inside) filter (not is_latency) as ttft_count,
+    sum(inside * (lower_bound + width / 2)) filter (not is_latency) as ttft_sum_s
+from interpolated
 group by server, step;
 
 create table engine_signals as

@@ -27,7 +27,7 @@ from (select series_id, engine_index, name::varchar as name, meaning::varchar as
 where
     regexp_full_match(
         meaning,
-        'num_requests_(running|waiting|waiting_by_reason|total)|kv_cache_usage_perc|engine_sleep_state|lora_requests_info'
+        'num_requests_(running|waiting|waiting_by_reason|total)|kv_cache_usage_perc|engine_sleep_state|lora_requests_info|spec_accept_length'
         || '|avg_(prompt|generation)_throughput_toks_per_s|gpu_prefix_cache_hit_rate|spec_decode_draft_acceptance_rate'
         || '|(prompt_tokens|prompt_tokens_cached|generation_tokens|realtime_tokens|num_preemptions|corrupted_requests'
         || '|request_success|prefix_cache_(queries|hits)|spec_decode_num_(draft|accepted)_tokens)_total'

@@ -102,13 +102,7 @@ unplaced as (
 
 -- The figures of one measurement come from one source. Quantiles of single requests are better than those of buckets.
 sources as (
-    select
-        * replace (
-            if(latency_sum_s is null, null, latency_count) as latency_count,
-            if(ttft_sum_s is null, null, ttft_count) as ttft_count
-        ),
-        2 as preference
-    from engines
+    select *, 2 as preference from engines
     union all by name
     select server, deployment, step, columns('_p\d\d_s$'), 1 as preference from traced where server is not null
     union all by name

@@ -83,6 +83,8 @@ def lake(tmp_path_factory):
         metric("sglang:gen_throughput", lambda at: 60 + at % 2),
         metric("sglang:generation_tokens_total", lambda at: 9000),
     )  # fmt: skip
+    buckets = (metric("vllm:time_to_first_token_seconds_bucket", lambda at: at, le=le) for le in ("0.5", "+Inf"))
+    save_range(root / "buckets/m.json", 30, 120, *buckets)
     times = range(0, 60, 10)
     save_scrapes(root / "percent/m.txt", times, kv_cache_usage_perc=lambda at: 12 if at else 0.95)
     save_scrapes(root / "spike/m.txt", times, kv_cache_usage_perc=lambda at: 12 if at == 20 else 0.5)
@@ -114,6 +116,7 @@ def lake(tmp_path_factory):
         ("traced", "sum(running) * 10", 20),
         ("traced", "max(output_tokens)", 50),
         ("traced", "sum(client_sum_s)", 20),
+        ("buckets", "sum(ttft_sum_s) / sum(ttft_count)", 0.25),
         ("resampled", "min(output_tokens)", 1000),
         ("sglang", "min(output_tokens)", 600),
         ("percent", "max(kv_usage_ratio)", 0.12),

@@ -20,9 +20,14 @@ _LAST_GAUGES = timedelta(minutes=2)
 
 def prepare_readings(stats: pl.LazyFrame, events: pl.LazyFrame, runs: pl.DataFrame) -> pl.DataFrame:
     """`engine_stats` in lanes, with the columns that `readings` describes."""
-    rows = with_runs(
-        stats, runs, "sampled_at", "started_at", "ended_at", "end_reason", "last_seen_at", "max_num_seqs"
-    ).collect()
+    setting = pl.col("args").str.json_path_match
+    runs = runs.with_columns(
+        max_num_seqs=pl.min_horizontal("max_num_seqs", setting("$.max_num_active_seqs").cast(pl.Int64, strict=False)),
+        has_adapters=setting("$.enable_lora") == "true",
+        has_connector=setting("$.kv_transfer_config").is_not_null(),
+    )
+    of_run = ("started_at", "ended_at", "end_reason", "last_seen_at", "max_num_seqs", "has_adapters", "has_connector")
+    rows = with_runs(stats, runs, "sampled_at", *of_run).collect()
     rows = rows.join_asof(
         _aborts(events),
         left_on="sampled_at",

@@ -41,6 +41,7 @@ GAUGES = (
     Column("reported_hit_ratio", FLOAT, "The prefix hit rate as the engine prints it. It lags: vLLM averages over "
            "its last 1,000 requests."),
     Column("reported_acceptance_ratio", FLOAT, "Draft acceptance, from engines that give only the ratio."),
+    Column("reported_tokens_per_step", FLOAT, "SGLang's accept length: 1, plus the accepted drafts of a step."),
     Column("adapters", INT, "LoRA adapters that running and waiting requests use."),
     Column("adapter_slots", INT, "How many of them fit in one batch."),
     Column("gpu_clock_mhz", FLOAT, "The SM clock of the server's slowest busy GPU."),

@@ -205,12 +205,15 @@ INCIDENTS = Table("incidents", "One row per cause, on one server, over one stret
     Column("ended_at", INSTANT, "Its last sign."),
     Column("is_dated", FLAG, "False when its data has no times, and took the file's date."),
     Column("affected_requests", INT, "Requests that failed because of it; null where no source shows requests."),
-    Column("slowed_requests", INT, "Requests that succeeded during a capacity incident or a stall."),
+    Column("slowed_requests", INT, "Requests that succeeded during a slowdown, a capacity incident or a stall."),
     Column("occurrences", INT, "How many separate crashes or stretches it holds."),
     Column("replicas_hit", INT, "Servers in its group."),
     Column("replicas", INT, "Servers of its deployment that have data for that time."),
     Column("summary", TEXT, "What happened, in a sentence."),
     Column("next_step", TEXT, "What to do, in terms of this server's flags."),
+    Column("baseline_latency_s", FLOAT, "For a slowdown, the mean latency that it is compared with."),
+    Column("latency_s", FLOAT, "The mean latency of its slowed requests."),
+    Column("added_latency_s", FLOAT, "The time that they lost together."),
 ), key=("incident_id",))  # fmt: skip
 
 REPLACED_INCIDENTS = Table("replaced_incidents", "One row per id that `incidents` once had, and has no longer.", (

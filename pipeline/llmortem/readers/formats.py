@@ -63,6 +63,7 @@ _TITLE = r'(?:"[^"]{0,80}"|[\w.#%()/:-]{0,60}(?: [\w.#%()/-]{1,30}){0,2})'
 _TITLES = re.compile(rf"{_TITLE}(?:[,;\t|] ?{_TITLE})+(?<![.,:])")
 _CONSOLE_SPAN = re.compile(r'\n    "kind": "SpanKind\.')
 _PROMPT = re.compile(r"(?m)^\S*[$#>%] curl ")
+_SCRAPER_NOTE = re.compile(r"(?im)^#.{0,80}(?:prometheus|metrics|scrape)|https?://\S{1,200}/metrics\b")
 _BINARY = re.compile(rb"[\x01-\x08\x0e-\x1a]")
 _STAMP = re.compile(rf'(?:(?:\d{{13}}\t)?|\{{.*"timestamp": ?")({ISO_TIME})')
 
@@ -104,6 +105,8 @@ def recognise(head: bytes) -> str:
         and votes["exposition"] + sum(bool(time_line(line)) for line in lines) >= 0.6 * len(lines)
     ):
         return "exposition"
+    if not votes["exposition"] and _is_about_scraping(text) and not any(map(is_engine_line, lines)):
+        raise SkippedError("a failed scrape, or a scraper's own log: it holds no samples")
     complete = sum(line.rstrip().endswith(("}", "},")) for line in objects) + (len(head) >= SNIFF_BYTES)
     if (
         objects
@@ -141,6 +144,12 @@ def recognise(head: bytes) -> str:
     if objects:
         return "transcript"
     raise SkippedError("no log records, metrics or requests in its first lines; docs/inputs.md lists what is read")
+
+
+def _is_about_scraping(text: str) -> bool:
+    """The errors that a loop got from /metrics are not those of requests to the model."""
+    has_errors = re.search(r'(?m)^(?:curl: \(\d|\{"(?:object": ?")?error")', text)
+    return bool(has_errors and _SCRAPER_NOTE.search(text) and not re.search(r'/v1/|/generate|"choices"', text))
 
 
 def _is_transcript_line(line: str) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 import polars as pl
 
 from llmortem.analysis.before_after import judge_rollouts
+from llmortem.analysis.slowdowns.model import Slowdown
+from llmortem.analysis.slowdowns.stage import find_slowdowns
 from llmortem.analysis.stage import analyse
 from llmortem.catalog import CAUSES, Run
 from llmortem.diagnose.run import with_runs
@@ -39,6 +41,7 @@ from llmortem.resolve.episodes import number_episodes, summarise
 from llmortem.resolve.evidence import gather, signs_of, stop_token_facts, tally
 from llmortem.resolve.harmless import harmless_errors
 from llmortem.resolve.replacements import publish_replacements
+from llmortem.resolve.slowdowns import add_slowdowns, describe_slowdowns
 from llmortem.resolve.starts import explain_starts
 from llmortem.resolve.verdicts import publish_verdicts
 from llmortem.settings import Settings, Thresholds
@@ -67,7 +70,8 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> dict[str, int
         for name in ("answers", "requests", "access")
     )
     runs = runs.join(served, on=["server", "start"], how="left").sort("start")
-    findings = weigh(findings, traffic, runs, settings.thresholds)
+    slowdowns = find_slowdowns(lake, manifest.days_at("publish"), settings.thresholds)
+    findings = weigh(findings, traffic, runs, slowdowns, settings.thresholds)
     sources = (
         lake.read(SOURCES)
         .group_by("server", "deployment", "kind", pl.col("first_at").dt.truncate("1h").alias("hour"))
@@ -80,6 +84,7 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> dict[str, int
         incidents, findings, runs, lake.read(MODEL_TOKENS), tables[CAPACITY_LIMITS]
     )
     tables[HARMLESS_ERRORS] = harmless
+    tables[INCIDENTS], tables[EVIDENCE] = describe_slowdowns(tables[INCIDENTS], tables[EVIDENCE], findings, slowdowns)
     publish_replacements(lake, tables[INCIDENTS], findings)
     for table, rows in tables.items():
         lake.publish_whole(table, rows)
@@ -120,7 +125,9 @@ def _load(lake: Lake, runs: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     return rows.filter(~is_traffic), rows.filter(is_traffic)
 
 
-def weigh(findings: pl.DataFrame, traffic: pl.DataFrame, runs: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
+def weigh(
+    findings: pl.DataFrame, traffic: pl.DataFrame, runs: pl.DataFrame, slowdowns: list[Slowdown], thresholds: Thresholds
+) -> pl.DataFrame:
     """The findings that stand, each under its final cause and with its incident."""
     findings, days = with_positions(findings, traffic)
     findings, restarts, restart_spans = explain_starts(findings, runs)
@@ -130,6 +137,7 @@ def weigh(findings: pl.DataFrame, traffic: pl.DataFrame, runs: pl.DataFrame, thr
     findings = pl.concat([findings, restarts])
     findings = drop_unsupported(claim_for_windows(apply_controls(corroborate(findings), runs)))
     findings = name_refusals(claim_undated(findings))
+    findings = add_slowdowns(findings, slowdowns, runs)
     return number_episodes(mark_background(findings, days, thresholds), thresholds)
 
 

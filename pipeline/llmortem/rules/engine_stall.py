@@ -11,6 +11,7 @@ _LONG_PROMPT_TOKENS = 8192
 # Untimed lines, such as health checks, which show that a log went on after its gauges stopped.
 _LINES_AFTER_GAUGES = 3
 _SLOWEST_PREFILL_TOKENS_PER_S = 100
+_MADE_UP_RATIO = 1.6
 
 
 def window_rule(readings: pl.DataFrame, t: Thresholds) -> pl.DataFrame:
@@ -18,7 +19,12 @@ def window_rule(readings: pl.DataFrame, t: Thresholds) -> pl.DataFrame:
     # The gauges are those of the last step, so they still count requests that were aborted since.
     has_work = (work > pl.col("recent_aborts")) & ~pl.col("is_asleep").fill_null(False)
     is_frozen = has_work & (GENERATION_RATE == 0) & (PROMPT_RATE.fill_null(0) == 0)
-    readings = readings.with_columns(next_prompt=(PROMPT_RATE * pl.col("interval_s")).shift(-1).over("lane"))
+    readings = readings.with_columns(
+        next_prompt=(PROMPT_RATE * pl.col("interval_s")).shift(-1).over("lane"),
+        # A range query that repeats one scrape shows a pause, and then twice the tokens. A real halt is never made up.
+        is_made_up=(GENERATION_RATE.shift(-1) >= _MADE_UP_RATIO * GENERATION_RATE.shift(1)).over("lane")
+        & (GENERATION_RATE.shift(1) > 0),
+    )
     found = stretches(
         readings,
         is_frozen,
@@ -28,7 +34,8 @@ def window_rule(readings: pl.DataFrame, t: Thresholds) -> pl.DataFrame:
         lines_after=pl.col("lines_after").last(),
         next_prompt=pl.col("next_prompt").last(),
         is_final=pl.col("is_final").last(),
-    )
+        is_repeat=(pl.len() == 1) & (pl.col("source").first() == "metrics") & pl.col("is_made_up").first(),
+    ).filter(~pl.col("is_repeat").fill_null(False))
     found = found.with_columns(
         started_at=pl.col("started_at") - pl.duration(seconds="interval_s"),
         ended_at=pl.max_horizontal("ended_at", "silent_until"),

@@ -3,7 +3,8 @@
 A *lane* is one engine as one source saw it during one run. Each reading has the columns of `engine_stats`, plus
 `interval_s` (since the reading before), `cap` (`max_num_seqs`, if known), `silent_until` (when a log next showed any
 gauges, or the run was last seen), `lines_after` (untimed records that follow a log's last reading),
-`recent_aborts`, and `is_final` (a log's last reading, in a run with no known end).
+`recent_aborts`, `run_has_adapters`, `run_has_connector` (for KV transfer), and
+ `is_final` (a log's last reading, in a run with no known end).
 """
 
 import polars as pl
@@ -13,7 +14,18 @@ from llmortem.settings import Thresholds
 AT = pl.col("sampled_at")
 RUNNING, WAITING, KV = pl.col("running"), pl.col("waiting"), pl.col("kv_usage_ratio")
 PROMPT_RATE, GENERATION_RATE = pl.col("prompt_tokens_per_s"), pl.col("generation_tokens_per_s")
-IS_QUEUED = (WAITING > 0).fill_null(False)
+DEFERRED = pl.col("deferred").fill_null(0)
+IS_QUEUED = (WAITING > DEFERRED).fill_null(False)
+"""Whether requests wait for capacity. Deferred ones wait for an adapter slot, a KV transfer or a grammar."""
+IS_DEFERRED = ((DEFERRED > 0) & (2 * DEFERRED >= WAITING)).fill_null(False)
+WAITS_FOR_ADAPTER = (
+    ((WAITING > 0) & (pl.col("adapters") > pl.col("adapter_slots")))
+    | (
+        IS_DEFERRED
+        & (pl.col("run_has_adapters") | (pl.col("adapters") > 0))
+        & ~pl.col("run_has_connector").fill_null(False)
+    )
+).fill_null(False)
 IS_FLOWING = GENERATION_RATE.fill_null(1) > 0
 # A running count is a snapshot between steps, in which a few requests may just have finished.
 NEAR_CAP = 0.95

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from llmortem.rules.readings import IS_QUEUED, stretches
+from llmortem.rules.readings import IS_DEFERRED, IS_QUEUED, WAITS_FOR_ADAPTER, stretches
 from llmortem.rules.terms import (
     ERROR,
     FINISH,
@@ -33,6 +33,7 @@ _LOST = (
 )
 # A queue with no known reason must outlast those that have one by this much.
 _UNEXPLAINED_QUEUE_FACTOR = 6
+_DEFERRED_QUEUE_FACTOR, _FEWEST_DEFERRED = 3, 4
 
 
 def request_rules(_: Thresholds) -> Iterator[RequestRule]:
@@ -60,6 +61,31 @@ def request_rules(_: Thresholds) -> Iterator[RequestRule]:
 
 
 def window_rule(readings: pl.DataFrame, t: Thresholds) -> pl.DataFrame:
+    return pl.concat([_backlogs(readings, t), _deferred_queues(readings, t)], how="diagonal")
+
+
+def _deferred_queues(readings: pl.DataFrame, t: Thresholds) -> pl.DataFrame:
+    # A decode server always has a few requests whose KV blocks are on their way.
+    is_backlog = pl.col("deferred") >= pl.max_horizontal("running", _FEWEST_DEFERRED)
+    found = stretches(readings, IS_DEFERRED & is_backlog & ~WAITS_FOR_ADAPTER, deferred=pl.col("deferred").max())
+    is_lasting = (pl.col("seconds") >= _DEFERRED_QUEUE_FACTOR * t.queue_min_s) & (
+        pl.col("readings") >= _DEFERRED_QUEUE_FACTOR
+    )
+    return found.filter(is_lasting).with_columns(
+        symptom=pl.lit("deferred"),
+        confidence=pl.lit("suspected"),
+        statement=say(
+            "For about {} s up to {} requests were deferred, which means that they waited for something other than "
+            "capacity, with {} running and the KV cache at no more than {}%.",
+            whole("seconds"),
+            "deferred",
+            "peak_running",
+            percent("peak_kv"),
+        ),
+    )
+
+
+def _backlogs(readings: pl.DataFrame, t: Thresholds) -> pl.DataFrame:
     # Every busy server has a request or two between steps. A backlog is as long as the batch.
     found = stretches(readings, IS_QUEUED & (pl.col("waiting") >= pl.col("running").fill_null(1)))
     is_lasting = (pl.col("seconds") >= _UNEXPLAINED_QUEUE_FACTOR * t.queue_min_s) & (

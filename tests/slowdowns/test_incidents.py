@@ -1,0 +1,169 @@
+"""From logs and traces to the incidents of slowdowns and of queues."""
+
+from datetime import date, timedelta
+
+import pytest
+
+from llmortem.analysis.slowdowns import stage
+from llmortem.analysis.slowdowns.coverage import why_not_comparable
+from llmortem.lake.store import Lake
+from llmortem.upkeep import prune
+from tests.lakes import analyse, assert_same_contents, query
+from tests.telemetry import START, Log, exchange, save_trace
+
+CALM = {"running": 8, "waiting": 0, "kv": 20, "output": 400, "prompt": 800, "hits": 80, "requests": 10, "extra": ""}
+
+
+def serve(log, since, until, **figures):
+    f = CALM | figures
+    for at in range(since, until, 10):
+        for _ in range(f["requests"]):
+            log.access(at - 5)
+        log.say(
+            at,
+            f"Engine 000: Avg prompt throughput: {f['prompt']} tokens/s, Avg generation throughput: {f['output']} "
+            f"tokens/s, Running: {f['running'] + at // 10 % 5 - 2} reqs, Waiting: {f['waiting']} reqs, {f['extra']}"
+            f"GPU KV cache usage: {f['kv']}%, Prefix cache hit rate: {f['hits']}%",
+        )
+    return log
+
+
+def started(**args):
+    return serve(Log().launch(version="0.32.0", **args), 20, 300)
+
+
+def drafting(accepted):
+    log = Log().launch(version="0.32.0")
+    for at in range(20, 120, 10):
+        log.stats(at, at + 1).say(at, f"SpecDecoding metrics: Accepted: {accepted} tokens, Drafted: 800 tokens")
+    return log
+
+
+def sglang(new_tokens=200, cached=800, accept_length=3.0, per_s=400):
+    """Five minutes as usual, then two with these figures."""
+    log = Log().bare(0, f"[{START:%F %T}] server_args=ServerArgs(model_path='org/model')")
+    for at in range(420):
+        new, hit, length, rate = (200, 800, 3.0, 400) if at < 300 else (new_tokens, cached, accept_length, per_s)
+        stamp, load = (
+            f"[{START + timedelta(seconds=at):%F %T}]",
+            f"token usage: 0.20, #running-req: {8 + cached // 100}",
+        )
+        log.bare(
+            at, f"{stamp} Decode batch, {load}, accept len: {length}, gen throughput (token/s): {rate}, #queue-req: 0"
+        )
+        if at * rate // 400 > (at - 1) * rate // 400:
+            log.bare(at, f"{stamp} Prefill batch, #new-token: {new}, #cached-token: {hit}, {load}, #queue-req: 0")
+            log.bare(at, f'{stamp} INFO:     10.0.0.1:4000 - "POST /v1/chat/completions HTTP/1.1" 200 OK')
+    return log
+
+
+LOGS = {
+    "sglang-drafts": sglang(accept_length=1.2, per_s=160),
+    "sglang-prefix": sglang(1000, 0, per_s=200),
+    "slower": serve(started(), 300, 420, output=160, prompt=320, requests=4),
+    "unshared": serve(started(), 300, 500, running=12, waiting=6, kv=98, prompt=4000, hits=0),
+    "overloaded": serve(started(), 300, 500, running=20, waiting=30, kv=98, prompt=1600, output=800, requests=20),
+    "warming": serve(serve(started().launch(400, version="0.32.0"), 420, 520, running=24), 520, 800),
+    "upgraded": serve(started().launch(400, version="0.33.0"), 420, 800, running=24),
+    "adapters": serve(started(enable_lora=True, max_loras=2), 300, 400, waiting=9, extra="Deferred: 9 reqs, "),
+    "transfers": serve(started(kv_transfer_config="Nixl"), 300, 400, waiting=9, extra="Deferred: 9 reqs, "),
+    "prefilling": serve(Log().launch(version="0.32.0"), 20, 100, waiting=200, prompt=14_000, kv=3),
+    "rejected": drafting(3),
+    "accepted": drafting(300),
+    "brief": serve(Log().launch(version="0.32.0"), 20, 60),
+}
+
+
+@pytest.fixture(scope="module")
+def lake(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("slowdowns")
+    for name, log in LOGS.items():
+        # Servers of one model would be replicas of each other.
+        (folder / "in" / name).mkdir(parents=True)
+        (folder / "in" / name / "server.log").write_text(log.text().replace("org/model", name))
+    calls = [exchange(at, took=2 if at < 200 else 6, user="shop") for at in range(0, 300, 2)]
+    calls += [exchange(at / 2, took=6, user="evals") for at in range(400, 600)]
+    save_trace(folder / "traced/gateway/trace.jsonl", sorted(calls, key=lambda call: call["started_at"]))
+    analyse(folder / "lake", folder / "in")
+    analyse(folder / "traced-lake", folder / "traced")
+    return folder / "lake"
+
+
+@pytest.mark.parametrize(
+    ("server", "cause", "words"),
+    [
+        ("slower", "engine_slowdown", "The same work took 2."),
+        ("unshared", "prefix_cache_collapse", "the KV cache peaked at 98"),
+        ("overloaded", "kv_cache_exhaustion", "The request rate rose from 1.0 to 2.0 a second"),
+        ("upgraded", "restart_regression", "version from 0.32.0 to 0.33.0"),
+        ("adapters", "lora_slot_limit", "--max-loras (now 2)"),
+        ("transfers", "unknown", "KV connector"),
+        ("prefilling", "prefill_saturation", "near 14000 tokens/s"),
+        ("rejected", "speculation_collapse", "MTP head"),
+        ("sglang-drafts", "speculation_collapse", "accept length fell from 3.0 to 1.2"),
+        ("sglang-prefix", "prefix_cache_collapse", "from 80% to 0%"),
+        ("warming", None, ""),
+        ("accepted", None, ""),
+    ],
+)
+def test_each_log_gives_one_cause(lake, server, cause, words):
+    rows = query(
+        lake,
+        "select cause, concat_ws(' ', summary, next_step, string_agg(statement, ' ')) from incidents "
+        f"join evidence using (incident_id) where server = '{server}' group by incident_id, cause, summary, next_step",
+    )
+    assert [(found, words in text) for found, text in rows] == ([(cause, True)] if cause else []), rows
+
+
+def test_a_slowdown_has_its_cost_and_what_was_ruled_out(lake):
+    cost = "slowed_requests, baseline_latency_s, latency_s, added_latency_s"
+    assert query(lake, f"select {cost} from incidents where server = 'slower'") == [
+        pytest.approx((48, 8, 20, 576), rel=0.25)
+    ]
+    ruled_out = "select statement from evidence join incidents using (incident_id) where server = 'slower'"
+    assert ("Not longer_answers: the mean answer stayed at 400 tokens.",) in query(lake, ruled_out)
+
+
+def test_a_surge_names_its_caller(lake):
+    ((cause, summary, advice),) = query(
+        lake.with_name("traced-lake"), "select cause, summary, next_step from incidents"
+    )
+    assert (cause, "caller evals" in summary, "evals" in advice) == ("traffic_surge", True, True)
+
+
+def test_too_little_data_is_told_from_no_slowdown(lake):
+    period = START, START + timedelta(hours=1)
+    assert why_not_comparable(Lake(lake), "warming", *period) is None
+    assert "only 40 s of traffic" in why_not_comparable(Lake(lake), "brief", *period)
+
+
+def test_days_in_any_order_give_one_incident_whose_id_lasts(tmp_path, monkeypatch):
+    midnight, day = 14 * 3600, 86_400
+    slow = {"output": 160, "prompt": 320, "requests": 4}
+    first = serve(
+        serve(Log().launch(midnight - 4000), midnight - 3980, midnight - 3700), midnight - 3700, midnight - 3600, **slow
+    )
+    logs = [first, *(serve(Log(), midnight + n * day + 4000, midnight + n * day + 4200, **slow) for n in range(3))]
+    ids = set()
+    for number, log in enumerate(logs):
+        log.save(tmp_path / f"in/alpha/server.log.{number}")
+        if number in (0, 2):
+            ids |= set(analyse(tmp_path / "lake", tmp_path / "in")("select incident_id, cause from incidents"))
+    searched, search_day = [], stage.search_day
+    monkeypatch.setattr(
+        stage, "search_day", lambda rows, day, *rest: searched.append(day) or search_day(rows, day, *rest)
+    )
+    sql = analyse(tmp_path / "lake", tmp_path / "in")
+    assert searched == ["2026-05-15"]
+    assert set(sql("select incident_id, cause from incidents")) == ids
+    assert sql("select cause, ended_at::date from incidents") == [("engine_slowdown", date(2026, 5, 15))]
+
+    for numbers in ((3, 2), (1, 0)):
+        for number in numbers:
+            logs[number].save(tmp_path / f"late/alpha/server.log.{number}")
+        analyse(tmp_path / "backwards", tmp_path / "late")
+    assert_same_contents(tmp_path / "backwards", tmp_path / "lake")
+    with (lake := Lake(tmp_path / "lake")).writing():
+        prune(lake, date(2026, 5, 15), is_dry_run=False)
+    serve(Log(), midnight + 2 * day + 5000, midnight + 2 * day + 5100).save(tmp_path / "in/alpha/server.log.4")
+    assert set(analyse(tmp_path / "lake", tmp_path / "in")("select incident_id, cause from incidents")) == ids
