@@ -4,6 +4,7 @@ The children are forked from a process that has imported llmortem and done nothi
 a fork after polars has started its threads would hang.
 """
 
+import hashlib
 import json
 import os
 import signal
@@ -71,11 +72,27 @@ _UPKEEP = {
 }
 
 
-def run_steps(lake, source, steps=STEPS):
+def run_steps(lake, source, steps=STEPS, until=lambda step: False):
+    """`until` is asked after each step. Returns whether all steps ran."""
     with open_batch(Lake(Path(lake)), Settings(), [str(source)]) as batch:
         batch.validator = LenientValidator()
         for step in steps:
             (STEPS | _UPKEEP)[step](batch)
+            if until(step):
+                return False
+    return True
+
+
+def digest_of(lake):
+    """Equal for lakes whose files are the same byte for byte, but for scratch/ and the random names in staged/."""
+    paths = (path for path in lake.rglob("*") if path.is_file() and not path.is_relative_to(lake / "scratch"))
+    files = {str(path.relative_to(lake)): path.read_bytes() for path in paths}
+    for name in [name for name in files if name.startswith("staged/")]:
+        content = files.pop(name)
+        by_content = hashlib.sha256(content).hexdigest()
+        files[by_content] = files.get(by_content, b"") + content
+        files["manifest.json"] = files["manifest.json"].replace(Path(name).name.encode(), by_content.encode())
+    return hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
 
 
 @contextmanager
