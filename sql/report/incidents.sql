@@ -12,6 +12,8 @@ select
     coalesce(is_dated, true) as is_dated,
     affected_requests,
     slowed_requests,
+    baseline_latency_s,
+    added_latency_s,
     occurrences,
     replicas,
     summary,

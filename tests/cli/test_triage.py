@@ -1,6 +1,7 @@
 """`llmortem triage`, and what the verdict says of input that it could not use."""
 
 import os
+import re
 import tempfile
 
 import pytest
@@ -64,3 +65,35 @@ def test_harmless_errors_are_listed_once_with_their_reason(tmp_path):
     assert text.startswith("No incidents")
     assert "Errors judged harmless - “Failed to export traces to otel:4317" in text
     assert text.count("(3 times): Traces could not be exported. Serving is not affected.") == 1
+
+
+def serving(path, *stretches):
+    """Stretches of seconds, each with 1 request per second and this many running."""
+    log, at = Log().launch(version="0.32.0"), 20
+    for seconds, running in stretches:
+        log.stats(at, at + seconds, running=lambda now, usual=running: usual + now // 10 % 3 - 1, generated=400)
+        for moment in range(at, at + seconds):
+            log.access(moment)
+        at += seconds
+    return log.save(path)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "words"),
+    [(600, "It did not clearly slow down."), (60, "A slowdown could not have been found: there is only")],
+)
+def test_without_an_incident_it_gives_the_latency_and_whether_it_could_compare(tmp_path, seconds, words):
+    text = triage(serving(tmp_path / "server.log", (seconds, 8)))
+    assert text.startswith("No incidents")
+    mean_s = re.search(r"Latency \d+ requests took about ([\d.]+) s on average, as estimated", text)[1]
+    assert float(mean_s) == pytest.approx(8, rel=15 / seconds), "the first gauge has no requests beside it"
+    assert words in text
+
+
+def test_a_slowdown_of_two_replicas_is_told_once_with_its_cost(tmp_path):
+    for pod in ("chat-0", "chat-1"):
+        serving(tmp_path / f"{pod}.log", (600, 8), (300, 24))
+    text = triage(tmp_path)
+    assert text.startswith("1 incident on 2 servers")
+    requests, each_s = re.search(r"Cost (\d+) requests took ([\d.]+) s longer on average", text).groups()
+    assert (int(requests), float(each_s)) == pytest.approx((600, 16), rel=0.1)

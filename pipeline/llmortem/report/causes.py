@@ -94,6 +94,7 @@ class Failures:
             unclaimed = [stop for stop in unclaimed if stop not in caused] if caused else unclaimed
             slowed = incident["slowed_requests"] if began_here else None
             downtime_s = sum(stop.downtime_s for stop in caused)
+            incident = incident if began_here else incident | {"added_latency_s": None}
             kept.append(incident | {"affected_requests": failed, "slowed_requests": slowed, "downtime_s": downtime_s})
         return kept
 
@@ -124,7 +125,8 @@ def _episode(group: IncidentGroup) -> Episode:
         failed_requests=group.failed_requests,
         slowed_requests=group.slowed_requests,
         downtime_s=group.downtime_s,
-        summary=lead["summary"] or "",
+        summary=group.summary,
+        added_latency_s=group.added_latency_s or None,
         fix=(group.cause == lead["cause"] and lead["next_step"]) or CAUSES[group.cause].fix,
         ticket=group.ticket,
         note=group.note,

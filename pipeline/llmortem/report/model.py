@@ -148,6 +148,8 @@ class Episode:
     slowed_requests: int | None
     downtime_s: float
     summary: str
+    added_latency_s: float | None
+    """For a slowdown, how much longer than usual its requests waited, in all."""
     fix: str
     ticket: str | None
     note: str | None

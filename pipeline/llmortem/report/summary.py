@@ -71,6 +71,7 @@ def episode_facts(problem: Problem, clock: Clock) -> list[str]:
     if episodes > 1:
         facts[0] = f"The worst of {episodes:,} incidents: {facts[0]}"
     harm = ", ".join(_harm_words(worst.failed_requests, worst.slowed_requests, worst.downtime_s))
+    harm += f" by {duration(worst.added_latency_s)} in all" if worst.added_latency_s and not worst.downtime_s else ""
     return [*facts, harm] if harm else facts
 
 

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
+from llmortem.catalog import CAUSES
 from llmortem.notes import IncidentNote, Notes
 from llmortem.views.harm import harm
 from llmortem.views.rows import Row
+from llmortem.words import count, duration, timing
 
 
 def known_sum(counts: Iterable[int | None]) -> int | None:
@@ -54,6 +56,35 @@ class IncidentGroup:
         return sum(member.get("downtime_s", 0) for member in self.members)
 
     @property
+    def added_latency_s(self) -> float:
+        """How much longer than usual the slowed requests waited, in all."""
+        return sum(member["added_latency_s"] or 0 for member in self.members)
+
+    @property
+    def is_slowdown(self) -> bool:
+        """Whether it was measured against a baseline. Its summary and evidence then hold for all its replicas."""
+        return self.lead["baseline_latency_s"] is not None
+
+    @property
+    def summary(self) -> str:
+        lead = self.lead
+        if len(self.members) == 1 or self.is_slowdown:
+            return str(lead["summary"] or "")
+        parts = [f"{count(self.failed_requests, 'request')} failed"] if self.failed_requests else []
+        parts += [f"{count(self.slowed_requests, 'request')} came through slowly"] if self.slowed_requests else []
+        parts.append(f"on {len(self.servers)} of {max(lead['replicas'] or 0, len(self.servers))} replicas")
+        return f"{CAUSES[lead['cause']].title}: {', '.join(parts)}."
+
+    @property
+    def cost(self) -> str:
+        """Of a slowdown, over all its replicas. Empty for other incidents, whose summary counts the harm."""
+        if not (self.slowed_requests and self.added_latency_s):
+            return ""
+        each, total = timing(self.added_latency_s / self.slowed_requests), duration(self.added_latency_s)
+        failed = f" {count(self.failed_requests, 'request')} failed." if self.failed_requests else ""
+        return f"{count(self.slowed_requests, 'request')} took {each} longer on average, {total} in all.{failed}"
+
+    @property
     def ticket(self) -> str | None:
         return next((note.ticket for note in self.notes if note.ticket), None)
 
@@ -82,5 +113,8 @@ def merge_replicas(incidents: Iterable[Row], notes: Notes) -> list[IncidentGroup
 
 
 def worst_first(groups: Iterable[IncidentGroup]) -> list[IncidentGroup]:
-    """Where the harm is equal or unknown, the longer incident comes first, and then the earlier."""
-    return sorted(groups, key=lambda group: (harm(group), group.started_at - group.ended_at, group.started_at))
+    """Where the harm is equal or unknown, the greater delay comes first, then the longer, then the earlier."""
+    return sorted(
+        groups,
+        key=lambda group: (harm(group), -group.added_latency_s, group.started_at - group.ended_at, group.started_at),
+    )

@@ -14,7 +14,7 @@ from llmortem.lake.store import Lake
 from llmortem.notes import IncidentNote, Notes
 from llmortem.views.causes import chain_so_far
 from llmortem.views.document import Block, Item, cited, stretch, with_text
-from llmortem.views.groups import IncidentGroup
+from llmortem.views.groups import IncidentGroup, merge_replicas
 from llmortem.views.rows import Row, rows_of, run_at
 from llmortem.words import some
 
@@ -39,6 +39,7 @@ def explain_incident(lake: Lake, incident: Row, notes: Notes, zone: str, *, is_p
     id_, account = incident["incident_id"], _Account(lake, incident, zone, is_public=is_public)
     others = rows_of(lake, t.INCIDENTS, pl.col("incident_id") != id_)
     replicas = others.filter(pl.col("group_id") == incident["group_id"]).collect()
+    group = merge_replicas([incident, *replicas.to_dicts()], Notes())[0]
     overlaps = (pl.col("started_at") <= incident["ended_at"]) & (pl.col("ended_at") >= incident["started_at"])
     beside = others.filter(overlaps, pl.col("server") == incident["server"]).collect()
     head = [
@@ -50,6 +51,7 @@ def explain_incident(lake: Lake, incident: Row, notes: Notes, zone: str, *, is_p
             Item("{cause} (incident {incident_id}), a separate cause".format_map(row), "Meanwhile")
             for row in beside.to_dicts()
         ),
+        *with_text(Item(group.cost, "Cost")),
         *note_items(notes.for_incident(id_, incident["group_id"])),
     ]
     blocks = [Block(f"Incident {id_}: {incident['summary']}", head)]
@@ -67,6 +69,7 @@ def whole_account(lake: Lake, group: IncidentGroup, zone: str, *, names_server: 
         Item(stretch(group.started_at, group.ended_at, zone) if group.lead["is_dated"] else "", "When"),
         Item(account.server if names_server else account.about, "Server"),
         Item(some(group.servers[1:], 6), "Also on"),
+        Item(group.cost, "Cost"),
     )
     for topic in sorted(account.topics(), key=lambda topic: not topic.is_essential):
         for place, item in enumerate(topic.items):

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from llmortem.catalog import CAUSES
 from llmortem.lake import tables as t
 from llmortem.lake.store import Lake
 from llmortem.notes import Notes
 from llmortem.views.coverage import unread_files
-from llmortem.views.document import Block, Item, cited, stretch
+from llmortem.views.document import Block, Item, cited, stretch, with_text
 from llmortem.views.groups import IncidentGroup, merge_replicas, worst_first
 from llmortem.views.incident import note_items, whole_account
+from llmortem.views.latency import latency_items
 from llmortem.views.rows import SLACK, rows_of, span_of
 from llmortem.words import count
 
@@ -47,7 +47,7 @@ def verdict(
     names_server = not in_full or covered["server"].drop_nulls().n_unique() > 1
     unread = unread_files(lake, paths) if paths else 0
     blocks = [_headline(len(groups), unread, covered, zone, names_server=names_server)]
-    blocks[0].items += _background(lake, covered)
+    blocks[0].items += [*([] if groups else latency_items(lake, covered)), *_background(lake, covered)]
     for number, group in enumerate(groups[:_MOST_TOLD], 1):
         block = describe_group(lake, group, zone, f"{number}. ")
         if in_full:
@@ -76,21 +76,18 @@ def _headline(incidents: int, unread: int, covered: pl.DataFrame, zone: str, *, 
 
 def describe_group(lake: Lake, group: IncidentGroup, zone: str, prefix: str = "") -> Block:
     """An incident in a few lines: its cause, when and where, the main facts, and the next step."""
-    lead, replicas_hit = group.lead, len(group.members)
+    lead = group.lead
     evidence = rows_of(lake, t.EVIDENCE, pl.col("incident_id") == lead["incident_id"]).collect()
     # A consequence is what the user noticed, so one is always among the facts.
     facts = evidence.filter(pl.col("role") == "consequence").head(1)
     facts = pl.concat([evidence.filter(pl.col("role") == "for").head(_MOST_FACTS - facts.height), facts])
     when = stretch(group.started_at, group.ended_at, zone, is_dated=lead["is_dated"])
-    summary, where = lead["summary"], ""
-    if replicas_hit > 1:
-        failed = f"{count(group.failed_requests, 'request')} failed, " if group.failed_requests else ""
-        summary = f"{CAUSES[lead['cause']].title}: {failed}on {replicas_hit} of {lead['replicas']} replicas."
-        where = f"On {lead['server']}: "
+    where = f"On {lead['server']}: " * (len(group.members) > 1 and not group.is_slowdown)
     return Block(
-        f"{prefix}{lead['cause']} ({lead['confidence']}). {summary}",
+        f"{prefix}{lead['cause']} ({lead['confidence']}). {group.summary}",
         [
             Item(f"{when} on {', '.join(group.servers[:4])}{' and more' * (len(group.servers) > 4)}", "When"),
+            *with_text(Item(group.cost, "Cost")),
             *(
                 Item(where * (n == 0) + row["statement"], "" if n else "Why", cited(row))
                 for n, row in enumerate(facts.iter_rows(named=True))
