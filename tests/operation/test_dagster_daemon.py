@@ -53,9 +53,13 @@ def stop_the_schedules(dagster):
         r=REPOSITORY,
     )["results"]
     assert [schedule["scheduleState"]["status"] for schedule in schedules] == ["RUNNING"] * 4
+    stop = "mutation($id: String) { stopRunningSchedule(id: $id) { __typename ... on PythonError { message } } }"
     for schedule in schedules:
-        stop = "mutation($id: String) { stopRunningSchedule(id: $id) { __typename } }"
-        assert dagster.ask(stop, id=schedule["scheduleState"]["id"]) == {"__typename": "ScheduleStateResult"}
+        answer = dagster.ask(stop, id=schedule["scheduleState"]["id"])
+        # The daemon may be storing the schedule's first state at the same moment.
+        if "already present" in answer.get("message", ""):
+            answer = dagster.ask(stop, id=schedule["scheduleState"]["id"])
+        assert answer == {"__typename": "ScheduleStateResult"}
 
 
 def dropped_files_become_an_incident(dagster):
