@@ -236,6 +236,13 @@ def test_an_evaluation_dump_gives_the_models_answer(tmp_path, dump):
     assert staged(tmp_path, DUMPS[dump]).rows("requests", "excerpt") == ["Paris."]
 
 
+def test_a_jobs_settings_are_no_evaluation(tmp_path):
+    (entry,) = (
+        staged(tmp_path, json.dumps({"model": "m", "input": "a.jsonl", "output": "results/a"})).entries().values()
+    )
+    assert entry.status == "skipped"
+
+
 ODD = {"when": START, "tookMs": 2500, "userText": "Q", "replyText": "Paris.", "tokens_out": 3}
 
 

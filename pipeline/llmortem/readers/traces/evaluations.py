@@ -1,5 +1,6 @@
 """What evaluation harnesses dump: a question and the model's answer, mostly without times or a finish reason."""
 
+import re
 from typing import Any
 
 from llmortem.readers.base import Parsed
@@ -20,6 +21,7 @@ _QUESTION_KEYS = {
     "prompt", "question", "instruction", "input", "query", "problem", "messages", "origin_prompt", "full_prompt",
     "question_id", "task_id", "doc_id", "sample_id", "model", "model_name", "model_id", "generator",
 }  # fmt: skip
+_FILE_NAME = re.compile(r"(?:[~.]*|[a-z]\w+:?)/[\w./-]*|[\w.-]+\.(?:jsonl?|csv|txt|log|html|parquet)")
 _SAMPLE_KEYS = {"uid", "question_id", "task_id", "sample_id", "doc_id", "ans_id", "answer_id", "score", "reward"}
 
 
@@ -65,6 +67,9 @@ def _answers(value: Json) -> list[str]:
     given = next((value[key] for key in _ANSWER_KEYS if value.get(key) is not None), None)
     texts: list[Any] = given if isinstance(given, list) else [given]
     if not all(isinstance(text, str) for text in texts):
+        return []
+    # A job's settings have a `model`, an `input` and an `output` too.
+    if len(texts) == 1 and _FILE_NAME.fullmatch(texts[0]):
         return []
     is_body = any(text.startswith(("data:", "event:")) or api_of_body(as_object(text)) for text in texts[:1])
     return [] if is_body or any(_holds_body(item) for item in value.values()) else texts

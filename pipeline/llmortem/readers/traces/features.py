@@ -180,16 +180,12 @@ def _markup(rows: pl.DataFrame) -> list[pl.Series]:
     prose = _CONTENT.str.replace_all(r"(?s)```.*?(?:```|$)|`[^`\n]*`", "``")
     # Between two of gpt-oss's channels, `<|end|>` ends no turn.
     prose = prose.str.replace_all(_NEXT_CHANNEL, " ", literal=True)
-    style = pl.coalesce(
-        pl.when(pl.col("prose").str.contains(pattern)).then(pl.lit(name)) for name, pattern in _TOOL_STYLES.items()
-    )
     everything = pl.concat_str(_REASONING, _CONTENT, _TAIL, separator=" ")
     found = candidates.rows.with_columns(prose=prose).select(
         bang_run_chars=everything.str.extract_all("!{4,}").list.eval(pl.element().str.len_bytes()).list.max(),
         has_bang_string=_TAIL.str.contains(r"^\s*[{\[]") & _TAIL.str.contains(r'[:,\[{]\s*"!{4,}"|!{16}"'),
         turn_marker=pl.coalesce(pl.col("prose").str.extract(_TURN_MARKER, group) for group in range(1, 5)),
         has_tool_markup=pl.col("prose").str.contains(_TOOL_MARKUP),
-        tool_markup_style=pl.when(pl.col("prose").str.contains(_TOOL_MARKUP)).then(style),
         has_stray_think_end=pl.col("prose").str.contains(
             rf"(?m)^{_THINK_CLOSE}|[.!?]{_THINK_CLOSE}|{_THINK_CLOSE}\n|{_LEAKED_CHANNEL}"
         )
@@ -197,6 +193,10 @@ def _markup(rows: pl.DataFrame) -> list[pl.Series]:
         has_think_block=_CONTENT.str.contains(rf"(?s)^\s*{_THINK_OPEN}.*{_THINK_CLOSE}"),
         garbled_chars=pl.col("prose").str.strip_chars_end("�").str.count_matches(r"�|[\w,.][ĠĊ]|\w▁\w"),
     )
+    style = pl.coalesce(pl.when(_CONTENT.str.contains(form)).then(pl.lit(name)) for name, form in _TOOL_STYLES.items())
+    if found["has_tool_markup"].any():
+        styles = candidates.rows.select(pl.when(found["has_tool_markup"]).then(style)).to_series()
+        found = found.with_columns(tool_markup_style=styles)
     flags = ("has_bang_string", "has_tool_markup", "has_stray_think_end", "has_think_block")
     return [candidates.spread(column, False if column.name in flags else None) for column in found]
 
