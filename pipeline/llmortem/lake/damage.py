@@ -64,7 +64,7 @@ def decodes(path: Path) -> bool:
     return True
 
 
-def mend(lake: "Lake", manifest: Manifest, is_sound: Callable[[Path], bool]) -> bool:
+def mend(lake: "Lake", manifest: Manifest, is_sound: Callable[[Path], bool], missing: list[Path]) -> bool:
     """Mark the work that replaces each bad file, and say so. Returns whether there was any. Needs the writer's lock."""
     if manifest.segments and not is_sound(lake.staged(manifest.segments)):
         raise LlmortemError(
@@ -77,7 +77,7 @@ def mend(lake: "Lake", manifest: Manifest, is_sound: Callable[[Path], bool]) -> 
         *(lake.staged(name) for name in (manifest.placements, manifest.runs) if name),
         *(lake.findings(day) for day in manifest.finished_days()),
     ]
-    bad = sorted({path for path in derived if not is_sound(path)} | set(missing_tables(lake, manifest)))
+    bad = sorted({path for path in derived if not is_sound(path)} | set(missing))
     if not staged and not bad:
         return False
     if staged:

@@ -278,7 +278,7 @@ class Lake:
 
     def mend_thoroughly(self) -> bool:
         """Decode every file, where each run only looks at their ends. Returns whether any was damaged."""
-        return mend(self, self.manifest(), decodes)
+        return mend(self, self.manifest(), decodes, missing=[])
 
     def is_being_written(self) -> bool:
         return locks.is_held(self.root)
@@ -309,7 +309,7 @@ class Lake:
         is_new = not self.manifest_path.exists()
         manifest = Manifest(table_widths=table_widths()) if is_new else self.manifest()
         if not is_new:
-            mend(self, manifest, self.is_readable)
+            mend(self, manifest, self.is_readable, missing_tables(self, manifest))
         for table in TABLES.values():
             # A view needs at least one file, so every table starts with one that has no rows.
             first = self.published(table, EMPTY if table.is_daily else WHOLE)
