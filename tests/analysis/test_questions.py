@@ -55,9 +55,9 @@ def test_the_lower_of_the_two_limits_is_the_advice(tmp_path):
     sql = analyse(tmp_path / "lake", tmp_path / "in")
     assert sql("select kind, value, is_advice from capacity_limits order by all") == [
         ("cache_fit", 50, False),
-        ("deadline", 12, True),
+        ("deadline", 9, True),
     ]
-    assert "about 12 requests at once" in sql("select next_step from incidents")[0][0]
+    assert "about 9 requests at once" in sql("select next_step from incidents")[0][0]
 
 
 def test_max_tokens_comes_from_the_reasoning_that_finished(tmp_path):

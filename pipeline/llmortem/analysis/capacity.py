@@ -5,10 +5,13 @@ from typing import Any
 
 import polars as pl
 
+from llmortem.analysis.overload import DEADLINE_SHARE, Overload
+from llmortem.analysis.remedies import Remedy, remedies
 from llmortem.catalog import CAUSES, Run
 from llmortem.words import count
 
 _HEADROOM = 1.25
+_FULL = 0.9
 # The share of answers that a limit should let through.
 _COVERED = 0.95
 # When answers were cut, their real lengths are unknown; a limit a little higher would only be hit again.
@@ -16,15 +19,20 @@ _BLIND_FACTOR = 4
 
 
 def concurrency_limits(
-    incident: dict[str, Any], requests: pl.DataFrame, timeline: pl.DataFrame, run: Run
-) -> list[dict[str, Any]]:
-    """`timeline` is the server's during the incident, and `requests` its requests within an hour of it."""
+    incident: dict[str, Any], overload: Overload | None, timeline: pl.DataFrame, run: Run
+) -> tuple[list[dict[str, Any]], list[Remedy]]:
+    """The limits, and the remedies that follow from them. `timeline` is the server's during the incident."""
     queued = timeline.filter(pl.col("waiting") > 0, pl.col("running") > 0)
-    limits = [limit for limit in (_cache_fit(queued, run), _deadline(incident, requests, queued)) if limit]
-    # Behind the cap the cache's limit is only headroom, and the advice is to raise the cap.
-    if limits and CAUSES[incident["cause"]].limit == "admission":
-        min(limits, key=lambda limit: limit["value"])["is_advice"] = True
-    return limits
+    fit, deadline = _cache_fit(queued, run), _deadline(overload)
+    cause = CAUSES[incident["cause"]]
+    is_capped = cause.limit == "headroom"
+    # Where the cache has room, its limit is only headroom.
+    is_full = "preemption" in cause.blamed_for or (queued["kv_usage_ratio"] >= _FULL).any()
+    if not is_capped and (binding := [limit for limit in (fit if is_full else None, deadline) if limit]):
+        min(binding, key=lambda limit: limit["value"])["is_advice"] = True
+    fits = fit["value"] if fit and (is_full or is_capped) else None
+    ranked = remedies(overload, fits, run, is_capped=is_capped) if overload else []
+    return [limit for limit in (fit, deadline) if limit], ranked
 
 
 def _cache_fit(queued: pl.DataFrame, run: Run) -> dict[str, Any] | None:
@@ -46,27 +54,20 @@ def _cache_fit(queued: pl.DataFrame, run: Run) -> dict[str, Any] | None:
     }
 
 
-def _deadline(incident: dict[str, Any], requests: pl.DataFrame, queued: pl.DataFrame) -> dict[str, Any] | None:
+def _deadline(overload: Overload | None) -> dict[str, Any] | None:
     """By Little's law, the requests in the system are the rate at which they finish times the time that each stays."""
-    timeouts = requests.filter(pl.col("incident_id") == incident["incident_id"], pl.col("symptom") == "timeout")
-    deadline, speed = (
-        timeouts.select(pl.col("latency_s").median()).item(),
-        queued.select(pl.col("generation_tokens_per_s").median()).item(),
-    )
-    is_during = (
-        pl.col("started_at").cast(pl.Int64).is_between(incident["start"] - int((deadline or 0) * 1e6), incident["end"])
-    )
-    length = pl.col("completion_tokens")
-    tokens = requests.select(pl.coalesce(length.filter(is_during).mean(), length.mean())).item()
-    if not (deadline and speed and tokens):
+    if overload is None or not (most := overload.most_in_time):
         return None
-    fit = max(math.floor(speed * deadline / tokens), 1)
-    sums = f"{speed:,.0f} tokens/s × {deadline:,.0f} s / {tokens:,.0f} tokens per answer"
+    speed = overload.tokens_per_s if overload.fixed_s is None else overload.throughput(min(most, overload.running))
+    sums = (
+        f"{speed:,.0f} tokens/s × {DEADLINE_SHARE:.0%} of {overload.deadline_s:,.0f} s / "
+        f"{'' if overload.is_length_known else 'at least '}{overload.answer_tokens:,.0f} tokens per answer"
+    )
     return {
         "kind": "deadline",
-        "value": fit,
+        "value": most,
         "is_advice": False,
-        "statement": f"{count(fit, 'request')} can finish within the client's deadline: {sums}.",
+        "statement": f"{count(most, 'request')} can finish within the client's deadline: {sums}.",
     }
 
 

@@ -9,6 +9,7 @@ from llmortem.analysis.capacity import concurrency_limits, token_limit
 from llmortem.analysis.changes import run_changes
 from llmortem.analysis.factors import CATEGORIES, NUMBERS, failure_factors
 from llmortem.analysis.load import load_effects
+from llmortem.analysis.overload import measure_overload
 from llmortem.catalog import CAUSES, Run
 from llmortem.instants import EPOCH
 from llmortem.lake.days import MARGIN, days_between
@@ -19,8 +20,10 @@ from llmortem.lake.tables import (
     FAILURE_FACTORS,
     INCIDENTS,
     LOAD_EFFECTS,
+    REMEDIES,
     REQUESTS,
     RUN_CHANGES,
+    SIGNALS,
     TIMELINE,
 )
 from llmortem.settings import Thresholds
@@ -48,7 +51,7 @@ _COLUMNS = (
 )
 # An incident that lasts for days is analysed on its first ones.
 _LONGEST = timedelta(days=1)
-_KEPT = (LOAD_EFFECTS, FAILURE_FACTORS, CAPACITY_LIMITS)
+_KEPT = (LOAD_EFFECTS, FAILURE_FACTORS, CAPACITY_LIMITS, REMEDIES)
 
 
 def analyse(
@@ -86,9 +89,14 @@ def analyse(
         cause = CAUSES[incident["cause"]]
         if cause.limit in ("admission", "headroom"):
             during = timeline.filter(pl.col("started_at").is_between(start - timedelta(seconds=10), end))
-            found[CAPACITY_LIMITS] = concurrency_limits(
-                incident, server_requests, during, Run(by_start.get((incident["place"], incident["run"]), {}))
+            run = Run(by_start.get((incident["place"], incident["run"]), {}))
+            # Another run of the server may have had another speed.
+            of_run = pl.col("started_at").is_between(
+                run.row.get("started_at") or since, run.row.get("ended_at") or until
             )
+            steps = lake.scan(SIGNALS, days, published=True).filter(is_near, of_run, server=incident["place"]).collect()
+            overload = measure_overload(id_, (start, end), steps, server_requests)
+            found[CAPACITY_LIMITS], found[REMEDIES] = concurrency_limits(incident, overload, during, run)
         elif cause.limit:
             found[CAPACITY_LIMITS] = token_limit(incident, requests)
         lived_through = server_requests.filter(

@@ -291,6 +291,17 @@ CAPACITY_LIMITS = Table("capacity_limits", "One row per incident and limit worke
     Column("statement", TEXT, "The arithmetic."),
 ))  # fmt: skip
 
+REMEDIES = Table("remedies", "One row per overload and remedy, with the effect that it would have had.", (
+    INCIDENT,
+    Column("rank", INT, "Its place in the advice, from 1."),
+    Column("remedy", TEXT, "`admit_fewer`, `more_replicas`, `larger_cache`, `higher_cap` or `longer_deadline`."),
+    Column("value", INT, "The requests to admit, the replicas to run, or the batch that the cache or cap would allow."),
+    Column("predicted_latency_s", FLOAT, "An answer's mean time with it; null where the data cannot say."),
+    Column("deadline_s", FLOAT, "When the clients gave up; null if none did."),
+    Column("meets_deadline", FLAG, "Whether the predicted time is within that."),
+    Column("statement", TEXT, "The remedy and its effect, in this server's flags."),
+), key=("incident_id", "rank"))  # fmt: skip
+
 ROLLOUTS = Table("rollouts", "One row per deployment and rollout, with its verdict: did the change help?", (
     Column("rollout_id", TEXT, "Made from its first new replica and that one's start, so a rerun keeps it."),
     Column("deployment", TEXT, "The deployment whose replicas were replaced."),
@@ -322,7 +333,7 @@ CHECKS = Table("checks", "One row per quality check and input file, and per day 
     Column("detail", TEXT, "What a failure means, and what to do."),
 ))  # fmt: skip
 
-ANALYSES = (LOAD_EFFECTS, FAILURE_FACTORS, RUN_CHANGES, CAPACITY_LIMITS)
+ANALYSES = (LOAD_EFFECTS, FAILURE_FACTORS, RUN_CHANGES, CAPACITY_LIMITS, REMEDIES)
 TABLES = {
     table.name: table
     for table in (

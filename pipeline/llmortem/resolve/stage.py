@@ -7,12 +7,15 @@ from typing import Any
 import polars as pl
 
 from llmortem.analysis.before_after import judge_rollouts
+from llmortem.analysis.remedies import advice_from
 from llmortem.analysis.slowdowns.model import Slowdown
 from llmortem.analysis.slowdowns.stage import find_slowdowns
 from llmortem.analysis.stage import analyse
 from llmortem.catalog import CAUSES, Run
+from llmortem.catalog.model import Sign
 from llmortem.diagnose.run import with_runs
 from llmortem.lake.catalog import export_catalog
+from llmortem.lake.schema import Table
 from llmortem.lake.staged import FINDINGS
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import (
@@ -21,6 +24,7 @@ from llmortem.lake.tables import (
     HARMLESS_ERRORS,
     INCIDENTS,
     MODEL_TOKENS,
+    REMEDIES,
     REQUESTS,
     ROLLOUTS,
     SERVER_RUNS,
@@ -80,9 +84,7 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> dict[str, int
     incidents = summarise(findings, sources)
     changed = publish_verdicts(lake, manifest, _verdicts(findings, incidents), executor)
     incidents, tables = analyse(lake, incidents, runs, changed, settings.thresholds)
-    tables[INCIDENTS], tables[EVIDENCE] = _describe(
-        incidents, findings, runs, lake.read(MODEL_TOKENS), tables[CAPACITY_LIMITS]
-    )
+    tables[INCIDENTS], tables[EVIDENCE] = _describe(incidents, findings, runs, lake.read(MODEL_TOKENS), tables)
     tables[HARMLESS_ERRORS] = harmless
     tables[INCIDENTS], tables[EVIDENCE] = describe_slowdowns(tables[INCIDENTS], tables[EVIDENCE], findings, slowdowns)
     publish_replacements(lake, tables[INCIDENTS], findings)
@@ -157,11 +159,16 @@ def _verdicts(findings: pl.DataFrame, incidents: pl.DataFrame) -> pl.DataFrame:
 
 
 def _describe(
-    incidents: pl.DataFrame, findings: pl.DataFrame, runs: pl.DataFrame, tokens: pl.DataFrame, limits: pl.DataFrame
+    incidents: pl.DataFrame,
+    findings: pl.DataFrame,
+    runs: pl.DataFrame,
+    tokens: pl.DataFrame,
+    analyses: dict[Table, pl.DataFrame],
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     tallies = tally(findings).rows_by_key("incident_id", named=True)
     by_start = {(run["server"], run["start"]): run for run in runs.iter_rows(named=True)}
-    advised = {row["incident_id"]: row for row in limits.filter("is_advice").iter_rows(named=True)}
+    advised = {row["incident_id"]: row for row in analyses[CAPACITY_LIMITS].filter("is_advice").iter_rows(named=True)}
+    remedies = analyses[REMEDIES].sort("rank").rows_by_key("incident_id", named=True)
     rows, facts = [], []
     for incident in incidents.iter_rows(named=True):
         id_, cause = incident["incident_id"], CAUSES[incident["cause"]]
@@ -171,7 +178,9 @@ def _describe(
         facts += [{"incident_id": id_, "rank": rank, **fact._asdict()} for rank, fact in enumerate(evidence, 1)]
         if cause.is_settled_by_stop_tokens and any(fact.role == "for" for fact in stop_token_facts(server_tokens)):
             incident["confidence"] = "confirmed"
-        next_step = " ".join(filter(None, [cause.next_step(run, signs_of(tallies[id_])), _limit(advised.get(id_))]))
+        predicted = advice_from(remedies.get(id_, []))
+        next_step = cause.next_step(run, [*signs_of(tallies[id_]), Sign("", {"remedies": predicted})])
+        next_step = " ".join(filter(None, [next_step, None if predicted else _limit(advised.get(id_))]))
         rows.append(incident | {"server": incident["place"], "summary": _summary(incident), "next_step": next_step})
     told = INCIDENTS.frame([{**row, "started_at": row["start"], "ended_at": row["end"]} for row in rows])
     return told, EVIDENCE.frame(facts)
