@@ -270,3 +270,11 @@ def test_frames_tell_that_a_trimmed_log_was_serving(tmp_path):
     ((end, args),) = analyse(tmp_path / "lake", tmp_path / "server.log")("select end_reason, args from server_runs")
     features = {"platform": "rocm", "async_scheduling": True, "attention_backend": "TRITON_ATTN"}
     assert (end, json.loads(args)) == ("crash", features | {"kv_connector": "NixlConnector"})
+
+
+def test_a_command_does_not_make_a_lone_follow_on_error_a_kill(tmp_path):
+    aftermath = "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}"
+    (tmp_path / "paste.txt").write_text(lines("$ vllm serve org/m", aftermath))
+    ask = analyse(tmp_path / "lake", tmp_path / "paste.txt")
+    assert ask("select model, is_launch_logged from server_runs") == [("org/m", False)]
+    assert ask("select cause from incidents") == [("unknown",)]

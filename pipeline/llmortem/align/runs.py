@@ -222,5 +222,6 @@ def _row(run: _Run, settings: dict[str, Any], last_seen: int) -> dict[str, Any]:
         **{name: None if settings.get(name) is None else str(settings[name]) for name in _TEXT_COLUMNS},
         **{name: count if isinstance(count, int) and 0 < count < 2**62 else None for name, count in counts.items()},
         "args": json.dumps(args, ensure_ascii=False) if args else None,
+        "is_launch_logged": any(kind in _OPENING for kind, _ in run.records),
         "last_seen_at": last_seen,
     }

@@ -59,7 +59,8 @@ class Run:
         flag, value = self.spelling(meaning), self.value(meaning)
         if flag is None:
             return None
-        if value is None and flag.default is not None and self.version and self.args:
+        # Without the model's name, no list of flags was seen.
+        if value is None and flag.default is not None and self.version and self.get("model"):
             return f"{flag.flag} (now the default, {flag.default})"
         is_short = isinstance(value, str | int | float) and not isinstance(value, bool) and len(str(value)) < 80
         return f"{flag.flag} (now {value})" if is_short else flag.flag

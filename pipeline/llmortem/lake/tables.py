@@ -52,7 +52,9 @@ SERVER_RUNS = Table("server_runs", "One row per server start, or per log that be
     Column("last_seen_at", INSTANT, "Its last record."),
     Column("end_reason", TEXT, "`shutdown`, `crash`, `startup_failure`, or `unknown` when only the next start "
            "shows that it ended."),
-    Column("is_start_seen", FLAG, "False when the data begins in the middle of the run."),
+    Column("is_start_seen", FLAG, "False when the data begins after the run's start-up."),
+    Column("is_launch_logged", FLAG, "Whether the log has its banner, arguments or engine configuration. If not, its "
+           "settings come from a pasted command or a traceback."),
     Column("engine", TEXT, "`vllm`, `sglang` or `tensorrt-llm`."),
     Column("version", TEXT, "As printed; null if the log has none."),
     Column("model", TEXT, "The model's name or path."),

@@ -72,7 +72,8 @@ def name_kinds(records: pl.DataFrame) -> pl.DataFrame:
     """Add `kind`, and drop a header of unknown shape from before a well-known message."""
     records = _name_kinds(records)
     rows = records["kind"].is_in(["other", "error"]).arg_true()
-    rows = rows.filter(records["message"].gather(rows).str.contains(AFTER_UNKNOWN_HEADER))
+    if not rows.is_empty():
+        rows = rows.filter(records["message"].gather(rows).str.contains(AFTER_UNKNOWN_HEADER))
     if rows.is_empty():
         return records
     messages = records["message"].clone()

@@ -58,9 +58,11 @@ def safe_messages(records: pl.DataFrame, kind: str, *, keeps_text: bool) -> pl.S
     if kind in ("access", "fsm_failure"):
         # Most of a busy log is this one route, without a query.
         rows = messages.str.contains(_USUAL_REQUEST, literal=True).not_().arg_true()
+        if rows.is_empty():
+            return messages
         others = messages.gather(rows)
         safe = without_secrets(others if keeps_text else without_user_text(others))
-        return messages if safe is others else messages.clone().scatter(rows, safe)
+        return messages.clone().scatter(rows, safe)
     if kind not in (*_SETTINGS_KINDS, *_FREE_TEXT_KINDS):
         return messages
     if kind in _FREE_TEXT_KINDS and not keeps_text:
