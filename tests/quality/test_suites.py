@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import EVIDENCE, FILES, INCIDENTS, METRIC_SAMPLES, REQUESTS, TIMELINE
+from llmortem.lake.tables import ENGINE_STATS, EVIDENCE, FILES, INCIDENTS, METRIC_SAMPLES, REQUESTS, TIMELINE
 from llmortem.quality import stage
 from llmortem.quality.validator import Validator
 from tests.lakes import analyse, query
@@ -65,7 +65,7 @@ def failures(lake, validator):
 
 def test_exactly_the_faulty_files_fail_and_the_others_share_a_row(lake, validator):
     assert failures(lake, validator) == FAULTS
-    passed = "select path, observed from checks where passed and check_name = 'kv_usage_range'"
+    passed = "select path, observed from checks where passed and check_name = 'counter_range'"
     assert query(lake.root, passed) == [(None, 0)]
 
 
@@ -90,10 +90,12 @@ def test_faults_of_the_pipeline_itself_are_caught(lake, validator):
     for table in (FILES, REQUESTS, TIMELINE, EVIDENCE):
         rewrite(table, lambda rows: pl.concat([rows, rows.head(1)]))
     rewrite(METRIC_SAMPLES, lambda rows: rows.with_columns(name=pl.lit(None, pl.String)))
+    rewrite(ENGINE_STATS, lambda rows: rows.with_columns(kv_usage_ratio=2.0))
     rewrite(INCIDENTS, lambda rows: rows.with_columns(ended_at=pl.col("started_at").dt.offset_by("-1m")))
     assert {failure[:2] for failure in failures(lake, validator)} - {fault[:2] for fault in FAULTS} == {
         *((name, "unique_keys") for name in ("files", "requests", "timeline", "evidence")),
         ("metric_samples", "required_values"),
+        ("engine_stats", "kv_usage_range"),
         ("incidents", "time_order"),
         ("requests", "rows_add_up"),
     }

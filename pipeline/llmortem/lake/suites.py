@@ -49,6 +49,7 @@ _DECLARED = (
     }),
 
     Suite(tables.ENGINE_STATS, (
+        in_range("kv_usage_range", "KV usage is outside 0 to 1.", "kv_usage_ratio", low=0, high=1.001),
         in_range("count_range", "A count of requests is negative.", "running", "waiting", low=0),
     )),
 
