@@ -5,6 +5,7 @@ import random
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
+import polars as pl
 import pytest
 
 from llmortem.batch import open_batch
@@ -120,6 +121,26 @@ def test_an_outage_loses_nothing(loki, clock, tmp_path):
     assert problems(tmp_path, chosen)
     loki.failing = ()
     assert lines(analyse(tmp_path, settings=chosen)) == [100, 3300, 3700, 7000]
+
+
+def test_an_interrupted_fetch_keeps_the_files_that_were_read(loki, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    path = log().launch().save(tmp_path / "server.log")
+    monkeypatch.setattr(loki_source.LokiFetcher, "fetch", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        problems(tmp_path / "lake", Settings(sources=[{"path": str(path)}], loki=[{"url": loki.url}]))
+    assert list(Lake(tmp_path / "lake").manifest().files) == [str(path)]
+
+
+def test_a_prompt_and_a_key_stay_out_of_the_lake(loki, tmp_path):
+    received = "Received request chatcmpl-1: prompt: 'my dear diary', params: SamplingParams(n=1, max_tokens=9)"
+    push(loki, log().launch(api_key=["hunter2-hunter2"]).say(20, received).say(3500, received))
+    assert problems(tmp_path, settings(loki)) == []
+    staged = "".join(str(pl.read_parquet(path).rows()) for path in tmp_path.glob("staged/*.parquet"))
+    kept = staged + str(Lake(tmp_path).manifest().sources)
+    assert ["chatcmpl-1" in kept, "diary" in kept, "hunter2" in kept] == [True, False, False]
 
 
 def test_a_traceback_across_the_edge_of_a_fetch_is_one_record(loki, tmp_path, monkeypatch):

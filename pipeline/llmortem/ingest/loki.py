@@ -14,7 +14,6 @@ from llmortem.ingest.periods import Fetched
 from llmortem.ingest.query_api import QueryApi, any_of
 from llmortem.lake.manifest import Source
 from llmortem.readers.base import WALL_TIME, Chunk, Parsed, valid_text
-from llmortem.readers.logs.exports import POD_LABELS
 from llmortem.readers.logs.reader import read_lines
 from llmortem.readers.logs.stored_events import pod_event
 from llmortem.readers.logs.wrappers import COLOUR
@@ -25,6 +24,8 @@ CHUNK_ENTRIES = 100_000
 _CONTEXT_S = 5
 # A pod that is killed or cannot start logs nothing, and its events matter most then.
 _POD_MEMORY_S = 3600
+_POD_LABELS = ("pod", "k8s_pod_name", "kubernetes_pod_name", "pod_name")
+_SERVER_LABELS = (*_POD_LABELS, "container_name", "instance", "container", "host", "host_name")
 _DEPLOYMENT_LABELS = ("deployment", "k8s_deployment_name", "k8s_statefulset_name")
 _NAME_LABELS = ("container", "k8s_container_name", "app", "service_name", "pod", "job", "unit")
 _ENGINE_NAME = "(?i).*(vllm|sglang|trt-?llm).*"
@@ -119,7 +120,7 @@ class LokiFetcher:
             if self._pager.query(selector, max(start * NS, end_ns - _NAME_SEARCH_S * NS), end_ns, limit=1):
                 self._source.state["found_selector"] = selector
                 return selector
-        for label in ("pod", "k8s_pod_name"):
+        for label in _POD_LABELS:
             search = f'{{{label}=~".+"}} |~ "{_ENGINE_LINE}"'
             pages = self._pager.pages(search, max(start * NS, end_ns - _LINE_SEARCH_S * NS), end_ns)
             # Pods come and go, so this selector is not kept for the next batch.
@@ -137,6 +138,6 @@ def _describe(labels: frozenset[tuple[str, str]], deployment_label: str | None) 
     by_name = dict(labels)
     pod, deployment = (
         next((valid_text(by_name[name]) for name in names if by_name.get(name)), None)
-        for names in (POD_LABELS, [deployment_label] if deployment_label else _DEPLOYMENT_LABELS)
+        for names in (_SERVER_LABELS, [deployment_label] if deployment_label else _DEPLOYMENT_LABELS)
     )
     return pod, deployment

@@ -111,9 +111,15 @@ def ingest(
         # Two files may both continue one source. The one that loses is read again, as a source of its own.
         changed, candidates = intake.accept(changed, results), []
     if since or not paths:
-        for fetched in fetch_all(lake, settings, manifest, result.problems, progress, since):
-            intake.accept_fetched(fetched)
-            result.paths += fetched.outcomes
+        try:
+            for fetched in fetch_all(lake, settings, manifest, result.problems, progress, since):
+                intake.accept_fetched(fetched)
+                result.paths += fetched.outcomes
+        except BaseException as stop:
+            # A first fetch can take long. Ctrl-C or SIGTERM keeps the files, and the servers that are done.
+            if intake.is_changed and not isinstance(stop, Exception):
+                intake.commit()
+            raise
     if intake.is_changed:
         new = intake.commit()
         result.rows = dict(new.group_by("kind").agg(pl.col("rows").sum()).iter_rows())
