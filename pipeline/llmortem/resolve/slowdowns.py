@@ -70,7 +70,8 @@ def _covered(findings: pl.DataFrame, start: int, end: int, slack_s: int = 0) -> 
 def _follows_from_fault(slowdown: Slowdown, near: pl.DataFrame, start: int, end: int) -> bool:
     """A stall or a crash delays requests, and output that runs away makes answers long."""
     halts = near.filter(_CAUSE.is_in(CAUSES.having("takes_server_down")) | (_SYMPTOM == "frozen"))
-    if slowdown.queue_role != "cause" and _covered(halts, start, end, _LAG_S) >= _COVERED_SHARE:
+    is_distinct = slowdown.queue_role == "cause" or slowdown.is_after_restart
+    if not is_distinct and _covered(halts, start, end, _LAG_S) >= _COVERED_SHARE:
         return True
     if _covered(halts.filter(_SYMPTOM == "frozen"), start, end) >= _COVERED_SHARE:
         return True

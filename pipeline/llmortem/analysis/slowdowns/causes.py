@@ -18,6 +18,8 @@ _CLEARLY_SLOWER = 1.25
 _LOAD_ELASTICITY = 1.5
 _UNEVEN_RATIO = 1.5
 _SAME_CALLERS_RATIO = 2.5
+# Prefill servers answer with one token. Replicas whose answers differ this much do not share one stream of requests.
+_OTHER_ROLE_RATIO = 3
 _CLOCK_RATIO = 1.1
 _CPU_THROTTLED_SHARE = 0.15
 _LOST_HITS = 0.1
@@ -39,9 +41,13 @@ class Verdict(NamedTuple):
         return self.cause == "unexplained_slowdown"
 
     @property
+    def is_about_sizes(self) -> bool:
+        return self.cause in ("longer_prompts", "longer_answers")
+
+    @property
     def comes_with_load(self) -> bool:
         """Whether it may be no more than the rise and fall of a healthy service's work."""
-        return self.is_vague or self.cause in ("traffic_surge", "longer_prompts", "longer_answers")
+        return self.is_vague or self.is_about_sizes or self.cause == "traffic_surge"
 
     @property
     def has_direct_sign(self) -> bool:
@@ -78,15 +84,12 @@ def name_cause(seen: Comparison) -> Verdict:
             key=lambda rival: rival.effect,
             default=best,
         )
-    if (
-        best is None
-        or best.cause == "engine_slowdown"
-        or (best.cause == "traffic_surge" and best.effect < _UNEVEN_RATIO)
-    ):
-        if is_gpu_throttled(seen):
-            return Verdict("gpu_throttling", "clock", "confirmed" if throttle_reason(seen) else "likely")
-        if _waits_for_adapters(seen):
-            return Verdict("lora_slot_limit", "adapters", "likely")
+    is_slight_surge = best is not None and best.cause == "traffic_surge" and best.effect < _UNEVEN_RATIO
+    if (best is None or best.cause == "engine_slowdown" or is_slight_surge) and is_gpu_throttled(seen):
+        return Verdict("gpu_throttling", "clock", "confirmed" if throttle_reason(seen) else "likely")
+    # Requests for more adapters also share fewer prefixes, and may come with other sizes.
+    if _waits_for_adapters(seen) and (best is None or seen.during.mean("deferred_share") >= 0.5 or best.effect < 2):
+        return Verdict("lora_slot_limit", "adapters", "likely")
     if _is_regression(seen, best):
         return Verdict(
             "restart_regression", "settings" if seen.settings else "restart", "likely" if seen.settings else "suspected"
@@ -97,6 +100,9 @@ def name_cause(seen: Comparison) -> Verdict:
 def is_routed_unevenly(seen: Comparison) -> bool:
     load = change(seen.siblings, seen.during, "request_rate", "output_rate")
     if not load.rose(_UNEVEN_RATIO):
+        return False
+    answers = change(seen.siblings, seen.during, "answer_length", "estimated_answer_length")
+    if answers.ratio > _OTHER_ROLE_RATIO or answers.ratio < 1 / _OTHER_ROLE_RATIO:
         return False
     # A replica that has always had a larger share, and coped with it, has not become slow because of that.
     usual = change(seen.siblings_before, seen.before, load.figure)
@@ -141,12 +147,21 @@ def _traffic(seen: Comparison) -> Verdict | None:
         return Verdict("traffic_surge", "rate", "likely", seen.rate.ratio)
     if not seen.rate.is_known and seen.output_rate.rose(_MOVED):
         return Verdict("traffic_surge", "tokens", "suspected", seen.output_rate.ratio)
+    if _takes_in_more_prompts(seen):
+        return Verdict(
+            "traffic_surge", "prompt_tokens", "suspected", seen.change("prompt_rate").ratio / seen.prompt_growth
+        )
     # A server with no compute to spare ends no more requests when more arrive. They pile up instead.
     in_flight = seen.change("in_flight")
     is_as_fast = not seen.output_rate.ratio < 1 / _SLIGHTLY_MOVED and seen.phase_share("queue") > 0.5
     if in_flight.rose(_UNEVEN_RATIO) and is_as_fast and _has_fixed_clients(seen.before):
         return Verdict("traffic_surge", "clients", "suspected", _MOVED)
     return None
+
+
+def _takes_in_more_prompts(seen: Comparison) -> bool:
+    """In a sudden overload the engine computes many more prompts before it ends any more requests."""
+    return seen.change("prompt_rate").rose(_UNEVEN_RATIO * seen.prompt_growth) and seen.change("in_flight").rose(2)
 
 
 def _speculation(seen: Comparison) -> Verdict | None:
@@ -182,6 +197,11 @@ def engine_slowness(seen: Comparison) -> float:
     A healthy engine gives each request fewer tokens a second only when it has more to do.
     """
     if not seen.token_time.is_known:
+        return math.nan
+    if _takes_in_more_prompts(seen) or (
+        _has_fixed_clients(seen.before) and seen.change("in_flight").rose(_UNEVEN_RATIO)
+    ):
+        # However slow the engine is, the same clients cannot have more requests in flight.
         return math.nan
     context = seen.change("kv_per_request")
     # Longer prompts and contexts cannot slow a step by more than they grew.
@@ -221,7 +241,7 @@ def _beyond_load(seen: Comparison, decoding: float) -> float:
 def _has_fixed_clients(steps: Steps) -> bool:
     recent = steps.on(steps.servers[:1])[-30:]
     in_flight = recent.sums("in_flight")[recent.counts("in_flight") == 1]
-    if len(in_flight) < 6 or np.median(in_flight) < 4:
+    if len(in_flight) < 6 or np.median(in_flight) < 2:
         return False
     low, middle, high = np.quantile(in_flight, [0.16, 0.5, 0.84])
     return bool(((high - low) / 2) ** 2 < _STEADY_VARIANCE_RATIO * middle and high - low < 0.2 * middle)

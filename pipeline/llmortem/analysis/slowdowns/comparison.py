@@ -9,7 +9,7 @@ import numpy as np
 
 from llmortem.analysis.settings_diff import SettingChange, changed_settings
 from llmortem.analysis.slowdowns.speed import fit_speed, tokens_per_step
-from llmortem.analysis.slowdowns.steps import STEP_S, Change, Steps, change
+from llmortem.analysis.slowdowns.steps import STEP_S, Change, Mask, Steps, change
 
 Basis = Literal["earlier", "days", "siblings", "none"]
 """What a period is compared with: the traffic before it, the same hours of earlier days, other replicas, or nothing."""
@@ -20,6 +20,10 @@ _HIT_RATE_REQUESTS = 1000
 # In a rolling update, the first new replicas may serve for this long before the whole fleet is slow.
 _ROLLOUT_S = 1800
 _MOST = 0.8
+
+
+def is_from_new_process(steps: Steps, onset: int) -> Mask:
+    return np.asarray(steps.at - steps.uptime_s >= onset - _ROLLOUT_S)
 
 
 class Prompts(NamedTuple):
@@ -191,7 +195,7 @@ class Comparison:
     @cached_property
     def is_after_restart(self) -> bool:
         """Whether the slow steps are those of processes that had just started, and the baseline is that of others."""
-        is_new = self.during.at - self.during.uptime_s >= self.during.at[0] - _ROLLOUT_S
+        is_new = is_from_new_process(self.during, int(self.during.at[0]))
         for server, run in set(zip(self.during.server[is_new], self.during.run[is_new], strict=True)):
             if self._was_fast(server, run):
                 is_new &= self.during.server != server

@@ -36,6 +36,7 @@ class Slowdown(msgspec.Struct, frozen=True, kw_only=True):
     """For the cause's advice."""
     latency_figure: str | None = None
     baseline_latency_s: float | None = None
+    is_after_restart: bool = False
     is_vague: bool = False
     comes_with_load: bool = False
     has_direct_sign: bool = True

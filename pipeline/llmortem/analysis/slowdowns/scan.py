@@ -23,6 +23,7 @@ _BLOCKS_IN_BASELINE = 5
 LONGEST_BASELINE, SHORTEST_BASELINE = 720, 6
 FEWEST_REQUESTS = 8
 _ALARM_Z = 2.5
+_SNAPSHOT_ERRORS = 1.6
 _SHORTEST_RECOVERY, LONGEST_RECOVERY = 4, 60
 # However bad a slowdown is, it is over only when latency is back within this factor of the baseline.
 _STILL_SLOW = 1.6
@@ -85,8 +86,9 @@ class Stretch(NamedTuple):
     """Places in a series."""
 
     start: int
-    alarm: int
     end: int
+    ratio: float
+    """How many times its baseline the worst measure was."""
     slow_above: dict[str, float]
     """For each measure that got worse, the level above which it counts as still slow."""
 
@@ -167,7 +169,12 @@ def stretch_around(series: Series, measures: list[Measure], alarm: tuple[int, in
         for other in measures
         if series.level(other.figure, start, seen_until) >= other.limit(_usual(series, other.figure, start))
     }
-    return Stretch(start, window_end, end_of(series, worse, start, window_end), worse)
+    end = end_of(series, worse, start, window_end)
+    ratios = [
+        series.level(figure, start, end) / (series.level(figure, max(start - LONGEST_BASELINE, 0), start) + 1e-9)
+        for figure in worse
+    ]
+    return Stretch(start, end, float(np.nan_to_num(ratios).max()), worse)
 
 
 def _usual(series: Series, figure: str, start: int) -> float:
@@ -178,7 +185,8 @@ def _usual(series: Series, figure: str, start: int) -> float:
 
 def _snapshot_margin(total: Floats | float, steps: NDArray[np.intp] | int) -> Floats:
     """By what factor the baseline of an often idle server may be higher than its few readings show."""
-    return np.where(total < STEP_S * steps, 1 + np.sqrt(2 * SNAPSHOT_VARIANCE / np.maximum(total, 1)), 1)
+    error = np.sqrt(SNAPSHOT_VARIANCE / np.maximum(total, 1))
+    return np.where(total < STEP_S * steps, np.exp(_SNAPSHOT_ERRORS * error), 1)
 
 
 def _slow_above(series: Series, measure: Measure, start: int, end: int) -> float:

@@ -15,10 +15,11 @@ import polars as pl
 
 from llmortem.analysis.slowdowns.callers import top_caller
 from llmortem.analysis.slowdowns.comparison import Runs
+from llmortem.analysis.slowdowns.judge import Judge
 from llmortem.analysis.slowdowns.model import Slowdown
 from llmortem.analysis.slowdowns.scan import LONGEST_BASELINE
-from llmortem.analysis.slowdowns.search import HOUR_S, Search, is_in
-from llmortem.analysis.slowdowns.steps import STEP_S, SUM_COLUMNS, Steps, with_figures
+from llmortem.analysis.slowdowns.search import Search, is_in
+from llmortem.analysis.slowdowns.steps import HOUR_S, STEP_S, SUM_COLUMNS, Steps, with_figures
 from llmortem.lake.days import day_bounds
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import SERVER_RUNS, SIGNALS
@@ -95,24 +96,24 @@ def search_day(
     for (deployment,), part in rows.sort("deployment", "at", "server").partition_by("deployment", as_dict=True).items():
         name = str(deployment)
         steps = Steps.of(part)
-        search = Search(name, steps, day_start, Steps.of(history.filter(deployment=name)), known_runs, thresholds)
-        if lake:
-            search.top_caller = partial(_caller, lake, name)
-        slowdowns = search.run([slowdown for slowdown in yesterday if slowdown.deployment == name])
+        hours_before = Steps.of(history.filter(deployment=name))
+        judge = Judge(name, steps, day_start, hours_before, known_runs, thresholds, partial(_caller, lake, name))
+        search = Search(judge, [slowdown for slowdown in yesterday if slowdown.deployment == name])
+        slowdowns = search.run()
         # More work that comes and goes within the day is part of the daily pattern, so it stays in the baseline.
         lasting = [hit for one in slowdowns if one.is_open or not one.comes_with_load for hit in one.hits]
         healthy = part.filter(pl.Series(~is_in(steps, lasting + search.bursts)), "is_busy", day_start <= _AT)
         by_hour = healthy.group_by("deployment", "server", _AT // HOUR_S * HOUR_S, maintain_order=True)
-        hours.append(by_hour.agg(pl.col("run").last(), pl.col(SUM_COLUMNS).sum()))
+        hours.append(by_hour.agg(pl.col("run").last(), pl.col(SUM_COLUMNS).cast(pl.Float64).sum()))
         found += slowdowns
     return found, pl.concat(hours)
 
 
 def _caller(
-    lake: Lake, deployment: str, servers: list[str], before: tuple[int, int], during: tuple[int, int]
+    lake: Lake | None, deployment: str, servers: list[str], before: tuple[int, int], during: tuple[int, int]
 ) -> tuple[str, str] | None:
     start, end, slow_start, slow_end = (datetime.fromtimestamp(at, UTC) for at in (*before, *during))
-    return top_caller(lake, deployment, servers, (start, end), (slow_start, slow_end))
+    return top_caller(lake, deployment, servers, (start, end), (slow_start, slow_end)) if lake else None
 
 
 def _with_runs(rows: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:

@@ -11,7 +11,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-STEP_S = 10
+from llmortem.lake.signal_columns import GAUGES, SUMS
+
+STEP_S, HOUR_S, DAY_S = 10, 3600, 86_400
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
@@ -75,13 +77,15 @@ by at least this much for each request-second in it."""
 
 
 def with_figures(signals: pl.DataFrame) -> pl.DataFrame:
-    """Add `<figure>_sum` and `<figure>_count`, which are both 0 in a row that lacks either."""
+    """Replace the signals by `<figure>_sum` and `<figure>_count`, which are both 0 in a row that lacks either."""
     columns = {}
     for name, (total, count) in FIGURES.items():
         is_known = (total.cast(pl.Float64) >= 0) & (count >= 0)
-        columns[f"{name}_sum"] = pl.when(is_known).then(total.cast(pl.Float64)).otherwise(0.0)
-        columns[f"{name}_count"] = pl.when(is_known).then(count).otherwise(0.0)
-    return signals.with_columns(**columns)
+        columns[f"{name}_sum"] = pl.when(is_known).then(total.cast(pl.Float64)).otherwise(0.0).cast(pl.Float32)
+        columns[f"{name}_count"] = pl.when(is_known).then(count).otherwise(0.0).cast(pl.Float32)
+    return signals.with_columns(**columns).drop(
+        column.name for column in (*SUMS, *GAUGES) if column.name not in columns
+    )
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ class Steps:
     """The time since that process first had work. Infinite where its start was not seen."""
     resolution_s: Floats
     is_busy: Mask
-    values: Floats
+    values: NDArray[np.float32]
     """One column for each of `SUM_COLUMNS`."""
 
     @classmethod
@@ -107,7 +111,7 @@ class Steps:
         return cls(
             server=rows["server"].to_numpy().astype(str),
             **{name: rows[name].to_numpy() for name in ("at", "run", "uptime_s", "resolution_s", "is_busy")},
-            values=rows.select(SUM_COLUMNS).to_numpy(order="c"),
+            values=rows.select(pl.col(SUM_COLUMNS).cast(pl.Float32)).to_numpy(order="c"),
         )
 
     def __len__(self) -> int:
@@ -127,13 +131,13 @@ class Steps:
 
     @property
     def servers(self) -> list[str]:
-        return sorted(map(str, set(self.server)))
+        return [str(server) for server in np.unique(self.server)]
 
     def sums(self, figure: str) -> Floats:
-        return self.values[:, _INDEX[figure]]
+        return self.values[:, _INDEX[figure]].astype(np.float64)
 
     def counts(self, figure: str) -> Floats:
-        return self.values[:, _INDEX[figure] + len(FIGURES)]
+        return self.values[:, _INDEX[figure] + len(FIGURES)].astype(np.float64)
 
     def has(self, figure: str) -> bool:
         return bool(self.counts(figure).any())

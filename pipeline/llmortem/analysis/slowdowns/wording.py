@@ -132,6 +132,8 @@ def cause_clause(seen: Comparison, verdict: Verdict) -> str:
             return f"it began with a restart, and {logged}"
         case "tokens":
             return said("throughput", seen.output_rate, "tokens a second")
+        case "prompt_tokens":
+            return said("prompt throughput", seen.change("prompt_rate"), "tokens a second")
         case "clients":
             return said("the number of requests in flight", seen.change("in_flight")) + " at the same throughput"
         case "cpu_throttled":
