@@ -1,5 +1,6 @@
 """Stops, downtime and configuration changes, from the list of server runs."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -35,13 +36,19 @@ class Uptime:
 
     def outages(self, span: Span) -> dict[str, list[Span]]:
         """For each deployment, when a server was down and no other replica was up."""
-        outages: dict[str, list[Span]] = defaultdict(list)
+        downs: dict[str, list[Span]] = defaultdict(list)
         for found in self._breaks:
-            if pieces := [piece.within(span) for piece in found.down if piece.within(span).seconds]:
-                deployment = found.stop.deployment
-                up = [Span(run["up_at"], run["down_at"]) for run in self._runs[deployment] if run["up_at"]]
-                for piece in pieces:
-                    outages[deployment] += piece.without(up + outages[deployment])
+            downs[found.stop.deployment] += [inside for piece in found.down if (inside := piece.within(span)).seconds]
+        outages: dict[str, list[Span]] = defaultdict(list)
+        for deployment, pieces in downs.items():
+            up = _joined([Span(run["up_at"], run["down_at"]) for run in self._runs[deployment] if run["up_at"]])
+            counted_until = span.since
+            for piece in sorted(pieces, key=lambda piece: piece.since):
+                # A crash loop has thousands of runs, and only those that touch the piece matter.
+                first = bisect_left(up, piece.since, key=lambda running: running.until)
+                last = bisect_right(up, piece.until, key=lambda running: running.since)
+                outages[deployment] += piece.without([*up[first:last], Span(span.since, counted_until)])
+                counted_until = max(counted_until, piece.until)
         return outages
 
     def changes(self, span: Span) -> list[Change]:
@@ -66,6 +73,17 @@ class Uptime:
             pieces = Span(row["down_since"], row["down_until"]).without(excluded)
             if pieces or not any(span.since <= stop.stopped_at < span.until for span in excluded):
                 yield _Break(stop, pieces)
+
+
+def _joined(spans: list[Span]) -> list[Span]:
+    """The same time as spans that are in order and do not overlap."""
+    joined: list[Span] = []
+    for span in sorted((span for span in spans if span.since < span.until), key=lambda span: span.since):
+        if joined and span.since <= joined[-1].until:
+            joined[-1] = Span(joined[-1].since, max(joined[-1].until, span.until))
+        else:
+            joined.append(span)
+    return joined
 
 
 def _differences(runs: list[Row]) -> Iterator[tuple[Row, SettingChange]]:
