@@ -23,7 +23,7 @@ FILES = Table("files", "One row per input file or archive member.", (
     Column("status", TEXT, "`read`, `skipped` (no telemetry) or `refused` (not safe to read)."),
     Column("reason", TEXT, "Why it was skipped or refused, or a warning about what was read."),
     Column("records", INT, "Records read from it. A copy of another file has 0."),
-    Column("rejected", INT, "Records that could not be read; see `rejects`."),
+    Column("rejected", INT, "Records that could not be read, or have a stray time; see `rejects`."),
     Column("size_bytes", INT, "Its size as stored."),
 ), key=("path",))  # fmt: skip
 
@@ -39,7 +39,8 @@ SOURCES = Table("sources", "One row per input file and server in it: what it cov
     Column("records", INT, "Its records."),
     Column("clock_basis", TEXT, "Where its zone came from: `written`, `setting`, `request_ids`, `process_start`, "
            "`curves`, `overlap`, `assumed_utc`, or `file_date` for data without times."),
-    Column("year_basis", TEXT, "Where its year came from: `written`, `setting`, `other_sources` or `file_date`."),
+    Column("year_basis", TEXT, "Where its year came from: `written`, `setting`, `file_name`, "
+           "`other_sources` or `file_date`."),
     Column("utc_offset_s", INT, "How far its written times are ahead of UTC, at its last record."),
     Column("warning", TEXT, "Why its times or its server may be wrong."),
 ))  # fmt: skip
