@@ -40,6 +40,7 @@ select
     avg(requests_per_s) as requests_per_s,
     avg(replicas) as replicas,
     max(tokens_per_s / replicas) filter (is_calm) as calm_tokens_per_replica_s,
+    max(tokens_per_s / replicas) filter (not is_calm) as slow_tokens_per_replica_s,
     bool_or(has_queue) as has_queue
 from judged
 group by all

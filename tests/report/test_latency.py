@@ -121,7 +121,7 @@ def slowed(tmp_path_factory):
 def test_a_met_objective_does_not_head_a_slow_period(slowed):
     assert headline.verdict(slowed) == (
         "bad",
-        "Answers were slow for 20 min 50 s. Still, 100% of requests got a well-formed answer.",
+        "Answers were slow for 21 min. Still, 100% of requests got a well-formed answer.",
     )
 
 
@@ -172,6 +172,14 @@ def test_the_busiest_hour_is_held_against_what_was_sustained(tmp_path, waiting, 
     assert r"| a | 208 | 300 | \+44% |" in text
 
 
+@pytest.mark.parametrize(("tokens", "is_limit_seen"), [(3000, True), (500, False)])
+def test_a_slowdown_shows_the_limit_only_if_it_came_with_more_load(tmp_path, tokens, is_limit_seen):
+    signals = steady("a", 0, 40, output_tokens=1000, waiting=0) + steady("a", 40, 60, output_tokens=tokens, waiting=0)
+    slow = incident("i", "unexplained_slowdown", at(minutes=40), at(minutes=59))
+    (load,) = report_on(lake_of(tmp_path, signals, incidents=[slow])).loads
+    assert (load.sustained_tokens_per_s, load.is_limit_seen) == (100, is_limit_seen)
+
+
 def test_a_rollout_has_its_verdict_and_a_mark_on_the_chart(tmp_path):
     rollout = {
         "deployment": "a", "started_at": at(minutes=5), "new_replicas": 2, "changes": "version 0.11.2 to 0.12.0",
@@ -181,7 +189,7 @@ def test_a_rollout_has_its_verdict_and_a_mark_on_the_chart(tmp_path):
     report = report_on(lake_of(tmp_path, steady("a", 0, 10, **timed(2)), rollouts=rollouts))
     assert len(report.rollouts) == 1
     worse = replace(report, rollouts=[replace(report.rollouts[0], verdict="worse", summary="Latency doubled.")])
-    assert "**A rollout made a worse.**\n\nThe rollout (Mon 14 Dec 00:05:00): Latency doubled." in text_of(worse)
+    assert "**A rollout made a worse.**\n\nMon 14 Dec 00:05:00. Latency doubled." in text_of(worse)
     assert "nothing to change" not in text_of(worse)
     assert "00:05:00 | a | version 0.11.2 to 0.12.0 | No change | Latency is as before. |" in text_of(report)
     assert charts.overview_chart(report).svg.count('class="mark-rule role-mark') == 2, "one in each panel"

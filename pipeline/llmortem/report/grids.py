@@ -245,7 +245,7 @@ def loads(report: Report, clock: Clock) -> Grid:
         if not load.is_limit_seen:
             return "Limit not reached"
         if not load.sustained_tokens_per_s:
-            return "None: always queued"
+            return "None: always slow"
         spare = 1 - load.tokens_per_s / load.sustained_tokens_per_s
         return share(spare) if spare > 0 else f"None: {share(-spare)} over"
 
@@ -263,7 +263,7 @@ def loads(report: Report, clock: Clock) -> Grid:
     ]
     note = (
         "Tokens are those generated. Sustained is the most that as many replicas generated for ten minutes without a "
-        "queue or a slowdown, in the last eight weeks. Until a queue has formed, the limit is unknown, and higher."
+        "queue or a slowdown, in the last eight weeks. Until load has caused one of those, the limit is unknown."
     )
     return _grid("Deployment|Busiest hour|>Replicas|>Requests/s|>Tokens/s|>Sustained|>Headroom", rows, note)
 

@@ -76,7 +76,7 @@ def verdict(report: Report) -> tuple[Tone, str]:
         within = f"{achieved(late)} of {_MEASURED[late.name]} came within {late.limit_s:g} s"
         return "bad", f"Missed the {target(late.target)} latency objective: {within}.{met}"
     if slow_s := _slow_seconds(report):
-        return "bad", f"Answers were slow for {duration(slow_s)}.{met}"
+        return "bad", f"Answers were slow for {duration(slow_s if slow_s < 600 else round(slow_s / 60) * 60)}.{met}"
     found = episodes(report)
     if worse := _worse_rollouts(report):
         return "bad", f"A rollout made {worse[-1].deployment} worse.{met}"
@@ -88,7 +88,8 @@ def verdict(report: Report) -> tuple[Tone, str]:
         is_ours = any(not CAUSES[episode.cause].is_callers_fault for episode in found)
         return "bad" if is_ours else "plain", f"Found {count(len(found), 'incident')}."
     if latency := report.current.latency:
-        half, nearly_all = timing(latency.p50_s), timing(latency.p99_s)
+        about = "about " * (latency.source == "histograms")
+        half, nearly_all = about + timing(latency.p50_s), about + timing(latency.p99_s)
         return "good", f"Found no incident. Half of all answers came within {half}, and 99% within {nearly_all}."
     if mean_s := report.current.mean_latency_s:
         return "good", f"Found no incident. An answer took about {timing(mean_s)} on average."
@@ -118,10 +119,10 @@ def worst_event(report: Report, clock: Clock) -> str:
     """A line under the verdict, on the worst incident or else the last rollout that did harm."""
     if not report.problems:
         worse = _worse_rollouts(report)
-        return f"The rollout ({clock.moment(worse[-1].started_at)}): {worse[-1].summary}" if worse else ""
-    worst, is_only = report.problems[0].episodes[0], len(episodes(report)) == 1
-    when = clock.stretch(worst.started_at, worst.ended_at) if worst.is_dated else "time unknown"
-    return f"{'The incident' if is_only else 'The worst incident'} ({when}): {worst.summary}"
+        return f"{clock.moment(worse[-1].started_at)}. {worse[-1].summary}" if worse else ""
+    worst, found = report.problems[0].episodes[0], len(episodes(report))
+    when = clock.stretch(worst.started_at, worst.ended_at) if worst.is_dated else "Time unknown"
+    return f"{f'The worst of {found:,} incidents: ' * (found > 1)}{when}. {worst.summary}"
 
 
 def _slow_seconds(report: Report) -> float:

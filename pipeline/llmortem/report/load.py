@@ -22,6 +22,7 @@ def deployment_loads(scope: Scope) -> list[Load]:
             continue
         busiest = max(in_period, key=_tokens_per_s)
         calm = [rate for hour in hours if (rate := hour["calm_tokens_per_replica_s"])]
+        slow_rate = max(hour["slow_tokens_per_replica_s"] or 0 for hour in hours)
         weeks = groupby(hours, lambda hour: week_of(hour["hour_at"], zone))
         loads.append(
             Load(
@@ -31,7 +32,7 @@ def deployment_loads(scope: Scope) -> list[Load]:
                 requests_per_s=busiest["requests_per_s"],
                 tokens_per_s=busiest["tokens_per_s"],
                 sustained_tokens_per_s=max(calm) * busiest["replicas"] if calm else None,
-                is_limit_seen=any(hour["has_queue"] for hour in hours),
+                is_limit_seen=slow_rate > max(calm, default=0) or any(hour["has_queue"] for hour in hours),
                 weeks=[WeeklyPeak(week, max(map(_tokens_per_s, of_week))) for week, of_week in weeks],
             )
         )

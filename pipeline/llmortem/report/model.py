@@ -304,7 +304,7 @@ class Load:
     sustained_tokens_per_s: float | None
     """The most per replica that it held for ten calm minutes in the last eight weeks, times `replicas`."""
     is_limit_seen: bool
-    """Whether a standing queue formed in those weeks. If not, it can sustain more than it was seen to."""
+    """Whether those weeks had a standing queue, or a slowdown under more load. If not, the limit is higher."""
     weeks: list[WeeklyPeak]
 
 

@@ -31,7 +31,9 @@ def subtitle(report: Report, clock: Clock) -> list[str]:
     fleets = {service.deployment for service in report.services if service.server not in (None, service.deployment)}
     if replicas := [server.server for server in report.coverage.servers if server.server not in fleets]:
         parts.append(replicas[0] if len(replicas) == 1 else count(len(replicas), "server"))
-    if traffic := max(report.current.traffic.requests, sum(step.requests for step in report.latency_steps)):
+    # Without traces, the servers' own counts may show more requests than their access lines do.
+    served = 0 if report.current.traffic.judged_requests else sum(step.requests for step in report.latency_steps)
+    if traffic := max(report.current.traffic.requests, served):
         parts.append(count(traffic, "request"))
     if errors := report.current.traffic.client_errors:
         parts[-1] += f", including {count(errors, 'client error')}"

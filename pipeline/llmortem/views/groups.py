@@ -72,8 +72,14 @@ class IncidentGroup:
             return str(lead["summary"] or "")
         parts = [f"{count(self.failed_requests, 'request')} failed"] if self.failed_requests else []
         parts += [f"{count(self.slowed_requests, 'request')} came through slowly"] if self.slowed_requests else []
-        parts.append(f"on {len(self.servers)} of {max(lead['replicas'] or 0, len(self.servers))} replicas")
-        return f"{CAUSES[lead['cause']].title}: {', '.join(parts)}."
+        return f"{CAUSES[lead['cause']].title}: {', '.join(filter(None, [*parts, self.spread]))}."
+
+    @property
+    def spread(self) -> str:
+        """Such as "on 2 of 4 replicas". Empty for a lone server, and where the replica is unknown."""
+        replicas = max(self.lead["replicas"] or 0, len(self.servers))
+        is_known = replicas > 1 and self.servers != [self.lead["deployment"]]
+        return f"on {len(self.servers)} of {replicas} replicas" if is_known else ""
 
     @property
     def cost(self) -> str:

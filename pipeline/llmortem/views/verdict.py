@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from llmortem.catalog import CAUSES
 from llmortem.lake import tables as t
 from llmortem.lake.store import Lake
 from llmortem.notes import Notes
@@ -80,11 +81,17 @@ def describe_group(lake: Lake, group: IncidentGroup, zone: str, prefix: str = ""
     evidence = rows_of(lake, t.EVIDENCE, pl.col("incident_id") == lead["incident_id"]).collect()
     # A consequence is what the user noticed, so one is always among the facts.
     facts = evidence.filter(pl.col("role") == "consequence").head(1)
-    facts = pl.concat([evidence.filter(pl.col("role") == "for").head(_MOST_FACTS - facts.height), facts])
+    facts = pl.concat(
+        [evidence.filter(pl.col("role") == "for").head(_MOST_FACTS + group.is_slowdown - facts.height), facts]
+    )
     when = stretch(group.started_at, group.ended_at, zone, is_dated=lead["is_dated"])
+    # A slowdown's summary repeats its first facts.
+    summary = (
+        f"{CAUSES[lead['cause']].title}{group.spread and ', ' + group.spread}." if group.is_slowdown else group.summary
+    )
     where = f"On {lead['server']}: " * (len(group.members) > 1 and not group.is_slowdown)
     return Block(
-        f"{prefix}{lead['cause']} ({lead['confidence']}). {group.summary}",
+        f"{prefix}{lead['cause']} ({lead['confidence']}). {summary}",
         [
             Item(f"{when} on {', '.join(group.servers[:4])}{' and more' * (len(group.servers) > 4)}", "When"),
             *with_text(Item(group.cost, "Cost")),
