@@ -11,6 +11,8 @@ import pytest
 
 from llmortem import redact
 from llmortem.batch import open_batch
+from llmortem.correlate.series import described_series
+from llmortem.lake.staged import SERIES
 from llmortem.lake.store import Lake
 from llmortem.readers.logs import privacy
 from llmortem.render.report_files import write_weekly_report
@@ -160,3 +162,10 @@ def test_a_rebuild_scrubs_what_an_older_release_stored(tmp_path, monkeypatch, is
     assert found_in(lake.root, needles) == set()
     assert query(lake.root, "select distinct cause from incidents order by all") == causes
     assert json.loads(next((lake.root / "reports").glob("*.json")).read_text())
+
+
+def test_labels_that_an_older_release_masked_badly_are_json_again(tmp_path):
+    lake = Lake(tmp_path)
+    with lake.writing():
+        name = lake.stage(SERIES, SERIES.frame([{"series_id": 1, "name": "x", "labels": '{"api_key":[redacted]}'}]))
+        assert json.loads(described_series(lake, [name])["labels"][0]) == {"api_key": redact.MASK}

@@ -202,7 +202,7 @@ def test_a_bare_traceback_does_not_join_the_banner_before_it(tmp_path, between):
     banner = [INFO + text for text in ("", "  █▄█▀ █  version 0.27.1", "")]
     log = staged(tmp_path, lines(*banner, *between, *(API + text for text in TRACEBACK)))
     records = log.rows("logs", "kind", "message")
-    assert (records[0][0], records[-1]) == ("start", ("error", "\n".join(TRACEBACK)))
+    assert (records[0][0], records[-1]) == ("start", ("engine_death", "\n".join(TRACEBACK)))
 
 
 @pytest.mark.parametrize("prefix", ["", SGLANG])

@@ -11,6 +11,12 @@ from tests.telemetry import START, Log
 
 REFUSED = 'Get "http://10.0.0.7:8000/health": dial tcp 10.0.0.7:8000: connect: connection refused'
 LATE = 'Get "http://10.0.0.7:8000/health": context deadline exceeded (Client.Timeout exceeded while awaiting headers)'
+UNCAUGHT = """Traceback (most recent call last):
+  File "/x/multiprocessing/process.py", line 1, in _bootstrap
+    self.run()
+  File "/x/vllm/v1/engine/core.py", line 1, in run_engine_core
+    engine_core.run_busy_loop()
+torch.OutOfMemoryError: CUDA out of memory."""
 NO_ENGINE = "Waiting for 1 local, 0 remote core engine proc(s) to start."
 WAITING = "No available shared memory broadcast block found in 60 seconds."
 
@@ -139,6 +145,13 @@ CASES = {
     "evicted-volume": (
         [json.dumps(evicted('Usage of EmptyDir volume "cache" exceeds the limit "10Gi".'))],
         ("storage_failure", "confirmed", "sizeLimit"),
+    ),
+    "kill-expired": ([describe(code=1, lived=275).replace("Killing", "Pulled").replace("failed liveness", "")],
+                     (PROBED, "likely", "startupProbe")),
+    "exits-early": ([describe(code=1, lived=40).replace("Killing", "Pulled").replace("failed liveness", "")],
+                    ("unknown", "suspected")),
+    "uncaught-then-stop": (
+        [Log().launch().stats(10, 90).bare(95, UNCAUGHT).bare(95, "INFO:     Shutting down")], ("gpu_oom", "confirmed"),
     ),
     "one-failure": ([f"Liveness probe failed: {REFUSED}"], (PROBED, "suspected", "startupProbe")),
     "slow-healthy-start": (

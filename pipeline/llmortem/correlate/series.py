@@ -8,6 +8,7 @@ import polars as pl
 from llmortem.catalog.metrics import METRICS
 from llmortem.lake.staged import SERIES
 from llmortem.lake.store import Lake
+from llmortem.redact import MASK
 
 _PROMETHEUS_NAME = re.compile(r"[A-Za-z_:][\w:.]*")
 
@@ -15,6 +16,8 @@ _PROMETHEUS_NAME = re.compile(r"[A-Za-z_:][\w:.]*")
 def described_series(lake: Lake, files: list[str]) -> pl.DataFrame:
     """Each staged series once, with the meaning that today's catalogue gives it."""
     series = lake.read_staged(SERIES, *files).sort("meaning", nulls_last=True).unique("series_id", keep="first")
+    # The first release masked a secret label's quotes along with its value, which left invalid JSON.
+    series = series.with_columns(pl.col("labels").str.replace_all(f'":{MASK}', f'":"{MASK}"', literal=True))
     # Only an engine's rank decides a meaning, so the labels of other series need not be parsed.
     ranked = pl.when(pl.col("labels").str.contains('p_rank"', literal=True)).then("labels").otherwise(pl.lit("{}"))
     series = series.with_columns(ranked=ranked, had_meaning=pl.col("meaning").is_not_null())

@@ -18,6 +18,7 @@ _HOST_SIGNS = {
     "probe_killed": r"failed (?:liveness|startup) probe",
     "probe_failed": r"(?:Liveness|Startup|Readiness) probe (?:failed|errored)",
     "container_exit": r"^Warning \w+: container \S+ exited with code [1-9]",
+    "clean_exit": r"^Normal \w+: container \S+ exited with code 0",
     "crash_loop": r"^Warning (?:CrashLoopBackOff|Error): |Back-off restarting failed container",
     "cannot_start": r"^Warning (?:Failed(?:Scheduling|Mount|AttachVolume|CreatePodSandBox)?|ErrImagePull"
     r"|ImagePullBackOff|CreateContainer\w*Error|RunContainerError|UnexpectedAdmissionError)\b[^:]*: ",

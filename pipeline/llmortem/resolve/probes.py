@@ -15,24 +15,24 @@ _GRACE_S = 45
 
 
 def probe_kill(server: History, signs: list[Row]) -> Verdict | None:
-    kill, exit_ = last_of(signs, "probe_killed"), last_of(signs, "container_exit")
+    kill, exit_ = last_of(signs, "probe_killed"), last_of(signs, "container_exit") or last_of(signs, "clean_exit")
     fatal_probes = (kill["probe"],) if kill else ("liveness", "startup")
     failure = last_of([sign for sign in signs if sign.get("probe") in fatal_probes], "probe_failed")
-    # Without the kubelet's own word for it, the exit must be by SIGKILL or SIGTERM.
-    was_killed = kill or (failure and exit_ and exit_["code"] in (137, 143))
-    # A startup probe fails during every healthy start, so a failure counts alone only if it is all that was given.
-    is_alone = failure and not server.runs and not exit_ and not last_of(signs, "running")
-    if not was_killed and not is_alone:
+    if (first := kill or failure) is None:
         return None
-    first = kill or failure or signs[0]
     run, probe, answer = server.run_at(exit_ or first), first["probe"], failure and failure.get("answer")
-    if server.has_failed(run, signs[0]["start"], signs[-1]["start"]):
-        return None
     figures = probe_figures(server.runs, run, probe)
-    lived_s = exit_ and exit_.get("lived_s")
+    lived_s, allowed_s = exit_ and exit_.get("lived_s"), figures.get("allowed_s")
+    # The first failure may come at once, a period before the allowance would have it.
+    died_at_limit = bool(lived_s and allowed_s and -figures["present_period_s"] - 1 <= lived_s - allowed_s <= _GRACE_S)
+    # The kubelet's own word for it may have expired. An engine that gets SIGTERM exits with any code.
+    was_killed = kill or (exit_ and (exit_["code"] in (137, 143) or died_at_limit))
+    # A startup probe fails during every healthy start, so a failure counts alone only if it is all that was given.
+    is_alone = not server.runs and not exit_ and not last_of(signs, "running")
+    if not (was_killed or is_alone) or server.has_failed(run, signs[0]["start"], signs[-1]["start"]):
+        return None
     was_starting = run is not None and server.unfinished(run)
     had_served = run is not None and run["ready"] is not None and run["ready"] < first["start"]
-    died_at_limit = bool(lived_s and "allowed_s" in figures and lived_s <= figures["allowed_s"] + _GRACE_S)
     confidence: Confidence = "likely"
     if answer and answer.startswith("4"):
         rule, how = "wrong_request", f"because it answered the probe with HTTP {answer}"
@@ -44,7 +44,8 @@ def probe_kill(server: History, signs: list[Row]) -> Verdict | None:
     else:
         rule, how, confidence = "unhealthy", "for a reason that only its own log can show", "suspected"
     times = max(sum(sign["symptom"] == "probe_killed" for sign in signs), (kill or {}).get("times") or 1)
-    statement = f"The {probe} probe stopped the container {'once' if times == 1 else f'{times} times'}, {how}."
+    how_often = "" if kill is None else " once" if times == 1 else f" {times} times"
+    statement = f"The {probe} probe stopped the container{how_often}, {how}."
     if not was_killed:
         statement = f"The {probe} probe is failing. Nothing here shows whether it has stopped the container yet."
         confidence = "suspected"
@@ -103,6 +104,7 @@ def probe_figures(runs: list[Row], run: Row | None, probe: str, lived_s: int = 0
         figures |= {
             "probe": probe,
             "present": ", ".join(f"{name}: {value}" for name, value in values.items()),
+            "present_period_s": values["periodSeconds"],
             "allowed_s": values["initialDelaySeconds"] + values["periodSeconds"] * values["failureThreshold"],
             "new_timeout_s": max(_PATIENT_TIMEOUT_S, 2 * values["timeoutSeconds"]),
             "new_failures": max(_PATIENT_FAILURES, 2 * values["failureThreshold"]),

@@ -19,7 +19,7 @@ from llmortem.resolve.spans import END, SECOND, SPAN_SCHEMA, START
 from llmortem.words import count
 
 _KILLS = ["loss", "death"]
-_POD_SIGNS = ("probe_killed", "probe_failed", "container_exit", "crash_loop", "cannot_start", "running")
+_POD_SIGNS = ("probe_killed", "probe_failed", "container_exit", "clean_exit", "crash_loop", "cannot_start", "running")
 # An operator may well change their mind twice.
 _STOPPED_STARTS = 3
 _SAME_TROUBLE_US = 3600 * SECOND

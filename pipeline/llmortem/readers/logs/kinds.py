@@ -41,7 +41,10 @@ KINDS = {
     r"|\[shutdown\] MPClient: engine core exited unexpectedly|AsyncLLM output_handler failed"
     r"|Engine background task failed|Engine iteration timed out|\w+ is already dead, terminating"
     r"|RuntimeError\('Engine (?:loop has died|process .* died)|Scheduler hit an exception"
-    r"|Received sigquit from a child",
+    r"|Received sigquit from a child|Some Ray subprocesses exited unexpectedly"
+    r"|\w+ got fatal signal from worker processes"
+    # An exception that gets as far as one of these functions ends its process.
+    r"|(?s:(?:Traceback |  File ).*, in (?:run_engine_core|worker_main|run_scheduler_process)\n)",
     "host": r"(?:\[ *\d+\.\d+\] |kernel: )*(?:NVRM: |(?:Memory cgroup o|O)ut of memory: Kill"
     r"|oom-kill:|\S+ invoked oom-killer)"
     r"|\[ *\d+\.\d{3,}\] |(?:Liveness|Startup|Readiness) probe (?:failed|errored)|Container \S+ failed \w+ probe"
