@@ -12,7 +12,7 @@ from llmortem.catalog.run import PLACEHOLDER
 
 ENGINES = ("vllm", "sglang", "tensorrt-llm")
 OTHER_PROGRAMS = {"--shm-size", "--ipc", "--gpus", "--ulimit", "--pids-limit", "--mem", "--format", "--force-download"}
-OTHER_PROGRAMS |= {"--previous", "--since", "--at", "--query-gpu"}
+OTHER_PROGRAMS |= {"--previous", "--since", "--at", "--query-gpu", "--torch-backend"}
 # These answer an error that is about one of vLLM's own flags.
 ABOUT_FLAGS = {"unknown_flag", "model_is_positional"}
 

@@ -13,7 +13,7 @@ from llmortem.settings import Settings
 
 _KIND, _AT, _MESSAGE = pl.col("kind"), pl.col("logged_at"), pl.col("message")
 _READY, _ENDED, _END_REASON = pl.col("run_ready_at"), pl.col("run_ended_at"), pl.col("run_end_reason")
-_RUN_COLUMNS = ("started_at", "ready_at", "ended_at", "end_reason", "is_start_seen")
+_RUN_COLUMNS = ("started_at", "ready_at", "ended_at", "end_reason", "is_start_seen", "end_path", "end_line")
 _MEANING = dict.fromkeys(Meaning._fields, pl.String) | {"needs_support": pl.Boolean}
 _TEARDOWN = timedelta(minutes=2)
 _END_OF_SCRIPT = timedelta(seconds=60)
@@ -30,6 +30,10 @@ def error_findings(events: pl.LazyFrame, runs: pl.DataFrame, settings: Settings)
     script_ends = records.filter(_says("script_is_done"))
     is_exit = _says("exit_seen_as_death") & is_near(records, script_ends, "logged_at", _END_OF_SCRIPT)
     is_teardown = ((_END_REASON == "shutdown") & (_AT - _ENDED).is_between(timedelta(0), _TEARDOWN)).fill_null(False)
+    # Lines of one second, or without times, are told apart by their order.
+    is_teardown &= ~((pl.col("path") == pl.col("run_end_path")) & (pl.col("line") < pl.col("run_end_line"))).fill_null(
+        False
+    )
     records = records.filter(~is_exit)
     dropped = records.filter(is_teardown, _says("drops_requests")).with_columns(
         cause=pl.lit(CAUSES.blamed_for("dropped")),

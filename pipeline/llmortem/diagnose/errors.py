@@ -86,7 +86,7 @@ def _applies(match: Match, error: LogError) -> bool:
     if error.kind in ("other", "host"):
         # Drivers, NCCL and shells print without a level, and so does all of SGLang.
         return signature.at_any_level or (cause.takes_server_down and (is_named or signature.effect == "loss"))
-    if signature.effect == "refusal" and _has_failed(error):
+    if signature.effect == "refusal" and _has_failed(match, error):
         # A bad request that gets past validation and kills the engine is a crash.
         return not (cause.is_callers_fault or cause.needs_live_server)
     if signature.effect == "exception" or (signature.tier == "fallback" and signature.effect == "fault"):
@@ -94,13 +94,17 @@ def _applies(match: Match, error: LogError) -> bool:
     return True
 
 
-def _has_failed(error: LogError) -> bool:
+def _has_failed(match: Match, error: LogError) -> bool:
+    """Whether the error is a process's, and not one request's."""
+    if match.cause and match.cause.is_callers_fault and match.signature.tier == "specific":
+        # A pasted log may leave out the line that says the server was ready.
+        return error.kind == "engine_death" or stage_shown(error.seen.error) == "starting"
     return error.kind == "engine_death" or error.seen.best_stage == "starting"
 
 
 def _by_signature(match: Match, cause: Cause, error: LogError) -> Meaning:
     signature, seen, effect = match.signature, error.seen, match.signature.effect
-    if effect == "refusal" and _has_failed(error) and error.kind != "warning":
+    if effect == "refusal" and _has_failed(match, error) and error.kind != "warning":
         effect = "fault"
     elif effect == "fault" and seen.best_stage == "handling_request" and not says(seen.error.text, "engine_is_gone"):
         effect = "refusal"

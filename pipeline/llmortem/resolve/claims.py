@@ -51,6 +51,9 @@ def claim_for_outages(findings: pl.DataFrame, outages: pl.DataFrame) -> pl.DataF
         began_in_it = pl.lit(touching(findings.with_columns(end=START), spans, _READING_S)).is_not_null()
         findings = findings.with_columns(is_open=is_dropped & ((_SCOPE != "window") | began_in_it))
         findings = _claim(findings, pl.col("is_open"), spans, str(cause), 0).drop("is_open")
+        if cause != orderly_stop:
+            # A line without a time of its own borrows that of a stats line, which may be some seconds old.
+            findings = _claim(findings, _SYMPTOM == "logged_error", spans, str(cause), _READING_S)
     # A stop is an incident once it has dropped something.
     dropped = findings.filter(
         (orderly_stop == _CAUSE)

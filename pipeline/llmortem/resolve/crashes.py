@@ -115,8 +115,14 @@ def _root(chain: list[dict[str, Any]]) -> dict[str, Any] | None:
         at_once = [row for row in named if row["start"] <= errors[0]["start"] + _NOTICE_US]
         return (at_once or errors)[0]
     # A rank's own error may surface long after the others have noticed its loss.
-    first_loss = [row for row in losses if row["start"] <= losses[0]["start"] + _NOTICE_US and _is_named(row)]
+    first_loss = [row for row in losses if _explains_loss(row, losses[0])]
     return (named or first_loss or losses or errors or sorted(firm, key=_says_least))[0]
+
+
+def _explains_loss(row: dict[str, Any], first: dict[str, Any]) -> bool:
+    """Whether a record says more about the first report of a loss: the signal behind a death, or the same in detail."""
+    is_related = first["cause"] in (row["cause"], CAUSES.blamed_for("death"))
+    return is_related and row["start"] <= first["start"] + _NOTICE_US and _is_named(row)
 
 
 def _says_least(row: dict[str, Any]) -> bool:
