@@ -2,18 +2,21 @@
 
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from llmortem.catalog import CAUSES
-from llmortem.resolve.spans import END, SECOND, SPAN_SCHEMA, START, opens_cluster
+from llmortem.resolve.downtime import AFTERMATH_US, READY_US, Downtime
+from llmortem.resolve.spans import SECOND, SPAN_SCHEMA, START, opens_cluster
 from llmortem.settings import Thresholds
 
 FATAL = ["outside_proof", "fault", "loss", "exception", "death"]
 _SYMPTOM = pl.col("symptom")
-# A kill is noticed a few seconds late, and `Application startup complete` borrows an earlier line's time.
-_NOTICE_US, _READY_US = 5 * SECOND, 15 * SECOND
-_AFTERMATH_US = 60 * SECOND
+# A kill is noticed a few seconds late.
+_NOTICE_US = 5 * SECOND
+_ROOT_COLUMNS = (
+    "chain", "id", "place", "deployment", "cause", "symptom", "rule", "needs_support",
+    "start", "end", "run", "run_end_reason",
+)  # fmt: skip
 _ZONE_STEP_US, _FARTHEST_ZONE_US = 1800 * SECOND, 14 * 3600 * SECOND
 
 
@@ -26,33 +29,37 @@ def explain_crashes(
     fatal = _share_host_records(fatal).sort("place", "start", "path", "line")
     is_new_run = (pl.col("run") != pl.col("run").shift()).fill_null(False)
     fatal = fatal.with_columns(chain=(opens_cluster(thresholds.crash_chain_s * SECOND, "place") | is_new_run).cum_sum())
-    stalls = rest.filter(_SYMPTOM == "frozen", ~pl.col("needs_support"))
-    refusals = rest.filter(_SYMPTOM == "connection_refused")
-    chains, spans = [], []
-    for chain in fatal.partition_by("chain"):
-        records = chain.to_dicts()
+    stalls = rest.filter(_SYMPTOM == "frozen", ~pl.col("needs_support")).select("place", "start", "end")
+    stalls_by_place, downtime = stalls.rows_by_key("place"), Downtime(runs, rest, thresholds)
+    roots, spans = [], []
+    for records in fatal.select(_ROOT_COLUMNS).rows_by_key("chain", named=True, include_key=True).values():
         root = _root(records)
         if root is None:
             continue
         start = min(row["start"] for row in records if row is root or not row["needs_support"])
         end = max(row["end"] for row in records)
-        hangs = stalls.filter(pl.col("place") == root["place"], start > START, start - _READY_US <= END)["start"]
+        hangs = [since for since, until in stalls_by_place.get(root["place"], ()) if since < start <= until + READY_US]
         # A kill at the end of a hang is a liveness probe's, or an operator's.
-        is_kill = root["cause"] == CAUSES.blamed_for("death")
-        cause = CAUSES.blamed_for("frozen") if is_kill and len(hangs) else root["cause"]
-        is_root = (pl.col("id") == root["id"]) & (pl.col("cause") == cause)
-        is_own = (pl.col("cause") == cause) & ((_SYMPTOM != "death") | is_root)
-        chains.append(
-            chain.with_columns(
-                is_claimed=~is_own, is_root=is_root, cause=pl.lit(cause), needs_support=False, template=None
-            )
-        )
+        cause = CAUSES.blamed_for("frozen") if hangs and root["cause"] == CAUSES.blamed_for("death") else root["cause"]
+        roots.append((root["chain"], root["id"], cause))
         if root["run_end_reason"] in ("crash", "startup_failure") or root["symptom"] == "outside_proof":
-            until = _down_until(root, end, runs, refusals, thresholds)
+            until = downtime.until(root, end)
         else:
-            until = max(end + _AFTERMATH_US, _end_of_crippled_run(root, runs))
+            until = max(end + AFTERMATH_US, downtime.end_of_crippled_run(root))
         spans.append((root["place"], root["deployment"], cause, min([start, *hangs]) - _NOTICE_US, until))
-    explained = pl.concat([rest, *(chain.drop("chain") for chain in chains)], how="vertical_relaxed")
+    schema = {"chain": fatal.schema["chain"], "root_id": pl.Int64, "root_cause": pl.String}
+    has_the_cause = pl.col("cause") == pl.col("root_cause")
+    is_root = has_the_cause & (pl.col("id") == pl.col("root_id"))
+    chains = fatal.join(
+        pl.DataFrame(roots, schema=schema, orient="row"), on="chain", maintain_order="left"
+    ).with_columns(
+        is_claimed=~(has_the_cause & ((_SYMPTOM != "death") | is_root)),
+        is_root=is_root,
+        cause="root_cause",
+        needs_support=False,
+        template=None,
+    )
+    explained = pl.concat([rest, chains.select(rest.columns)], how="vertical_relaxed")
     return explained, pl.DataFrame(spans, schema=SPAN_SCHEMA, orient="row")
 
 
@@ -64,14 +71,12 @@ def _share_host_records(fatal: pl.DataFrame) -> pl.DataFrame:
     for row in rows:
         candidates = deaths if row["server"] is None else deaths.filter(pl.col("place") == row["place"])
         apart = (START - row["start"]).abs()
-        together = candidates.filter(apart <= _AFTERMATH_US) if row["is_dated"] else candidates.clear()
+        together = candidates.filter(apart <= AFTERMATH_US) if row["is_dated"] else candidates.clear()
         if row["server"] is not None and not together.is_empty():
             continue
         kills = candidates.filter(_SYMPTOM.is_in(["loss", "death"]).all().over("place", "run"))
         if row["is_dated"]:
-            kills = kills.filter(
-                apart <= _FARTHEST_ZONE_US, (apart + _AFTERMATH_US) % _ZONE_STEP_US <= 2 * _AFTERMATH_US
-            )
+            kills = kills.filter(apart <= _FARTHEST_ZONE_US, (apart + AFTERMATH_US) % _ZONE_STEP_US <= 2 * AFTERMATH_US)
         explained = kills if together.is_empty() else together
         if not explained.is_empty():
             row["confidence"] = "likely" if together.is_empty() else row["confidence"]
@@ -99,7 +104,7 @@ def _root(chain: list[dict[str, Any]]) -> dict[str, Any] | None:
         row
         for row in chain
         if not row["needs_support"]
-        or abs(row["start"] - firm[0]["start"]) <= _AFTERMATH_US
+        or abs(row["start"] - firm[0]["start"]) <= AFTERMATH_US
         or row["run_end_reason"] == "startup_failure"
     ]
     errors = [row for row in firm if row["symptom"] in ("fault", "exception")]
@@ -139,35 +144,9 @@ def _follows_a_loss(error: dict[str, Any], chain: list[dict[str, Any]]) -> bool:
     )
 
 
-def _end_of_crippled_run(row: dict[str, Any], runs: pl.DataFrame) -> int:
-    """A server that came up without something it needs fails for as long as it runs. 0 for any other record."""
-    run = runs.filter(
-        pl.col("server") == row["place"],
-        pl.col("start") == pl.lit(row["run"], pl.Int64),
-        pl.col("ready") > row["start"],
-    )
-    return 0 if run.is_empty() else int(run["last_seen_at"].cast(pl.Int64)[0])
-
-
-def _down_until(
-    row: dict[str, Any], last: int, runs: pl.DataFrame, refusals: pl.DataFrame, thresholds: Thresholds
-) -> int:
-    """When the server next came up. If the logs do not show it, for as long as connections are refused."""
-    later = runs.filter(pl.col("server") == row["place"], pl.col("start") > row["start"])
-    if later["ready"].count():
-        # A start that fails has a chain of its own.
-        following = later.row(0, named=True)
-        return int(following["ready"] + _READY_US if following["ready"] else following["start"])
-    gap = int(thresholds.crash_loop_gap_s * SECOND)
-    refused = refusals.filter(pl.col("place").is_in([row["place"], row["deployment"]]), pl.col("start") > last)
-    times = np.concatenate([[last], np.sort(refused["start"].to_numpy())])
-    breaks = np.flatnonzero(np.diff(times) > gap)
-    return max(int(times[breaks[0] if len(breaks) else -1]), last) + _AFTERMATH_US
-
-
 def shutdowns(findings: pl.DataFrame, runs: pl.DataFrame, thresholds: Thresholds) -> tuple[pl.DataFrame, pl.DataFrame]:
     """A finding for each orderly stop, which counts only if requests fall in its span; and those spans."""
-    refusals = findings.filter(_SYMPTOM == "connection_refused")
+    downtime = Downtime(runs, findings, thresholds)
     rows, spans = [], []
     for run in runs.filter(pl.col("end_reason") == "shutdown").iter_rows(named=True):
         at = run["end"]
@@ -192,6 +171,6 @@ def shutdowns(findings: pl.DataFrame, runs: pl.DataFrame, thresholds: Thresholds
             "line": run["end_line"],
         }
         rows.append(row)
-        until = _down_until(row, at, runs, refusals, thresholds)
+        until = downtime.until(row, at)
         spans.append((row["place"], row["deployment"], row["cause"], at - _NOTICE_US // 2, until))
     return pl.DataFrame(rows, schema=findings.schema), pl.DataFrame(spans, schema=SPAN_SCHEMA, orient="row")
