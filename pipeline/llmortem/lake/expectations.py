@@ -19,7 +19,8 @@ class Expectation(NamedTuple):
         return list(self.arguments.get("column_list") or [self.arguments["column"]])
 
 
-class Check(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Check:
     name: str
     detail: str
     """What a failure means, and what to do."""

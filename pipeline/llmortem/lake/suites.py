@@ -26,9 +26,9 @@ def _log_minutes(events: pl.LazyFrame) -> pl.LazyFrame:
 
 _DECLARED = (
     Suite(tables.FILES, (
-        in_range("unread_share", "More than 1% of its records could not be read. See the `rejects` table.",
-                 "unread_share", high=_UNREAD_LIMIT)
-        ._replace(count=pl.col("unread_share").max(), highest_count=_UNREAD_LIMIT),
+        replace(in_range("unread_share", "More than 1% of its records could not be read. See the `rejects` table.",
+                         "unread_share", high=_UNREAD_LIMIT),
+                count=pl.col("unread_share").max(), highest_count=_UNREAD_LIMIT),
         one_of("is_readable", "It was refused. See `reason` in the `files` table.", "status", "read", "skipped"),
     ), derived={"unread_share": (pl.col("rejected") / (pl.col("records") + pl.col("rejected"))).fill_nan(0)}),
 
