@@ -25,7 +25,31 @@ AT = datetime(2026, 3, 14, 9, 26, 53)
 START, END = "2026-03-14T09:26:53.000Z", "2026-03-14T09:26:55.500Z"
 
 
-@pytest.mark.parametrize("name", sorted(p.name for p in RECORDED.iterdir() if not p.name.startswith("nginx")))
+@pytest.fixture(scope="module")
+def rows_of(tmp_path_factory):
+    """The staged requests of one of this module's samples. They are all read in one run, with no reject."""
+    recorded = {path.name: path.read_bytes() for path in RECORDED.iterdir()}
+    envoy_logs = {
+        name: lines(line, line.replace("/v1/chat/completions", "/health")) for name, line in ENVOY_FORMS.items()
+    }
+    hidden = {name: json_lines(record) for name, record in UNKNOWN_TEXTS.items()}
+    lake = Staging(tmp_path_factory.mktemp("formats")).read(recorded | envoy_logs | hidden | FORMS | DUMPS)
+    assert lake.rows("rejects", "file", "reason") == []
+    requests = lake.table("requests")
+    return lambda name: requests.filter(file=name)
+
+
+@pytest.mark.parametrize("convention", ["genai-events", "genai-messages", "openinference", "openllmetry"])
+def test_a_console_exporter_gives_what_otlp_gives(rows_of, convention):
+    console, otlp = (
+        rows_of(f"{convention}-{form}.xz").select("request_id", "excerpt", "finish_reason", "error", "max_tokens")
+        for form in ("console.txt", "otlp.jsonl")
+    )
+    assert console.height >= 5
+    assert sorted(console.rows(), key=str) == sorted(otlp.rows(), key=str)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in RECORDED.glob("*.jsonl.xz")))
 def test_five_real_calls_give_the_same_verdicts_whoever_recorded_them(tmp_path, name):
     ask = analyse(tmp_path, RECORDED / name)
     verdict = "if(symptom = 'timeout', symptom, cause)"
@@ -42,8 +66,8 @@ def test_five_real_calls_give_the_same_verdicts_whoever_recorded_them(tmp_path, 
 
 
 @pytest.mark.parametrize("form", ["combined", "ingress", "timed", "json"])
-def test_a_real_nginx_log_gives_its_requests_and_its_own_timeout(tmp_path, form):
-    rows = Staging(tmp_path).read({"a": (RECORDED / f"nginx-{form}.log.xz").read_bytes()}).table("requests")
+def test_a_real_nginx_log_gives_its_requests_and_its_own_timeout(rows_of, form):
+    rows = rows_of(f"nginx-{form}.log.xz")
     assert rows["http_status"].to_list() == [200, 200, 200, 400, 504]
     assert rows["gateway_timeout"].to_list() == [None] * 4 + ["nginx_proxy_read_timeout"]
     assert rows["gateway_timeout_s"][-1] == (None if form == "combined" else pytest.approx(1, abs=0.1))
@@ -72,10 +96,9 @@ ENVOY_FORMS = {
 
 
 @pytest.mark.parametrize("form", ENVOY_FORMS)
-def test_each_form_of_envoys_log_gives_the_same_request(tmp_path, form):
-    lake = staged(tmp_path, lines(ENVOY_FORMS[form], ENVOY_FORMS[form].replace("/v1/chat/completions", "/health")))
+def test_each_form_of_envoys_log_gives_the_same_request(rows_of, form):
     columns = ("written_at", "request_id", "address", "http_status", "gateway_timeout", "gateway_timeout_s")
-    assert lake.rows("requests", *columns) == [(AT, "chatcmpl-1", "10.0.0.7:8000", 504, "envoy_route_timeout", 15)]
+    assert rows_of(form).select(columns).rows() == [(AT, "chatcmpl-1", "10.0.0.7:8000", 504, "envoy_route_timeout", 15)]
 
 
 def test_a_gateways_timeout_is_named_with_its_length(tmp_path):
@@ -96,6 +119,16 @@ def test_a_gateways_lines_among_the_engines_are_requests_too(tmp_path):
         ("envoy", "2026-03-14 09:26:53+00", 3)
     ]
     assert ask("select server from server_runs") == [("vllm-1",)]
+
+
+def test_a_gateways_bare_400_takes_its_reason_from_the_servers_log(tmp_path):
+    refusal = "ValueError: This model's maximum context length is 2048 tokens. However, you requested 3000 tokens."
+    log = [stats(), f"ERROR 03-14 09:26:53 [serving_chat.py:1] {refusal}"]
+    files = {"envoy.log": lines(envoy(400, ms=5)), "server.log": lines(*(f"{START} {line}" for line in log))}
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    ask = analyse(tmp_path / "lake", *(tmp_path / name for name in files))
+    assert ask("select cause, affected_requests from incidents") == [("context_length_exceeded", 1)]
 
 
 def span(**attributes):
@@ -176,12 +209,10 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_each_export_gives_the_same_request(tmp_path, form):
-    lake = staged(tmp_path, FORMS[form])
-    assert lake.rows("requests", "written_at", "clock", "latency_s", "excerpt", "completion_tokens", "error") == [
+def test_each_export_gives_the_same_request(rows_of, form):
+    assert rows_of(form).select("written_at", "clock", "latency_s", "excerpt", "completion_tokens", "error").rows() == [
         (AT, "utc", 2.5, "Paris.", 3, None)
     ]
-    assert lake.rows("rejects", "reason") == []
 
 
 UNKNOWN_TEXTS = {
@@ -195,8 +226,8 @@ UNKNOWN_TEXTS = {
 
 
 @pytest.mark.parametrize("case", UNKNOWN_TEXTS)
-def test_text_that_a_tool_hid_is_unknown_and_not_empty(tmp_path, case):
-    assert staged(tmp_path, json_lines(UNKNOWN_TEXTS[case])).rows("requests", "content_chars") == [None]
+def test_text_that_a_tool_hid_is_unknown_and_not_empty(rows_of, case):
+    assert rows_of(case)["content_chars"].to_list() == [None]
 
 
 def test_litellm_gives_its_team_and_the_cached_tokens(tmp_path):
@@ -232,15 +263,13 @@ DUMPS = {
 
 
 @pytest.mark.parametrize("dump", DUMPS)
-def test_an_evaluation_dump_gives_the_models_answer(tmp_path, dump):
-    assert staged(tmp_path, DUMPS[dump]).rows("requests", "excerpt") == ["Paris."]
+def test_an_evaluation_dump_gives_the_models_answer(rows_of, dump):
+    assert rows_of(dump)["excerpt"].to_list() == ["Paris."]
 
 
 def test_a_jobs_settings_are_no_evaluation(tmp_path):
-    (entry,) = (
-        staged(tmp_path, json.dumps({"model": "m", "input": "a.jsonl", "output": "results/a"})).entries().values()
-    )
-    assert entry.status == "skipped"
+    settings = json.dumps({"model": "m", "input": "a.jsonl", "output": "results/a"})
+    assert staged(tmp_path, settings).rows("requests", "line") == []
 
 
 ODD = {"when": START, "tookMs": 2500, "userText": "Q", "replyText": "Paris.", "tokens_out": 3}

@@ -16,6 +16,7 @@ _ERRORS = {
     "grammar_rejection": "had a token rejected by the grammar",
     "refused_in_benchmark": "got refused during a benchmark, whose figures leave them out",
     "refused": "got refused",
+    "refused_without_reason": "got refused, for a reason that was not recorded",
     "connection_refused": "could not connect",
     "timeout": "timed out",
     "connection_lost": "lost the connection",

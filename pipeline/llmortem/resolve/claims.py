@@ -116,15 +116,23 @@ def claim_undated(findings: pl.DataFrame) -> pl.DataFrame:
 
 
 def name_refusals(findings: pl.DataFrame) -> pl.DataFrame:
-    """The log's bare 400s take the cause of the refusals that a client kept, nearby or undated, if those agree."""
-    kept = findings.filter(_SYMPTOM == "refused").filter((_CAUSE.n_unique() == 1).over("place"))
+    """Bare 400s take the cause of the refusals nearby or undated that have a reason, if those agree.
+
+    The server's log learns it from what a client kept, and a gateway's access log from the server's log too.
+    """
+    findings = _named_after(findings, "http_refusal", ["refused"])
+    return _named_after(findings, "refused_without_reason", ["refused", "refusal"])
+
+
+def _named_after(findings: pl.DataFrame, bare_symptom: str, with_reason: list[str]) -> pl.DataFrame:
+    kept = findings.filter(_SYMPTOM.is_in(with_reason)).filter((_CAUSE.n_unique() == 1).over("place"))
     causes = dict(kept.select("place", "cause").unique().iter_rows())
-    bare = findings.filter(_SYMPTOM == "http_refusal")
+    bare = findings.filter(bare_symptom == _SYMPTOM)
     is_named = pl.lit(touching(bare, kept, _BORROWED_TIME_S)).is_not_null() | pl.col("place").is_in(
         kept.filter(~pl.col("is_dated"))["place"].implode()
     )
     named = pl.when(is_named).then(pl.col("place").replace_strict(causes, default=_CAUSE)).otherwise(_CAUSE)
-    return pl.concat([findings.filter(_SYMPTOM != "http_refusal"), bare.with_columns(cause=named)])
+    return pl.concat([findings.filter(bare_symptom != _SYMPTOM), bare.with_columns(cause=named)])
 
 
 def corroborate(findings: pl.DataFrame) -> pl.DataFrame:

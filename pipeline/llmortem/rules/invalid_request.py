@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import polars as pl
+
 from llmortem.rules.terms import ERROR, HOW_IT_FAILED, IS_CLIENT_ERROR, IS_REAL_PROMPT, STATUS, RequestRule, say
 from llmortem.settings import Thresholds
 
@@ -18,4 +20,7 @@ def request_rules(_: Thresholds) -> Iterator[RequestRule]:
         statement,
         parameters={"status": STATUS, "error": ERROR.str.head(200)},
     )
-    yield RequestRule("refused", IS_CLIENT_ERROR, "suspected", statement, parameters={"status": STATUS})
+    # A gateway's access log has only the status, which rules out no other reason for a refusal.
+    is_bare = (STATUS == 400) & ERROR.is_null() & pl.col("recorded_by").is_not_null()
+    for symptom, when in (("refused", IS_CLIENT_ERROR & ~is_bare), ("refused_without_reason", is_bare)):
+        yield RequestRule(symptom, when, "suspected", statement, parameters={"status": STATUS})
