@@ -67,9 +67,9 @@ def _add_lake_gauges(registry: CollectorRegistry, lake: Lake, settings: Settings
         is_quiet.labels(source).set(bool(sentence))
 
     files = lake.read(FILES, columns=["status", "rejected"])
-    gauge("refused_files", "Files in the lake that were refused.").set((files["status"] == "refused").sum())
-    gauge("rejected_records", "Records in the lake's files that could not be read.").set(files["rejected"].sum())
-    gauge("failed_checks", "Failed rows of the lake's checks table.").set((~lake.read(CHECKS)["passed"]).sum())
+    gauge("refused_files", "Files in the lake that were refused.").set(files.filter(status="refused").height)
+    gauge("rejected_records", "Records in the lake's files that could not be read.").set(int(files["rejected"].sum()))
+    gauge("failed_checks", "Failed rows of the lake's checks table.").set(lake.read(CHECKS).filter(passed=False).height)
 
     recent = lake.read(INCIDENTS).filter(pl.col("ended_at") >= now - _COUNTED_PERIOD)
     incidents = gauge(
