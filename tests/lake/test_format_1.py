@@ -49,7 +49,8 @@ def test_it_is_diagnosed_again_without_its_raw_files(lake):
     with Lake(lake).writing():
         mark_everything(Lake(lake))
     assert analyse(lake)(INCIDENTS) == FOUND
-    assert row_counts(lake) == ROWS
+    # The full cache gains a statement on how much slower it was than the traffic before it.
+    assert row_counts(lake) == ROWS | {"evidence": ROWS["evidence"] + 1}
 
 
 def test_it_takes_new_data(lake, tmp_path):

@@ -165,5 +165,7 @@ def test_days_in_any_order_give_one_incident_whose_id_lasts(tmp_path, monkeypatc
     assert_same_contents(tmp_path / "backwards", tmp_path / "lake")
     with (lake := Lake(tmp_path / "lake")).writing():
         prune(lake, date(2026, 5, 15), is_dry_run=False)
+    (tmp_path / "lake/slowdowns/2026-05-12.json").write_text("[{")
+    (tmp_path / "lake/slowdowns/2026-05-13.parquet").write_text("")
     serve(Log(), midnight + 2 * day + 5000, midnight + 2 * day + 5100).save(tmp_path / "in/alpha/server.log.4")
     assert set(analyse(tmp_path / "lake", tmp_path / "in")("select incident_id, cause from incidents")) == ids

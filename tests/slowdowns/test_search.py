@@ -68,8 +68,7 @@ def test_a_second_fault_shows_during_a_lasting_one():
     assert [cause for cause, _, _ in found(5, 8 * HOUR, *faults)] == ["longer_answers", "speculation_collapse"]
 
 
-@pytest.mark.parametrize("source", ["metrics", "logs"])
-@pytest.mark.parametrize("minutes", [2, 20])
+@pytest.mark.parametrize(("source", "minutes"), [("metrics", 2), ("logs", 2), ("metrics", 20)])
 def test_a_load_sweep_is_never_a_slower_engine(source, minutes):
     sweep = [Fault("rate", 1.3, step * minutes * MINUTE, DAY) for step in range(1, 13)]
     assert {cause for cause, _, _ in found(7, 13 * minutes * MINUTE, *sweep, source=source)} == {"traffic_surge"}

@@ -138,7 +138,7 @@ def describe_slowdowns(
     triggers = rows.drop_nulls("added_by").unique("incident_id", keep="first", maintain_order=True)
     for id_, number in triggers.select("incident_id", "added_by").iter_rows():
         if not (slowdown := slowdowns[number]).is_vague:
-            text = f"Beside the traffic before it, {slowdown.summary}"
+            text = f"Compared with its baseline, {slowdown.summary}"
             facts.append({"incident_id": id_, "role": "for", "statement": text, "rank": len(evidence)})
     if not updates and not facts:
         return incidents, evidence

@@ -187,6 +187,7 @@ class Judge:
 
     def _described(self, seen: Comparison, verdict: Verdict, harm: Change, *, is_established: bool) -> Slowdown:
         harmed, cause = wording.harm_clause(seen, harm), wording.cause_clause(seen, verdict)
+        cause += wording.crowd_clause(seen, verdict)
         evidence = list(wording.evidence(seen, verdict, harm))
         parameters = {"servers": ", ".join(seen.during.servers), "changes": wording.settings_clause(seen)}
         if verdict.comes_with_load and seen.basis == "earlier":

@@ -12,6 +12,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from llmortem.analysis.slowdowns.callers import top_caller
 from llmortem.analysis.slowdowns.comparison import Runs
@@ -40,7 +42,8 @@ def find_slowdowns(lake: Lake, changed_days: list[str], thresholds: Thresholds) 
     folder = lake.root / "slowdowns"
     folder.mkdir(exist_ok=True)
     days, manifest = lake.days(SIGNALS), lake.manifest()
-    unsearched = [day for day in days if not (folder / f"{day}.json").exists()]
+    stored = {day: _stored(folder / f"{day}.json") for day in days}
+    unsearched = [day for day in days if stored[day] is None]
     first = min([*changed_days, *unsearched], default="9999")
     runs = lake.read(SERVER_RUNS)
     found: list[Slowdown] = []
@@ -48,7 +51,8 @@ def find_slowdowns(lake: Lake, changed_days: list[str], thresholds: Thresholds) 
     for number, day in enumerate(days):
         path = folder / f"{day}.json"
         # A pruned day has lost the requests that named a caller, so it keeps what was found with them.
-        if day >= first and not (manifest.is_pruned(day) and path.exists()):
+        kept = stored[day]
+        if kept is None or (day >= first and not manifest.is_pruned(day)):
             oldest = str(date.fromisoformat(day) - timedelta(days=HISTORY_DAYS))
             earlier = [other for other in days[:number] if other >= oldest]
             history = _read_hours([folder / f"{other}.parquet" for other in earlier])
@@ -59,9 +63,18 @@ def find_slowdowns(lake: Lake, changed_days: list[str], thresholds: Thresholds) 
             (scratch := lake.scratch(".json")).write_bytes(msgspec.json.encode(latest))
             lake.install(scratch, path)
         else:
-            latest = msgspec.json.decode(path.read_bytes(), type=list[Slowdown])
+            latest = kept
         found += latest
     return [slowdown for slowdown in found if slowdown.hits]
+
+
+def _stored(path: Path) -> list[Slowdown] | None:
+    """None if either of the day's files is missing or damaged. Both are made again from `signals`."""
+    try:
+        pq.read_metadata(path.with_suffix(".parquet"))
+        return msgspec.json.decode(path.read_bytes(), type=list[Slowdown])
+    except (FileNotFoundError, pa.ArrowInvalid, msgspec.DecodeError):
+        return None
 
 
 def _read_hours(paths: list[Path]) -> pl.DataFrame:

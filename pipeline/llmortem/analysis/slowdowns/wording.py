@@ -33,6 +33,7 @@ _BASES = {
 }
 _THROTTLE_REASONS = {"overheated": "heat", "braked": "a hardware slowdown", "power_capped": "its power cap"}
 _UNCHANGED = 1.15
+_CROWD_RATIO = 5
 _LONGEST_VALUE = 60
 
 
@@ -156,6 +157,14 @@ def cause_clause(seen: Comparison, verdict: Verdict) -> str:
         case "length" if verdict.cause not in signals:
             return said("prompt throughput", seen.change("prompt_rate"), "tokens a second")
     return signals.get(verdict.cause, (0, "the data does not show whether the work grew or the engine slowed"))[1]
+
+
+def crowd_clause(seen: Comparison, verdict: Verdict) -> str:
+    """Larger requests alone seldom multiply the requests in flight this much, so the reader should see it too."""
+    in_flight = seen.change("in_flight")
+    if not (verdict.is_about_sizes and in_flight.ratio >= _CROWD_RATIO):
+        return ""
+    return f", and {_moved('the number of requests in flight', in_flight.before, in_flight.after)}"
 
 
 def evidence(seen: Comparison, verdict: Verdict, harm: Change) -> Iterator[tuple[str, str]]:
