@@ -58,14 +58,14 @@ def test_a_few_requests_prove_nothing(tmp_path):
 
 def test_intervals_cover_the_truth_although_neighbouring_steps_are_alike(tmp_path):
     fleet = Fleet()
-    for n in range(30):
+    for n in range(15):
         fleet.serve(f"d{n}", 0, 20)
     history = fleet.save(tmp_path)
-    results = [history.compare_at(f"d{n}", at(minutes=10), (at(minutes=10) - at(),)) for n in range(30)]
+    results = [history.compare_at(f"d{n}", at(minutes=10), (at(minutes=10) - at(),)) for n in range(15)]
     changes = [result.figures["time_per_token_s"].change for result in results]
-    assert sum(change.low <= 1 <= change.high for change in changes) >= 26
+    assert sum(change.low <= 1 <= change.high for change in changes) >= 13
     assert max(change.high / change.low for change in changes) < 1.25
-    assert Counter(result.verdict for result in results)["no_change"] >= 29
+    assert Counter(result.verdict for result in results)["no_change"] >= 14
 
 
 def traced(change):

@@ -67,6 +67,8 @@ class Blocks:
     def traced_buckets(self, column: str) -> Buckets | None:
         number = pl.col(column).log(_BUCKET_GROWTH).floor()
         timed = self.side.timed_requests.filter(pl.col(column) > 0)
+        if timed.is_empty():
+            return None
         return self._buckets(
             timed.group_by(_AT.dt.truncate(self.length), lower=_BUCKET_GROWTH**number)
             .agg(count=pl.len())

@@ -75,9 +75,9 @@ def matching_weights(before_load: Array, after_load: Array, tolerance: float) ->
     is_after = np.arange(len(logs)) >= len(before_load)
 
     def weigh(kept: Array) -> Array:
-        before, after = (
-            (kept * side / (kept * side).sum(axis=1, keepdims=True)) @ alike for side in (~is_after, is_after)
-        )
+        shares = (kept * side / (kept * side).sum(axis=1, keepdims=True) for side in (~is_after, is_after))
+        # `@` would wake BLAS's threads, which costs far more than a product of this size.
+        before, after = (np.einsum("rb,bc->rc", share, alike) for share in shares)
         weights: Array = kept * np.where(is_after, before, after) / np.maximum(before + after, 1e-300)
         return weights
 
@@ -100,5 +100,5 @@ def _stretches(weights: Array) -> NDArray[np.intp]:
 def quantiles(counts: Array, lower: Array, upper: Array, share: float) -> Array:
     """For each row of counts in buckets, interpolated as PromQL does. Buckets may overlap."""
     edges = np.unique(np.concatenate([lower, upper]))
-    below = counts @ np.clip((edges - lower[:, None]) / (upper - lower)[:, None], 0, 1)
+    below = np.einsum("rb,be->re", counts, np.clip((edges - lower[:, None]) / (upper - lower)[:, None], 0, 1))
     return np.array([np.interp(share * row[-1], row, edges) if row[-1] > 0 else np.nan for row in below])

@@ -120,4 +120,5 @@ def _answer_tokens(
     reached = failed.select(pl.coalesce(length, "chunks").quantile(0.9)).item() or 0
     if usual:
         return max(usual, reached), True
-    return max(reached, loaded["output_tokens"].sum() / max(failed.height, 1)) if failed.height else None, False
+    generated = float(loaded["output_tokens"].sum())
+    return max(reached, generated / failed.height) if failed.height else None, False
