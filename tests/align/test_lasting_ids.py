@@ -19,7 +19,11 @@ REPLACED = "select incident_id, replaced_by from replaced_incidents"
 
 
 def crashing(exception=OOM, **options):
-    return Log(**options).launch().stats(10, 300, running=lambda at: at // 60 + 1).crash(300, exception)
+    def running(at):
+        return at // 60 + 1
+
+    log = Log(**options).launch().stats(10, 300, running=running, generated=lambda at: 40 * running(at))
+    return log.crash(300, exception)
 
 
 def announced(lake):
