@@ -108,6 +108,7 @@ class Seen:
             "doing": doing(self.phase) or doing(self.best_stage),
             "function": frame and frame.function,
             "file": frame and frame.file,
+            "library": frame and frame.package,
             "path": path and path[0],
             "flags": " or ".join(flags),
         }
@@ -210,7 +211,7 @@ def _fit(signature: Signature, seen: Seen) -> _Fit | None:
         return None
     if signature.unless_message and _compiled(signature.unless_message).search(text):
         return None
-    if signature.phases and {seen.best_stage, seen.phase}.isdisjoint(signature.phases):
+    if signature.phases and {seen.best_stage or "unknown", seen.phase}.isdisjoint(signature.phases):
         return None
     if not signature.fits_server(seen.run):
         return None

@@ -147,7 +147,7 @@ class Signature(Entry, frozen=True, kw_only=True):
     max_depth: int | None = None
     """How many frames may lie inside the one that fits `frame`."""
     phases: tuple[str, ...] = ()
-    """Stages or phases from phases.toml, of which the server was in one."""
+    """Stages or phases from phases.toml, of which the server was in one. "unknown" is a stage too."""
     settings: dict[str, str] = field(default_factory=dict)
     unless: dict[str, str] = field(default_factory=dict)
     engine: str | None = None

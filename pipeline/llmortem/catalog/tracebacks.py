@@ -26,6 +26,11 @@ class Frame(NamedTuple):
         return f"{_LIBRARY_FOLDER.sub('', self.path)}:{self.function}"
 
     @property
+    def package(self) -> str:
+        """Empty for a file that is not installed."""
+        return self.place.partition("/")[0] if _LIBRARY_FOLDER.match(self.path) else ""
+
+    @property
     def file(self) -> str:
         return self.path.rpartition("/")[2]
 
