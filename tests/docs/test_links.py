@@ -1,0 +1,62 @@
+"""What the README and the pages point to exists: pages, headings, files and flags."""
+
+import re
+from pathlib import Path
+
+import pytest
+import typer
+
+from llmortem.cli.app import app
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMANDS = typer.main.get_command(app).commands
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
+
+
+def links_in(page):
+    return re.findall(r"\]\((?!https?:)([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose_of(page)))
+
+
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors_in(target))
+
+
+@every_page
+def test_links_lead_somewhere(page):
+    assert [link for link in links_in(page) if not leads_somewhere(page, link)] == []
+
+
+@every_page
+def test_source_files_that_are_named_exist(page):
+    paths = re.findall(r"`((?:[a-z_]+/)+[a-z_0-9]+\.(?:py|sql|toml))`", prose_of(page))
+    folders = (ROOT, ROOT / "pipeline/llmortem")
+    made_up = ("readers/traces/acme.py",)
+    assert [path for path in paths if path not in made_up and not any((top / path).exists() for top in folders)] == []
+
+
+@every_page
+def test_flags_that_are_shown_exist(page):
+    calls = re.findall(
+        r"(?:^|`|\| |bin/)llmortem ([a-z]+)(?=[ `\n])([^`|#&\n]*)", page.read_text(encoding="utf-8"), re.M
+    )
+    for name, arguments in calls:
+        if flags := set(re.findall(r" (--[a-z-]+)", arguments)):
+            assert flags <= {flag for option in COMMANDS[name].params for flag in option.opts}, name
+
+
+def test_the_readme_lists_every_page_and_command():
+    readme = PAGES[0]
+    assert {f"docs/{page.name}" for page in PAGES[1:]} - set(links_in(readme)) == set()
+    assert [name for name in COMMANDS if not re.search(rf"`(llmortem )?{name}\b", prose_of(readme))] == []
