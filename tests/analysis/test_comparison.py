@@ -82,6 +82,28 @@ def test_failures_outweigh_speed_and_are_told_by_cause(tmp_path):
     assert (result.verdict, result.summary) == ("worse", "Failed requests went from 0% to 5.0%: numerical_corruption.")
 
 
+def test_the_few_quick_requests_that_finish_do_not_make_an_overload_look_fast(tmp_path):
+    fleet = Fleet().serve("a", 0, 30, clients=64).serve("a", 30, 60, clients=64)
+    for step in fleet.signals[180:]:
+        step |= {"requests": 2, "latency_count": 2, "latency_sum_s": 1}
+    result = fleet.save(tmp_path).compare_at("a", at(minutes=30))
+    assert (result.verdict, "never finished" in result.summary) == ("inconclusive", True)
+
+
+def test_a_sampled_trace_is_not_taken_for_abandoned_requests(tmp_path):
+    fleet = Fleet().serve("a", 0, 60, clients=64)
+    for step in fleet.signals:
+        step |= {name: step[name] / 10 for name in ("latency_count", "latency_sum_s")}
+    assert fleet.save(tmp_path).compare_at("a", at(minutes=30)).verdict == "no_change"
+
+
+def test_a_high_failure_rate_can_still_get_worse(tmp_path):
+    rows = traced(lambda n: {})
+    for n, row in enumerate(rows):
+        row |= {"cause": "kv_cache_exhaustion", "symptom": "timeout"} if n % 20 < (14 if n < 600 else 17) else {}
+    assert compared(tmp_path, {}, {}, requests=rows).verdict == "worse"
+
+
 def test_timeouts_in_a_surge_are_not_blamed_on_the_change(tmp_path):
     rows = traced(lambda n: {} if n % 20 else {"cause": "kv_cache_exhaustion", "symptom": "timeout"})
     assert compared(tmp_path / "surge", {}, {"rate": 7}, requests=rows).verdict == "inconclusive"

@@ -16,6 +16,7 @@ from llmortem.lake.tables import SIGNALS
 _LATENCIES, _REQUESTS = 3, 20
 # Matching takes memory for every pair of blocks.
 _FEWEST, _MOST, _MOST_IF_SPARSE = 8, 400, 1200
+_ENOUGH_IN_FLIGHT_S = 600
 _HISTOGRAMS = {"latency_s": "e2e_request_latency_seconds_bucket", "ttft_s": "time_to_first_token_seconds_bucket"}
 # Traced times are counted in buckets that are each 2% wider than the one before.
 _BUCKET_GROWTH = 1.02
@@ -53,6 +54,15 @@ class Blocks:
         """The time that its figures come from."""
         warm = self.steps.filter("is_warm")["started_at"]
         return (warm[0], warm[-1] + timedelta(seconds=self.step_s)) if len(warm) else (self.side.since, self.side.until)
+
+    @property
+    def is_mostly_untimed(self) -> bool:
+        """Whether most of the time in flight went to requests that were abandoned, which an engine does not time."""
+        steps = self.steps.filter("is_warm", pl.col("latency_sum_s").is_not_null())
+        in_flight_s, timed_s = steps.select(LOADS[IN_FLIGHT], pl.sum("latency_sum_s").alias("timed")).row(0)
+        # A trace that holds only a sample of the requests leaves the others untimed too, though they finished.
+        is_sample = steps["latency_count"].sum() < steps["requests"].sum() / 2
+        return not is_sample and bool(in_flight_s and in_flight_s >= max(2 * timed_s, _ENOUGH_IN_FLIGHT_S))
 
     def fraction(self, measure: Measure, way: int) -> tuple[Array, Array]:
         return self.sums[f"{measure.name}.{way}.top"].to_numpy(), self.sums[f"{measure.name}.{way}.bottom"].to_numpy()

@@ -49,6 +49,12 @@ _OTHER_WORK_BY = 0.25
 # Where latency moved by more in the loads that were left out, "no change" would mislead.
 _UNMATCHED_BY = 0.5
 MOSTLY_SHARED = 0.9
+# A rate that is already high cannot rise by half. This many points always count.
+_FAILURE_POINTS = 0.1
+_OF_FINISHED_REQUESTS = (
+    LATENCY.name, PROMPT_LENGTH.name, ANSWER_LENGTH.name, "queue_mean_s", "prefill_mean_s", "decode_mean_s",
+    "computed_tokens",
+)  # fmt: skip
 # One crash that does not come back may be luck.
 _CRASHES_TO_CURE = 3
 
@@ -113,6 +119,9 @@ def compare(
     _drop_misleading(result)
     result.readings = {name: reading for name, figure in result.figures.items() if (reading := _read(figure, result))}
     result.verdict, result.reasons = _faults(result) or _speed(result)
+    if result.verdict in ("better", "no_change") and new.is_mostly_untimed:
+        result.verdict = "inconclusive"
+        result.reasons.append("But after the change, most of the server's time went to requests that never finished.")
     if result.verdict in ("better", "no_change") and result.readings.get(CALLERS_FAILURES.name) == "higher":
         result.verdict = "inconclusive"
         result.reasons.append(
@@ -131,6 +140,13 @@ def _drop_misleading(result: Comparison) -> None:
         )
     ):
         del result.figures[CLIENT_LATENCY.name]
+    if any(blocks.is_mostly_untimed for blocks in result.blocks):
+        # These would describe only the quick requests that got through.
+        result.figures = {
+            name: figure
+            for name, figure in result.figures.items()
+            if not figure.is_rough and name not in _OF_FINISHED_REQUESTS
+        }
     # A log's prompt lengths come from its hit rate, which lags while it moves.
     prompt, hits = result.of(PROMPT_LENGTH), result.of(PREFIX_HITS)
     if prompt and prompt.is_inferred and hits and not math.isclose(1 - hits.before, 1 - hits.after, rel_tol=0.1):
@@ -145,7 +161,8 @@ def _read(figure: Figure, result: Comparison) -> Reading | None:
         if moved and moved != figure.moved(by, explained=_explained_by_lengths(measure, result)):
             return "traffic"
     elif measure is FAILURES:
-        moved, is_same = figure.moved(_FAILURES_BY), abs(figure.after - figure.before) < measure.smallest
+        points = abs(figure.after - figure.before)
+        moved, is_same = figure.moved(0 if points >= _FAILURE_POINTS else _FAILURES_BY), points < measure.smallest
     else:
         by = {"failures": _FAILURES_BY, "traffic": _TRAFFIC_BY}.get(measure.kind, _SIGNALS_BY)
         readings: dict[int, Reading] = {1: "higher", -1: "lower"}
@@ -170,6 +187,8 @@ def _explained_by_lengths(measure: Measure, result: Comparison) -> tuple[float, 
 
 def _could_be_load(moved: int, result: Comparison, *, is_matched: bool) -> bool:
     """Slower under no more traffic is worse, and faster under no less is better, even where loads are not alike."""
+    if result.blocks[0].sums.height < FEWEST_BLOCKS:
+        return True
     traffic = [figure for measure in (REQUEST_RATE, OUTPUT_RATE) if (figure := result.of(measure))]
     if result.matching is None or result.matching.load is None or not is_matched:
         return any(figure.change.ratio**moved > 1 + _TRAFFIC_BY for figure in traffic)

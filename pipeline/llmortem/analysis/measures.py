@@ -74,7 +74,7 @@ PREFIX_HITS = Measure("prefix_hit_ratio", "Prefix cache hits", "signal", "ratio"
 ))  # fmt: skip
 RUNNING = Measure("running", "Requests running", "signal", "requests", 0.5, (_mean("running"),))
 WAITING = Measure("waiting", "Requests waiting", "signal", "requests", 0.5, (_mean("waiting"),))
-REQUEST_RATE = Measure("requests_per_s", "Requests", "traffic", "per_s")
+REQUEST_RATE = Measure("requests_per_s", "Requests finished", "traffic", "per_s")
 OUTPUT_RATE = Measure("output_tokens_per_s", "Output tokens", "traffic", "per_s")
 IN_FLIGHT = Measure("requests_in_flight", "Requests in flight", "traffic", "requests")
 LOADS = {
