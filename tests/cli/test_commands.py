@@ -120,7 +120,7 @@ def test_explain_tells_the_chain_the_load_and_what_will_not_help(lake):
     text = said("explain", incident_id(lake, "numerical_corruption")[:5], *lake)
     for part in (
         "the sampler returns token 0", "Not grammar_desync", "also occur without load", "of the KV cache that",
-        "requests.jsonl.gz:73]", "VLLM_COMPUTE_NANS_IN_LOGITS=1", "Dropping `response_format` hides the FSM line",
+        "requests.jsonl.gz:73]", "VLLM_COMPUTE_NANS_IN_LOGITS=1", "hides the `Failed to advance FSM` error",
     ):  # fmt: skip
         assert part in text
 

@@ -112,5 +112,5 @@ def _best(splits: Iterator[pl.DataFrame], name: str) -> dict[str, Any] | None:
         f"failed; otherwise {row['other_failures']:,} of {row['other_requests']:,}."
     )
     if is_monotonic is False and name == "prompt_tokens":
-        statement += " It is not monotonic: some prompts past that length were fine, so this is no hard limit."
+        statement += " Some prompts past that length were fine, so this is no hard limit."
     return row | {"factor": name, "is_monotonic": is_monotonic, "statement": statement}

@@ -108,7 +108,7 @@ def _judged(row: dict[str, Any], words: str) -> dict[str, Any]:
     else:
         verdict, says = (
             "too_few_requests",
-            f"cannot be set against load, with only {count(loaded + calm, 'request')} to compare",
+            f"may or may not follow load, with only {count(loaded + calm, 'request')} to compare",
         )
     lead = row["load_lead_s"]
     order = (

@@ -62,7 +62,7 @@ def compare(
     lake: LakeOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Say whether a change helped: before against after, at like load and without warm-up."""
+    """Say whether a change helped. Both sides are compared at like load, and without warm-up."""
     if sides and (len(sides) != 2 or at):
         raise LlmortemError("Give either --at TIME, or two things to compare: periods, servers or folders.")
     from llmortem.analysis import comparison

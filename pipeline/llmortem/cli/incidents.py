@@ -106,7 +106,7 @@ def explain(
     lake: LakeOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Tell one incident, one request or one moment: what happened, why, the evidence, and what to do."""
+    """Describe one incident, request or moment. Says what happened and why, with the evidence and the fix."""
     import polars as pl
 
     from llmortem.cli.moments import is_period, is_time
@@ -155,7 +155,7 @@ def causes(
     lake: LakeOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """List the causes that llmortem knows, with how each is recognised, confirmed and fixed."""
+    """List the causes that llmortem knows. Each comes with how it is recognised, confirmed and fixed."""
     from llmortem.catalog import CAUSES
     from llmortem.render.causes_page import as_page
     from llmortem.render.terminal import print_blocks

@@ -32,7 +32,7 @@ def record(
         float, typer.Option(metavar="SECONDS", min=0, help="How long requests may go on after SIGTERM.")
     ] = 25,
 ) -> None:
-    """Stand in front of a server as a proxy, and record its answers and metrics."""
+    """Record a server's answers and metrics, through a proxy."""
     from llmortem.record import server
     from llmortem.record.options import MIB, Options, parse_upstream
 

@@ -50,7 +50,7 @@ def report(
     lake: LakeOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Write the reliability report for a week, or for any other period."""
+    """Write the reliability report for a week or another period."""
     from llmortem.render import report_files as files
     from llmortem.report.build import lake_extent, measure
     from llmortem.report.period import between, iso_week, parse_moment, week_of

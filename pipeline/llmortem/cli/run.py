@@ -140,7 +140,7 @@ def _finish(batch: "Batch", outcome: "Outcome") -> set[str]:
 def rebuild(
     scheduler: SchedulerOption = None, wait: WaitOption = 0, lake: LakeOption = None, config: ConfigOption = None
 ) -> None:
-    """Diagnose everything again from the lake alone, as after an upgrade. No raw file is read."""
+    """Diagnose everything again, as after an upgrade. It works from the lake alone, and reads no raw file."""
     from llmortem.batch import open_batch
     from llmortem.cli.progress import shown_progress
     from llmortem.lake.tables import INCIDENTS

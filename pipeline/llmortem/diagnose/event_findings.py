@@ -101,7 +101,7 @@ def _grammar(events: pl.LazyFrame, runs: pl.DataFrame, clients: pl.DataFrame) ->
         confidence=pl.when(is_zero | pl.col("ends_request")).then(pl.lit("likely")).otherwise(pl.lit("suspected")),
         needs_support=~is_zero & (has_outcomes | is_draft),
         statement=pl.when(is_zero)
-        .then(pl.lit("the grammar rejected {token}, which can beat its mask only when the scores are NaN"))
+        .then(pl.lit("the grammar rejected {token}, which is sampled despite the mask only if logits are NaN"))
         .otherwise(pl.lit("the grammar rejected {token}")),
         parameters=as_parameters({"token_id": pl.col("token_id")}),
     )

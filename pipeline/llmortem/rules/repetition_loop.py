@@ -57,7 +57,7 @@ def request_rules(t: Thresholds) -> Iterator[RequestRule]:
         "loop",
         is_open & is_prose & (pl.col("compression_ratio") < t.loop_compression_ratio),
         "suspected",
-        say("repeats itself with small changes: it deflates to {} of its size", pl.col("compression_ratio").round(2)),
+        say("repeats itself with small changes: it compresses to {} of its size", pl.col("compression_ratio").round(2)),
     )
     is_repetitive = ((repeats >= 2) & (covered >= 2 * t.run_min_chars)) | (
         pl.col("compression_ratio") < 2 * t.loop_compression_ratio

@@ -22,8 +22,8 @@ _CLOCKS = {
     "overlap": "a guess",
 }
 _BLIND_SPOTS = {
-    "requests": "No answers: an empty, garbled or looping one has HTTP 200, and is not logged. To see those, add a "
-    "gateway's log, or put `llmortem record` in front of a replica.",
+    "requests": "No response bodies: empty, garbled and looping answers have HTTP 200, and are not logged. To see "
+    "them, add a gateway's trace, or put `llmortem record` in front of a replica.",
     "logs": "No server log: crashes, launch flags and grammar errors cannot be seen.",
     "samples": "No Prometheus metrics: latency percentiles, preemptions and the length of a stall cannot be seen.",
 }
@@ -100,7 +100,7 @@ def _warnings(lake: Lake, files: pl.DataFrame, sources: pl.DataFrame) -> Iterato
     assumed = sources.filter(basis == "assumed_utc").select(
         "path",
         text=pl.lit(
-            "Its times have no zone, and are shown as written. Set `timezone` in llmortem.toml if they are not UTC."
+            "This file's times have no zone, and are read as UTC. If they are not, set `timezone` in llmortem.toml."
         ),
     )
     said = (
