@@ -12,8 +12,6 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import polars as pl
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from llmortem.analysis.slowdowns.callers import top_caller
 from llmortem.analysis.slowdowns.comparison import Runs
@@ -22,6 +20,7 @@ from llmortem.analysis.slowdowns.model import Slowdown
 from llmortem.analysis.slowdowns.scan import LONGEST_BASELINE
 from llmortem.analysis.slowdowns.search import Search, is_in
 from llmortem.analysis.slowdowns.steps import HOUR_S, STEP_S, SUM_COLUMNS, Steps, with_figures
+from llmortem.lake.damage import decodes
 from llmortem.lake.days import day_bounds
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import SERVER_RUNS, SIGNALS
@@ -71,10 +70,10 @@ def find_slowdowns(lake: Lake, changed_days: list[str], thresholds: Thresholds) 
 def _stored(path: Path) -> list[Slowdown] | None:
     """None if either of the day's files is missing or damaged. Both are made again from `signals`."""
     try:
-        pq.read_metadata(path.with_suffix(".parquet"))
-        return msgspec.json.decode(path.read_bytes(), type=list[Slowdown])
-    except (FileNotFoundError, pa.ArrowInvalid, msgspec.DecodeError):
+        slowdowns = msgspec.json.decode(path.read_bytes(), type=list[Slowdown])
+    except (FileNotFoundError, msgspec.DecodeError):
         return None
+    return slowdowns if decodes(path.with_suffix(".parquet")) else None
 
 
 def _read_hours(paths: list[Path]) -> pl.DataFrame:
