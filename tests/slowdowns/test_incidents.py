@@ -169,3 +169,13 @@ def test_days_in_any_order_give_one_incident_whose_id_lasts(tmp_path, monkeypatc
     (tmp_path / "lake/slowdowns/2026-05-13.parquet").write_text("")
     serve(Log(), midnight + 2 * day + 5000, midnight + 2 * day + 5100).save(tmp_path / "in/alpha/server.log.4")
     assert set(analyse(tmp_path / "lake", tmp_path / "in")("select incident_id, cause from incidents")) == ids
+
+
+def test_aborts_share_a_deadline_across_midnight(tmp_path):
+    midnight = 14 * 3600
+    log = Log().launch(midnight - 100).stats(midnight - 80, midnight + 200)
+    for number, at in enumerate(range(midnight - 70, midnight + 90, 40)):
+        log.say(at, f"Received request cmpl-{number}x: params: SamplingParams(n=1, max_tokens=99), lora_request: None.")
+        log.say(at + 30, f"Request cmpl-{number}x aborted.")
+    sql = analyse(tmp_path / "lake", log.save(tmp_path / "in/server.log"))
+    assert sql("select cause, affected_requests from incidents") == [("client_timeout", 4)]

@@ -55,8 +55,16 @@ def _batches(requests: pl.LazyFrame) -> Iterator[pl.LazyFrame]:
         )
 
 
-def request_findings(requests: pl.LazyFrame, runs: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
-    """A request's first firm rule, and a weaker one that would come before it if its neighbours bear that out."""
+def request_findings(
+    requests: pl.LazyFrame, across_midnight: pl.LazyFrame, runs: pl.DataFrame, thresholds: Thresholds
+) -> pl.DataFrame:
+    """A request's first firm rule, and a weaker one that would come before it if its neighbours bear that out.
+
+    Aborts that share one deadline may straddle midnight, so the rules also see those of `across_midnight`. They have
+    no `position`, and get no finding here.
+    """
+    aborts = across_midnight.filter(finish_reason="abort").drop("excerpt", "prompt")
+    aborts = aborts.with_columns(server="recorded_server", error_shape=SHAPE, is_client_error=IS_CLIENT_ERROR)
     rules = _rules(thresholds)
     requests = requests.with_columns(error_shape=SHAPE, is_client_error=IS_CLIENT_ERROR)
     errors = client_errors(requests).lazy()
@@ -69,11 +77,18 @@ def request_findings(requests: pl.LazyFrame, runs: pl.DataFrame, thresholds: Thr
     babble = [n for n, (_, rule) in enumerate(rules) if rule.symptom in ("loop", "script_salad")]
     firm, weak = pl.col("firm"), pl.col("weak")
     rows = pl.concat(
-        with_runs(batch, runs, "started_at", "kv_cache_dtype", "reasoning_parser", "has_frozen_scales")
+        with_runs(
+            pl.concat([batch, aborts], how="diagonal"),
+            runs,
+            "started_at",
+            "kv_cache_dtype",
+            "reasoning_parser",
+            "has_frozen_scales",
+        )
         .join(errors, on=["error_shape", "is_client_error"], how="left", maintain_order="left")
         .with_columns(firm=first(needs_support=False), weak=first(needs_support=True))
         .with_columns(blames_cache=points_to_the_cache(firm.is_in(babble).fill_null(False)).fill_null(False))
-        .filter(firm.is_not_null() | weak.is_not_null())
+        .filter(firm.is_not_null() | weak.is_not_null(), pl.col("position").is_not_null())
         .collect()
         for batch in _batches(requests)
     )

@@ -42,8 +42,11 @@ class DayTask:
         requests, events = lake.scan(REQUESTS, [self.day]), lake.scan(LOG_EVENTS, [self.day])
         stats = lake.scan(ENGINE_STATS, around).filter(pl.col("sampled_at").is_between(start - MARGIN, end + MARGIN))
         nearby = lake.scan(LOG_EVENTS, around).filter(pl.col("logged_at").is_between(start - MARGIN, end + MARGIN))
+        across_midnight = lake.scan(REQUESTS, [day for day in around if day != self.day]).filter(
+            pl.col("started_at").is_between(start - MARGIN, end + MARGIN)
+        )
         parts = (
-            request_findings(requests, runs, thresholds),
+            request_findings(requests, across_midnight, runs, thresholds),
             request_traffic(requests, runs),
             window_findings(prepare_readings(stats, nearby, runs), start, end, thresholds),
             event_findings(events, requests, runs, self.settings),
