@@ -96,8 +96,8 @@ class Judge:
         if len(np.unique(steps.at)) * STEP_S < 3 * BURST_S or not steps.has(self.measures[0].figure):
             return steps
         blocks = steps.blocks()
-        with np.errstate(divide="ignore", invalid="ignore"):
-            levels = np.divide(*steps.by_block(self.measures[0].figure, blocks))
+        sums, counts = steps.by_block(self.measures[0].figure, blocks)
+        levels = sums / np.where(counts > 0, counts, np.nan)
         highest = max(np.nanmedian(levels) * self.thresholds.slowdown_load_ratio, np.nanquantile(levels, 0.8))
         return steps[~(levels > highest)[blocks]]
 

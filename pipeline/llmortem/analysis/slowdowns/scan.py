@@ -169,12 +169,13 @@ def stretch_around(series: Series, measures: list[Measure], alarm: tuple[int, in
         for other in measures
         if series.level(other.figure, start, seen_until) >= other.limit(_usual(series, other.figure, start))
     }
+    worse = {figure: above for figure, above in worse.items() if math.isfinite(above)}
     end = end_of(series, worse, start, window_end)
     ratios = [
         series.level(figure, start, end) / (series.level(figure, max(start - LONGEST_BASELINE, 0), start) + 1e-9)
         for figure in worse
     ]
-    return Stretch(start, end, float(np.nan_to_num(ratios).max()), worse)
+    return Stretch(start, end, float(np.nan_to_num(ratios).max(initial=0)), worse)
 
 
 def _usual(series: Series, figure: str, start: int) -> float:
@@ -225,7 +226,7 @@ def _steps_to_tell(series: Series, figure: str, above: float, start: int, alarm:
     """How many steps it takes, in this series' noise, to tell the level before `start` from a slow one."""
     excess = _excess(series, figure, above)
     healthy, slow = excess[max(start - LONGEST_BASELINE, 0) : start], excess[start : alarm + SHORTEST_BASELINE]
-    if len(healthy) < SHORTEST_BASELINE or healthy.mean() >= 0:
+    if len(healthy) < SHORTEST_BASELINE or not healthy.mean() < 0:
         return 0
     # The steps that raised the alarm were picked for being slow, so only a part of their excess is counted on.
     gap = max(-healthy.mean(), slow.mean() / 3)

@@ -101,9 +101,8 @@ class Search:
     def _burst(self, steps: Steps, series: Series, stretch: scan.Stretch, measure: Measure) -> list[Hit]:
         """A brief spike in a long record is no news, but in the baseline it would hide what follows."""
         length = stretch.end - stretch.start
-        is_high = (
-            series.level(measure.figure, stretch.start, stretch.end)
-            >= _SPIKE_RATIO * stretch.slow_above[measure.figure]
+        is_high = series.level(measure.figure, stretch.start, stretch.end) >= _SPIKE_RATIO * stretch.slow_above.get(
+            measure.figure, math.inf
         )
         if not (is_high and 0 < length * STEP_S <= min(BURST_S, stretch.start * STEP_S / 4)):
             return []
