@@ -77,7 +77,7 @@ class Seen:
     @cached_property
     def best_stage(self) -> Stage | None:
         shown = stage_shown(self.error)
-        is_request = shown == "handling_request" and not (self.is_fatal and self.stage == "serving")
+        is_request = shown == "handling_request" and not (self.is_fatal and self.stage != "starting")
         return shown if is_request else self.stage or shown
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from itertools import chain
 from typing import Literal
 
 from msgspec import field
@@ -21,6 +22,7 @@ class _Vendor(Entry, frozen=True, kw_only=True):
 class _Phase(Entry, frozen=True, kw_only=True):
     doing: str = ""
     frames: tuple[str, ...] = ()
+    weak_frames: tuple[str, ...] = ()
     headings: tuple[str, ...] = ()
     milestones: tuple[str, ...] = ()
 
@@ -76,23 +78,26 @@ def codes_in(error: ErrorText) -> dict[str, int]:
 
 def deciding_exception(error: ErrorText) -> Raised | None:
     """The exception where the trouble began. Reports of another's death, and routine lookups, are passed over."""
-    chain = [
+    failures = [
         raised
         for raised in error.exceptions
         if not says(error.lines[raised.line], "engine_is_gone", "follows_a_death", "no_failure")
     ]
-    while len(chain) > 1 and chain[1].is_while_handling and says(chain[0].type, "routine_exception"):
-        chain.pop(0)
-    return chain[0] if chain else None
+    while len(failures) > 1 and failures[1].is_while_handling and says(failures[0].type, "routine_exception"):
+        failures.pop(0)
+    return failures[0] if failures else None
 
 
 def stage_shown(error: ErrorText) -> Stage | None:
     """The stage that the frames or the heading show."""
     places = "\n".join(frame.place for frame in error.frames)
-    for stage, signs in _phases().stages.items():
-        if _any_of(signs.frames).search(places) or _any_of(signs.headings).match(error.text):
-            return stage
-    return None
+    stages = _phases().stages.items()
+    shown = chain(
+        (stage for stage, signs in stages if _any_of(signs.headings).match(error.text)),
+        (stage for stage, signs in stages if _any_of(signs.frames).search(places)),
+        (stage for stage, signs in stages if _any_of(signs.weak_frames).search(places)),
+    )
+    return next(shown, None)
 
 
 def phase_shown(error: ErrorText) -> str | None:

@@ -90,7 +90,7 @@ def _with_stage(records: pl.DataFrame) -> pl.DataFrame:
     return records.with_columns(
         stage=pl.when(is_before_ready | (is_death & _says("start_failed")))
         .then(pl.lit("starting"))
-        .when(_READY.is_not_null() | is_death)
+        .when(_READY.is_not_null())
         .then(pl.lit("serving")),
         came_up=is_before_ready & _READY.is_not_null(),
         is_fatal=(is_death | is_last_error).fill_null(False),

@@ -13,6 +13,7 @@ FATAL = ["outside_proof", "fault", "loss", "exception", "death"]
 _SYMPTOM = pl.col("symptom")
 # A kill is noticed a few seconds late.
 _NOTICE_US = 5 * SECOND
+_NEXT_LINES = 3
 _ROOT_COLUMNS = (
     "chain", "id", "place", "deployment", "cause", "symptom", "rule", "needs_support",
     "start", "end", "run", "run_end_reason",
@@ -28,7 +29,11 @@ def explain_crashes(
     fatal, rest = findings.filter(is_fatal), findings.filter(~is_fatal)
     fatal = _share_host_records(fatal).sort("place", "start", "path", "line")
     is_new_run = (pl.col("run") != pl.col("run").shift()).fill_null(False)
-    fatal = fatal.with_columns(chain=(opens_cluster(thresholds.crash_chain_s * SECOND, "place") | is_new_run).cum_sum())
+    # Native code prints no times, so its lines borrow that of a record which may be long past.
+    is_next_line = (pl.col("path") == pl.col("path").shift()) & (pl.col("place") == pl.col("place").shift())
+    is_next_line &= (pl.col("line").diff().is_between(1, _NEXT_LINES)) & (_SYMPTOM.shift() == "loss")
+    is_later = opens_cluster(thresholds.crash_chain_s * SECOND, "place") & ~is_next_line.fill_null(False)
+    fatal = fatal.with_columns(chain=(is_later | is_new_run).cum_sum())
     stalls = rest.filter(_SYMPTOM == "frozen", ~pl.col("needs_support")).select("place", "start", "end")
     stalls_by_place, downtime = stalls.rows_by_key("place"), Downtime(runs, rest, thresholds)
     roots, spans = [], []
