@@ -31,6 +31,8 @@ _SUPPORTED_Z = 1.5
 _Z_PER_LOG_TRIAL = 0.4
 _SLOW_BLOCK_SHARE = 0.6
 _TRIMMED_READINGS = 9
+# A baseline of fewer requests may hold only short ones by chance, so a slowdown against it needs a reason.
+_FEWEST_FOR_VAGUE = 30
 _SAME_RATE = 1.25
 
 TopCaller = Callable[[list[str], tuple[int, int], tuple[int, int]], tuple[str, str] | None]
@@ -141,6 +143,8 @@ class Judge:
         if worst * limits.slowdown_ratio < limits.slowdown_load_ratio or lasted_s < min(
             earlier_s * _NEWS_SHARE, _WORK_NEWS_S
         ):
+            return True
+        if verdict.is_vague and 0 < seen.before.requests() < _FEWEST_FOR_VAGUE:
             return True
         if seen.basis == "siblings":
             # Replicas that have always had different work, such as prefill and decode servers, are no baseline.

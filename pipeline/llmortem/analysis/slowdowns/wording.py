@@ -205,7 +205,7 @@ def _missing(seen: Comparison, verdict: Verdict) -> Iterator[str]:
         yield "Nothing counts requests here, so more of them cannot be told from larger ones."
     if verdict.rule not in ("speed", "restart", "unexplained", "first_token"):
         return
-    if math.isnan(seen.prompts[1].hit_ratio) or not (seen.change("kv_usage").is_known or seen.acceptance.is_known):
+    if not seen.during.has("kv_usage") and not seen.acceptance.is_known:
         yield "The server's log or metrics would show whether prefix hits or accepted drafts were lost."
     if not seen.during.has("gpu_clock"):
         yield "GPU metrics (DCGM or `nvidia-smi --format=csv`) would show whether the GPU was throttled."
