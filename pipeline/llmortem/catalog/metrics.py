@@ -37,7 +37,7 @@ class Metric:
             yield name.removesuffix("_total"), self.name
 
 
-class Meaning(NamedTuple):
+class MetricMeaning(NamedTuple):
     name: str | None
     """The current vLLM name without its prefix."""
     is_old_name: bool = False
@@ -49,10 +49,12 @@ class Metrics:
     def __init__(self, text: str) -> None:
         self.digest = hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
         self.entries = [Metric(name=name, **keys) for name, keys in tomllib.loads(text).items()]
-        self._vllm: dict[str, Meaning] = {}
-        self._other_engines: dict[str, Meaning] = {}
-        self._titles: dict[str, Meaning] = {}
-        self._exporters = {name.lower(): Meaning(metric.name) for metric in self.entries for name in metric.exporters}
+        self._vllm: dict[str, MetricMeaning] = {}
+        self._other_engines: dict[str, MetricMeaning] = {}
+        self._titles: dict[str, MetricMeaning] = {}
+        self._exporters = {
+            name.lower(): MetricMeaning(metric.name) for metric in self.entries for name in metric.exporters
+        }
         self.of_machine = {metric.name for metric in self.entries if metric.exporters}
         """The meanings that describe a GPU or a container, and do not show that an engine is there."""
         for metric in self.entries:
@@ -62,25 +64,29 @@ class Metrics:
             self._other_engines |= _index(metric, *metric.other_engines)
             self._titles |= old | _index(metric, *metric.titles) | (current if metric.kind == "counter" else {})
 
-    def meaning_of(self, name: str, labels: Mapping[str, str] | None = None, *, is_title: bool = False) -> Meaning:
+    def meaning_of(
+        self, name: str, labels: Mapping[str, str] | None = None, *, is_title: bool = False
+    ) -> MetricMeaning:
         """Without an engine's prefix, a name means something only as the title of a column that a person made."""
         # Tensor- and pipeline-parallel ranks all describe the same requests.
         if labels and any(labels.get(rank, "0") != "0" for rank in ("tp_rank", "pp_rank")):
-            return Meaning(None)
+            return MetricMeaning(None)
         name = name.strip().lower()
         if name in self._exporters:
             return self._exporters[name]
         prefix = _ENGINE_PREFIX.match(name)
         bare = re.sub(r"[\s.-]+", "_", name[prefix.end() :] if prefix else name)
         if not prefix:
-            return self._titles.get(bare, Meaning(None)) if is_title else Meaning(None)
+            return self._titles.get(bare, MetricMeaning(None)) if is_title else MetricMeaning(None)
         if prefix[1] != "vllm" and bare in self._other_engines:
             return self._other_engines[bare]
-        return self._vllm.get(bare, Meaning(bare))
+        return self._vllm.get(bare, MetricMeaning(bare))
 
 
-def _index(metric: Metric, *names: str, is_old_name: bool = False) -> dict[str, Meaning]:
-    return {written: Meaning(meaning, is_old_name) for name in names for written, meaning in metric.spellings(name)}
+def _index(metric: Metric, *names: str, is_old_name: bool = False) -> dict[str, MetricMeaning]:
+    return {
+        written: MetricMeaning(meaning, is_old_name) for name in names for written, meaning in metric.spellings(name)
+    }
 
 
 METRICS = Metrics(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))

@@ -5,10 +5,10 @@ from datetime import datetime, timedelta
 import polars as pl
 
 from llmortem.analysis.slowdowns.scan import FEWEST_REQUESTS, SHORTEST_BASELINE
-from llmortem.analysis.slowdowns.steps import STEP_S
 from llmortem.lake.days import days_between
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import SIGNALS
+from llmortem.rules.slowdowns.steps import STEP_S
 from llmortem.words import duration
 
 _LEAST_TRAFFIC_S = 2 * SHORTEST_BASELINE * STEP_S

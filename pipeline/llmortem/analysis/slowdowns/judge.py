@@ -7,12 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
+from llmortem.analysis.settings_diff import changed_settings
 from llmortem.analysis.slowdowns import wording
-from llmortem.analysis.slowdowns.causes import Verdict, name_cause
-from llmortem.analysis.slowdowns.comparison import Basis, Comparison, Runs
 from llmortem.analysis.slowdowns.model import Slowdown
-from llmortem.analysis.slowdowns.scan import FEWEST_REQUESTS, SHORTEST_BASELINE, Measure, measures_of
-from llmortem.analysis.slowdowns.steps import DAY_S, HOUR_S, STEP_S, Change, Steps
+from llmortem.analysis.slowdowns.scan import FEWEST_REQUESTS, SHORTEST_BASELINE, WatchedLatency, measures_of
+from llmortem.rules.slowdowns.causes import NamedCause, name_cause
+from llmortem.rules.slowdowns.comparison import Basis, Runs, SlowPeriod
+from llmortem.rules.slowdowns.steps import DAY_S, HOUR_S, STEP_S, FigureChange, Steps
 from llmortem.settings import Thresholds
 from llmortem.words import sentence
 
@@ -67,14 +68,14 @@ class Judge:
         return {server: self.busy[self.busy.server == server] for server in self.busy.servers}
 
     @cached_property
-    def measures(self) -> list[Measure]:
+    def measures(self) -> list[WatchedLatency]:
         return measures_of(self.busy, self.thresholds)
 
     @cached_property
     def history_s(self) -> int:
         return len(np.unique(self.history.at)) * HOUR_S
 
-    def compare(self, basis: Basis, before: Steps, during: Steps) -> Comparison:
+    def compare(self, basis: Basis, before: Steps, during: Steps) -> SlowPeriod:
         during = during.between(0, during.at[0] + EXPLAINED_S)
         # The first and the last reading are part healthy and part slow.
         edge_s = max(float(np.median(during.resolution_s)), STEP_S)
@@ -91,7 +92,7 @@ class Judge:
             return rows.on(siblings)
 
         recent = self.history.between(self.day_start - 2 * DAY_S, math.inf)
-        return Comparison(basis, before, during, others(during), others(before), recent, self.runs)
+        return SlowPeriod(basis, before, during, others(during), others(before), recent, self.runs, changed_settings)
 
     def _without_spikes(self, steps: Steps) -> Steps:
         """One burst can double the mean of an hour, and would then pass for the hour's cause or hide it."""
@@ -103,7 +104,7 @@ class Judge:
         highest = max(np.nanmedian(levels) * self.thresholds.slowdown_load_ratio, np.nanquantile(levels, 0.8))
         return steps[~(levels > highest)[blocks]]
 
-    def _harm(self, seen: Comparison) -> Change | None:
+    def _harm(self, seen: SlowPeriod) -> FigureChange | None:
         """The first measure that is worse by a margin that matters, for most of the time and beyond doubt."""
         worse = []
         for measure in self.measures:
@@ -116,7 +117,7 @@ class Judge:
         clear = [found for found in worse if found.z >= self.thresholds.slowdown_min_z]
         return next(iter(clear or worse), None)
 
-    def judge(self, seen: Comparison, whole: Steps, earlier_s: float) -> Slowdown | None:
+    def judge(self, seen: SlowPeriod, whole: Steps, earlier_s: float) -> Slowdown | None:
         harm, limits = self._harm(seen), self.thresholds
         if harm is None or 0 < seen.during.requests() < FEWEST_REQUESTS:
             return None
@@ -135,7 +136,7 @@ class Judge:
         return self._described(seen, verdict, harm, is_established=earlier_s >= _ESTABLISHED_S)
 
     def _is_usual_load(
-        self, seen: Comparison, harm: Change, verdict: Verdict, lasted_s: float, earlier_s: float
+        self, seen: SlowPeriod, harm: FigureChange, verdict: NamedCause, lasted_s: float, earlier_s: float
     ) -> bool:
         """Latency rises and falls with the work in any healthy service."""
         limits = self.thresholds
@@ -170,7 +171,7 @@ class Judge:
         apart = (self.history.at + HOUR_S // 2 - at + DAY_S // 2) % DAY_S - DAY_S // 2
         return self.history[np.abs(apart) <= reach_s]
 
-    def _is_daily(self, seen: Comparison, harm: Change, verdict: Verdict) -> bool:
+    def _is_daily(self, seen: SlowPeriod, harm: FigureChange, verdict: NamedCause) -> bool:
         """Whether the busier earlier days were about as slow around this time, or had the same rise in traffic."""
         during = seen.during
         hours = self.same_hours(int(during.at[0] + during.at[-1]) // 2, 3 * HOUR_S // 2)
@@ -189,7 +190,9 @@ class Judge:
         before, rate = (steps.requests() / len(np.unique(steps.at)) / STEP_S for steps in (seen.before, during))
         return _SAME_RATE * before < rate < _SAME_RATE * usual(lambda hour: hour.requests() / HOUR_S)
 
-    def _described(self, seen: Comparison, verdict: Verdict, harm: Change, *, is_established: bool) -> Slowdown:
+    def _described(
+        self, seen: SlowPeriod, verdict: NamedCause, harm: FigureChange, *, is_established: bool
+    ) -> Slowdown:
         harmed, cause = wording.harm_clause(seen, harm), wording.cause_clause(seen, verdict)
         cause += wording.crowd_clause(seen, verdict)
         evidence = list(wording.evidence(seen, verdict, harm))

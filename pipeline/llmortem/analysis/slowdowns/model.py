@@ -1,13 +1,9 @@
 """A slowdown as it is stored between runs."""
 
-from typing import Literal
-
 import msgspec
 
 from llmortem.catalog.model import Confidence
-
-QueueRole = Literal["cause", "beside", "evidence"]
-"""What a slowdown is to a full cache or a queue at the same time: its cause, another incident, or only evidence."""
+from llmortem.rules.slowdowns.causes import QueueRole
 
 
 class Hit(msgspec.Struct, frozen=True):
@@ -40,7 +36,7 @@ class Slowdown(msgspec.Struct, frozen=True, kw_only=True):
     is_vague: bool = False
     comes_with_load: bool = False
     has_direct_sign: bool = True
-    """`Verdict` explains these three."""
+    """`NamedCause` explains these three."""
     queue_role: QueueRole = "beside"
 
     hits: list[Hit] = []

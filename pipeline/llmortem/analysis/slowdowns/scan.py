@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from llmortem.analysis.slowdowns.steps import FROM_SNAPSHOTS, SNAPSHOT_VARIANCE, STEP_S, Floats, Steps
+from llmortem.rules.slowdowns.steps import FROM_SNAPSHOTS, SNAPSHOT_VARIANCE, STEP_S, Floats, Steps
 from llmortem.settings import Thresholds
 
 # In steps: a minute finds a sharp change at once, and an hour finds a slight one in thin traffic.
@@ -31,7 +31,7 @@ _STILL_SLOW = 1.6
 _MEASURES = (("latency", "estimated_latency"), ("ttft",), ("token_time", "estimated_token_time"), ("client_latency",))
 
 
-class Measure(NamedTuple):
+class WatchedLatency(NamedTuple):
     """A kind of latency, and by how much it must rise to matter."""
 
     figure: str
@@ -42,18 +42,18 @@ class Measure(NamedTuple):
         return np.asarray(np.maximum(usual * self.ratio, usual + self.added_s))
 
 
-def measures_of(steps: Steps, thresholds: Thresholds) -> list[Measure]:
+def measures_of(steps: Steps, thresholds: Thresholds) -> list[WatchedLatency]:
     found = []
     for group in _MEASURES:
         rows = {figure: np.count_nonzero(steps.counts(figure)) for figure in group}
         if figure := next((figure for figure in group if 2 * rows[figure] > max(rows.values())), None):
             ratio = thresholds.slowdown_ttft_ratio if figure == "ttft" else thresholds.slowdown_ratio
-            found.append(Measure(figure, ratio, 0 if "token" in figure else thresholds.slowdown_min_added_s))
+            found.append(WatchedLatency(figure, ratio, 0 if "token" in figure else thresholds.slowdown_min_added_s))
     return found
 
 
 @dataclass(frozen=True)
-class Series:
+class LatencySeries:
     """The busy steps of one or more servers, added up for each instant."""
 
     at: NDArray[np.int64]
@@ -64,7 +64,7 @@ class Series:
     """In steps."""
 
     @classmethod
-    def of(cls, steps: Steps, figures: list[str]) -> "Series":
+    def of(cls, steps: Steps, figures: list[str]) -> "LatencySeries":
         at, place = np.unique(steps.at, return_inverse=True)
         totals = {figure: steps.by_block(figure, place) for figure in figures}
         counted = [steps.by_block("request_rate", place)[0], steps.by_block("latency", place)[1]]
@@ -97,7 +97,7 @@ def _running_total(values: Floats) -> Floats:
     return np.concatenate([[0.0], np.cumsum(values)])
 
 
-def alarms(series: Series, measures: list[Measure]) -> Iterator[tuple[int, int, Measure]]:
+def alarms(series: LatencySeries, measures: list[WatchedLatency]) -> Iterator[tuple[int, int, WatchedLatency]]:
     """The start, end and measure of each window that is clearly worse than the steps before it, earliest first."""
     found = []
     for number, measure in enumerate(measures):
@@ -110,7 +110,7 @@ def alarms(series: Series, measures: list[Measure]) -> Iterator[tuple[int, int, 
         yield end - width, end, measures[number]
 
 
-def _noise(series: Series, figure: str) -> dict[int, Floats]:
+def _noise(series: LatencySeries, figure: str) -> dict[int, Floats]:
     """For each size of block, and each step: the variance per unit of count in the baseline that ends there.
 
     It is measured on blocks, because a queue or a burst lasts for several steps.
@@ -133,7 +133,9 @@ def _noise(series: Series, figure: str) -> dict[int, Floats]:
     return noise
 
 
-def _alarm_ends(series: Series, measure: Measure, width: int, noise: dict[int, Floats]) -> NDArray[np.intp]:
+def _alarm_ends(
+    series: LatencySeries, measure: WatchedLatency, width: int, noise: dict[int, Floats]
+) -> NDArray[np.intp]:
     sums, counts, requests = map(
         _running_total, (series.sums[measure.figure], series.counts[measure.figure], series.requests)
     )
@@ -154,7 +156,9 @@ def _alarm_ends(series: Series, measure: Measure, width: int, noise: dict[int, F
     return np.asarray(end[is_worse & has_requests & (during > 0)])
 
 
-def stretch_around(series: Series, measures: list[Measure], alarm: tuple[int, int, Measure], earliest: int) -> Stretch:
+def stretch_around(
+    series: LatencySeries, measures: list[WatchedLatency], alarm: tuple[int, int, WatchedLatency], earliest: int
+) -> Stretch:
     """From an alarm, back to where the slowdown began and on to where it ended."""
     window_start, window_end, measure = alarm
     first = max(window_start - (window_end - window_start), earliest, SHORTEST_BASELINE)
@@ -178,7 +182,7 @@ def stretch_around(series: Series, measures: list[Measure], alarm: tuple[int, in
     return Stretch(start, end, float(np.nan_to_num(ratios).max(initial=0)), worse)
 
 
-def _usual(series: Series, figure: str, start: int) -> float:
+def _usual(series: LatencySeries, figure: str, start: int) -> float:
     first = max(start - LONGEST_BASELINE, 0)
     margin = _snapshot_margin(series.sums[figure][first:start].sum(), start - first) if figure in FROM_SNAPSHOTS else 1
     return series.level(figure, first, start) * float(margin)
@@ -190,7 +194,7 @@ def _snapshot_margin(total: Floats | float, steps: NDArray[np.intp] | int) -> Fl
     return np.where(total < STEP_S * steps, np.exp(_SNAPSHOT_ERRORS * error), 1)
 
 
-def _slow_above(series: Series, measure: Measure, start: int, end: int) -> float:
+def _slow_above(series: LatencySeries, measure: WatchedLatency, start: int, end: int) -> float:
     """Half way from the baseline to the slow level, on a logarithmic scale."""
     usual = _usual(series, measure.figure, start)
     limit = float(measure.limit(usual))
@@ -198,11 +202,11 @@ def _slow_above(series: Series, measure: Measure, start: int, end: int) -> float
     return min(half_way, max(usual * _STILL_SLOW, limit))
 
 
-def _excess(series: Series, figure: str, above: float) -> Floats:
+def _excess(series: LatencySeries, figure: str, above: float) -> Floats:
     return series.sums[figure] - above * series.counts[figure]
 
 
-def end_of(series: Series, slow_above: dict[str, float], start: int, alarm: int) -> int:
+def end_of(series: LatencySeries, slow_above: dict[str, float], start: int, alarm: int) -> int:
     """The step after the last slow one, on the measure that stays slow longest."""
     ends = [start]
     for figure, above in slow_above.items():
@@ -222,7 +226,7 @@ def end_of(series: Series, slow_above: dict[str, float], start: int, alarm: int)
     return max(ends)
 
 
-def _steps_to_tell(series: Series, figure: str, above: float, start: int, alarm: int) -> int:
+def _steps_to_tell(series: LatencySeries, figure: str, above: float, start: int, alarm: int) -> int:
     """How many steps it takes, in this series' noise, to tell the level before `start` from a slow one."""
     excess = _excess(series, figure, above)
     healthy, slow = excess[max(start - LONGEST_BASELINE, 0) : start], excess[start : alarm + SHORTEST_BASELINE]

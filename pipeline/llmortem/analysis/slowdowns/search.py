@@ -8,11 +8,11 @@ import msgspec
 import numpy as np
 
 from llmortem.analysis.slowdowns import scan
-from llmortem.analysis.slowdowns.comparison import Basis, is_from_new_process
 from llmortem.analysis.slowdowns.judge import BURST_S, EXPLAINED_S, Judge, is_blip
 from llmortem.analysis.slowdowns.model import Hit, Slowdown
-from llmortem.analysis.slowdowns.scan import Measure, Series
-from llmortem.analysis.slowdowns.steps import DAY_S, HOUR_S, STEP_S, Floats, Mask, Steps
+from llmortem.analysis.slowdowns.scan import LatencySeries, WatchedLatency
+from llmortem.rules.slowdowns.comparison import Basis, is_from_new_process
+from llmortem.rules.slowdowns.steps import DAY_S, HOUR_S, STEP_S, Floats, Mask, Steps
 from llmortem.words import duration, sentence
 
 _SKIPPED_STEPS = 90
@@ -63,8 +63,8 @@ class Search:
         is_taken = is_in(steps, hits + self.bursts)
         return steps[~is_taken] if is_taken.any() else steps
 
-    def _series(self, steps: Steps) -> Series:
-        return Series.of(steps, [measure.figure for measure in self._judge.measures])
+    def _series(self, steps: Steps) -> LatencySeries:
+        return LatencySeries.of(steps, [measure.figure for measure in self._judge.measures])
 
     def _continue(self, slowdown: Slowdown) -> None:
         """A slowdown that lasted to the end of the day before is still held against the baseline that it began with."""
@@ -72,7 +72,7 @@ class Search:
         steps = steps if slowdown.is_fleet_wide else steps.on(slowdown.servers)
         if not len(steps):
             return
-        series = Series.of(steps, list(slowdown.slow_above))
+        series = LatencySeries.of(steps, list(slowdown.slow_above))
         if end := scan.end_of(series, slowdown.slow_above, 0, min(scan.LONGEST_RECOVERY, len(series.at))):
             during = steps.between(0, series.at[end - 1] + STEP_S)
             self._add(slowdown, during, is_open=end == len(series.at), is_continued=True)
@@ -98,7 +98,7 @@ class Search:
             else:
                 return
 
-    def _burst(self, steps: Steps, series: Series, stretch: scan.Stretch, measure: Measure) -> list[Hit]:
+    def _burst(self, steps: Steps, series: LatencySeries, stretch: scan.Stretch, measure: WatchedLatency) -> list[Hit]:
         """A brief spike in a long record is no news, but in the baseline it would hide what follows."""
         length = stretch.end - stretch.start
         is_high = series.level(measure.figure, stretch.start, stretch.end) >= _SPIKE_RATIO * stretch.slow_above.get(
@@ -110,7 +110,7 @@ class Search:
         return [Hit(server, start, end, 0, None) for server in steps.between(start, end).servers]
 
     def _judge_stretch(
-        self, steps: Steps, series: Series, stretch: scan.Stretch, inside: Slowdown | None
+        self, steps: Steps, series: LatencySeries, stretch: scan.Stretch, inside: Slowdown | None
     ) -> Slowdown | None:
         if stretch.end <= stretch.start or series.at[stretch.end - 1] < self._day_start:
             return None
@@ -209,7 +209,7 @@ class Search:
 
         of_fleet = {measure.figure: totals(fleet, measure.figure) for measure in self._judge.measures}
 
-        def of_others(mine: Steps, measure: Measure, numbers: np.ndarray) -> np.ndarray:
+        def of_others(mine: Steps, measure: WatchedLatency, numbers: np.ndarray) -> np.ndarray:
             sums, counts = (of_fleet[measure.figure] - totals(mine, measure.figure))[:, numbers]
             return np.where(counts > 1e-3, sums / counts, np.nan)
 
@@ -232,7 +232,7 @@ class Search:
 
         by_hour = [older(hour) for hour in range(24)]
 
-        def usual(measure: Measure, numbers: np.ndarray) -> np.ndarray:
+        def usual(measure: WatchedLatency, numbers: np.ndarray) -> np.ndarray:
             levels = np.array([hours.mean(measure.figure) for hours in by_hour])
             return np.asarray(levels[numbers * _DAYS_BLOCK_S // HOUR_S])
 
@@ -244,7 +244,7 @@ class Search:
             self._judge_lasting("days", before[np.argsort(before.at, kind="stable")], steps.between(start, end))
 
     def _lasting(
-        self, steps: Steps, block_s: int, shortest: int, usual: Callable[[Measure, np.ndarray], np.ndarray]
+        self, steps: Steps, block_s: int, shortest: int, usual: Callable[[WatchedLatency, np.ndarray], np.ndarray]
     ) -> Iterator[tuple[int, int]]:
         """The times at which any measure stays above its usual level, which `usual` gives for each block."""
         numbers, place = np.unique((steps.at - self._day_start) // block_s, return_inverse=True)

@@ -14,16 +14,16 @@ import numpy as np
 import polars as pl
 
 from llmortem.analysis.slowdowns.callers import top_caller
-from llmortem.analysis.slowdowns.comparison import Runs
 from llmortem.analysis.slowdowns.judge import Judge
 from llmortem.analysis.slowdowns.model import Slowdown
 from llmortem.analysis.slowdowns.scan import LONGEST_BASELINE
 from llmortem.analysis.slowdowns.search import Search, is_in
-from llmortem.analysis.slowdowns.steps import HOUR_S, STEP_S, SUM_COLUMNS, Steps, with_figures
 from llmortem.lake.damage import decodes
 from llmortem.lake.days import day_bounds
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import SERVER_RUNS, SIGNALS
+from llmortem.rules.slowdowns.comparison import Runs
+from llmortem.rules.slowdowns.steps import HOUR_S, STEP_S, SUM_COLUMNS, Steps, with_figures
 from llmortem.settings import Thresholds
 
 HISTORY_DAYS = 28

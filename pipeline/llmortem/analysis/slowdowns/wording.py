@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 
 from llmortem.analysis.settings_diff import SettingChange
-from llmortem.analysis.slowdowns.causes import Verdict, engine_slowness, throttle_reason
-from llmortem.analysis.slowdowns.comparison import Comparison
-from llmortem.analysis.slowdowns.steps import Change, change
+from llmortem.rules.slowdowns.causes import NamedCause, engine_slowness, throttle_reason
+from llmortem.rules.slowdowns.comparison import SlowPeriod
+from llmortem.rules.slowdowns.steps import FigureChange, change
 from llmortem.words import seconds, sentence, some
 
 _MEASURES = {
@@ -53,7 +53,7 @@ def _moved(subject: str, before: float, after: float, unit: str = "", *, is_sibl
     return f"{subject} {'went' if is_flat else 'rose' if after > before else 'fell'} from {old} to {new}{suffix}"
 
 
-def harm_clause(seen: Comparison, harm: Change) -> str:
+def harm_clause(seen: SlowPeriod, harm: FigureChange) -> str:
     scale, unit = (1000, "ms") if "token_time" in harm.figure else (1, "s")
     text = _moved(
         _MEASURES[harm.figure], harm.before * scale, harm.after * scale, unit, is_sibling=seen.basis == "siblings"
@@ -64,7 +64,7 @@ def harm_clause(seen: Comparison, harm: Change) -> str:
     return text
 
 
-def _signals(seen: Comparison) -> dict[str, tuple[float, str]]:
+def _signals(seen: SlowPeriod) -> dict[str, tuple[float, str]]:
     """For each cause whose signal the data has: by what factor that moved towards it, and the clause that says so."""
 
     def said(subject: str, before: float, after: float, unit: str = "") -> str:
@@ -90,15 +90,15 @@ def _setting(changed: SettingChange) -> str:
     return f"{changed.name} from {old} to {new}"
 
 
-def settings_clause(seen: Comparison) -> str:
-    changes = sorted(seen.settings or [], key=lambda changed: changed.name != "version")
+def settings_clause(seen: SlowPeriod) -> str:
+    changes = sorted(map(SettingChange._make, seen.settings or []), key=lambda changed: changed.name != "version")
     return some([_setting(changed) for changed in changes], 6)
 
 
-def cause_clause(seen: Comparison, verdict: Verdict) -> str:
+def cause_clause(seen: SlowPeriod, verdict: NamedCause) -> str:
     """What shows the cause."""
 
-    def said(subject: str, found: Change, unit: str = "") -> str:
+    def said(subject: str, found: FigureChange, unit: str = "") -> str:
         return _moved(subject, found.before, found.after, unit, is_sibling=seen.basis == "siblings")
 
     signals = _signals(seen)
@@ -159,7 +159,7 @@ def cause_clause(seen: Comparison, verdict: Verdict) -> str:
     return signals.get(verdict.cause, (0, "the data does not show whether the work grew or the engine slowed"))[1]
 
 
-def crowd_clause(seen: Comparison, verdict: Verdict) -> str:
+def crowd_clause(seen: SlowPeriod, verdict: NamedCause) -> str:
     """Larger requests alone seldom multiply the requests in flight this much, so the reader should see it too."""
     in_flight = seen.change("in_flight")
     if not (verdict.is_about_sizes and in_flight.ratio >= _CROWD_RATIO):
@@ -167,7 +167,7 @@ def crowd_clause(seen: Comparison, verdict: Verdict) -> str:
     return f", and {_moved('the number of requests in flight', in_flight.before, in_flight.after)}"
 
 
-def evidence(seen: Comparison, verdict: Verdict, harm: Change) -> Iterator[tuple[str, str]]:
+def evidence(seen: SlowPeriod, verdict: NamedCause, harm: FigureChange) -> Iterator[tuple[str, str]]:
     """Roles and statements, after the one on the harm."""
     yield "for", f"{sentence(cause_clause(seen, verdict))}."
     slowness = engine_slowness(seen)
@@ -193,12 +193,12 @@ def evidence(seen: Comparison, verdict: Verdict, harm: Change) -> Iterator[tuple
     yield from (("missing", text) for text in _missing(seen, verdict))
 
 
-def _sample_sizes(seen: Comparison) -> str:
+def _sample_sizes(seen: SlowPeriod) -> str:
     before, during = seen.before.requests(), seen.during.requests()
     return f": {before:,.0f} requests, against {during:,.0f} while it was slow" if before and during else ""
 
 
-def _missing(seen: Comparison, verdict: Verdict) -> Iterator[str]:
+def _missing(seen: SlowPeriod, verdict: NamedCause) -> Iterator[str]:
     if not seen.change("latency", "client_latency").is_known:
         yield "Latency histograms, spans or a client trace would measure the latency, which is only estimated here."
     if not seen.rate.is_known:

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from llmortem.readers.base import Parsed, valid_text
-from llmortem.readers.metrics.series import Series, add_samples, make_series
+from llmortem.readers.metrics.series import MetricSeries, add_samples, make_series
 from llmortem.readers.times import epoch_instant
 from llmortem.readers.traces.otlp import attributes
 from llmortem.redact import without_secrets
@@ -27,7 +27,7 @@ def read_query_result(answer: dict[str, Any], line: int, path: str) -> Parsed:
         )
         return parsed
     data = answer.get("data", answer)
-    found: list[tuple[Series, Points]] = []
+    found: list[tuple[MetricSeries, Points]] = []
     for result in data["result"] if data["resultType"] in ("matrix", "vector") else []:
         labels = {str(key): str(value) for key, value in result["metric"].items()}
         if "__name__" not in labels:
@@ -43,7 +43,7 @@ def read_query_result(answer: dict[str, Any], line: int, path: str) -> Parsed:
 
 def read_otlp_metrics(export: dict[str, Any], line: int) -> Parsed:
     parsed = Parsed(format="otlp metrics")
-    found: list[tuple[Series, Points]] = []
+    found: list[tuple[MetricSeries, Points]] = []
     for resource in export["resourceMetrics"]:
         about = attributes(resource.get("resource") or {})
         shared = {"pod": about.get("k8s.pod.name"), "instance": about.get("service.instance.id")}
@@ -74,7 +74,7 @@ def _otlp_values(point: dict[str, Any]) -> list[tuple[str, dict[str, str], Any]]
     return values
 
 
-def _add_points(parsed: Parsed, found: list[tuple[Series, Points]], line: int) -> None:
+def _add_points(parsed: Parsed, found: list[tuple[MetricSeries, Points]], line: int) -> None:
     samples = pl.DataFrame(
         {
             "series": [index for index, (_, points) in enumerate(found) for _ in points],

@@ -9,7 +9,7 @@ import polars as pl
 from llmortem.catalog.metrics import KV_USAGE, METRICS, meaning_of
 from llmortem.errors import SkippedError
 from llmortem.readers.base import Chunk, Parsed
-from llmortem.readers.metrics.series import REPLICA_LABELS, Series, add_samples, make_series, split_series
+from llmortem.readers.metrics.series import REPLICA_LABELS, MetricSeries, add_samples, make_series, split_series
 from llmortem.readers.sheets import Sheet
 
 _LABELS = {"__name__", "metric", "name", "engine", "le", "gpu", "model_name", *map(str.lower, REPLICA_LABELS)}
@@ -17,7 +17,7 @@ _GPU_TITLES = ("index", "gpu", "uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id")
 _UNIT = re.compile(r"\s*[(\[][^)\]]*[)\]]$")
 
 
-def series_of(title: str, path: str, labels: dict[str, str]) -> Series:
+def series_of(title: str, path: str, labels: dict[str, str]) -> MetricSeries:
     """A column's series. Where its title is only a legend, such as a pod's name, the file's name gives the metric."""
     name, title_labels = split_series(title) or (_UNIT.sub("", title), {})
     panel = re.split(r"-data-|\.", PurePosixPath(path).name)[0]
@@ -65,7 +65,7 @@ def read_metric_columns(sheet: Sheet, chunk: Chunk) -> Parsed:
         title for title in text_titles
         if title.lower() in _LABELS or (has_shared_times and title.lower() not in ("date", "time"))
     ]  # fmt: skip
-    series: list[Series] = []
+    series: list[MetricSeries] = []
     samples = []
     values = {title: sheet.numbers(title, parsed) for title in titles if title not in text_titles}
     rows = sheet.rows.with_columns(**values)

@@ -9,7 +9,7 @@ import polars as pl
 
 from llmortem.instants import EPOCH, micros
 from llmortem.readers.base import WALL_TIME, Chunk, Parsed, distinct
-from llmortem.readers.metrics.series import SERIES_TEXT, Series, add_samples, parse_series
+from llmortem.readers.metrics.series import SERIES_TEXT, MetricSeries, add_samples, parse_series
 from llmortem.readers.times import Written, epoch_instant, parse_time, time_in_name
 from llmortem.settings import MIB, Settings
 
@@ -145,7 +145,7 @@ def _apply_stamps(samples: pl.DataFrame, parsed: Parsed) -> pl.DataFrame:
     ).drop("instant")
 
 
-def _reject_untimed_repeats(samples: pl.DataFrame, series: list[Series], parsed: Parsed) -> pl.DataFrame:
+def _reject_untimed_repeats(samples: pl.DataFrame, series: list[MetricSeries], parsed: Parsed) -> pl.DataFrame:
     """When the first series comes round again, a new scrape has begun, and nothing says when."""
     if samples.is_empty():
         return samples

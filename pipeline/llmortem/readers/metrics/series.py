@@ -26,7 +26,7 @@ REPLICA_LABELS = (
 )  # fmt: skip
 
 
-class Series(NamedTuple):
+class MetricSeries(NamedTuple):
     series_id: int
     name: str
     labels: str
@@ -65,18 +65,18 @@ def split_series(text: str) -> tuple[str, dict[str, str]] | None:
 
 
 @lru_cache(maxsize=20_000)
-def parse_series(text: str) -> Series | None:
+def parse_series(text: str) -> MetricSeries | None:
     parts = split_series(text)
     return make_series(*parts) if parts and parts[0] else None
 
 
-def make_series(name: str, labels: dict[str, str], *, is_title: bool = False) -> Series:
+def make_series(name: str, labels: dict[str, str], *, is_title: bool = False) -> MetricSeries:
     labels = {key: MASK if SECRET_NAME.search(key) else value for key, value in sorted(labels.items())}
     text = json.dumps(labels, ensure_ascii=False, separators=(",", ":")).encode(errors="replace").decode()
     digest = hashlib.blake2b(f"{name}{text}".encode(errors="replace"), digest_size=8).digest()
     meaning, is_old_name = meaning_of(name, labels, is_title=is_title)
     engine = labels.get("engine") or labels.get("dp_rank") or ""
-    return Series(
+    return MetricSeries(
         int.from_bytes(digest, signed=True), name, text, meaning, is_old_name,
         engine_index=int(engine) if re.fullmatch("[0-9]{1,6}", engine) else 0,
         origin=next((labels[key] for key in REPLICA_LABELS if labels.get(key)), None),
@@ -86,7 +86,7 @@ def make_series(name: str, labels: dict[str, str], *, is_title: bool = False) ->
 
 
 @lru_cache(maxsize=4)
-def _described(series: tuple[Series, ...]) -> pl.DataFrame:
+def _described(series: tuple[MetricSeries, ...]) -> pl.DataFrame:
     known = pl.DataFrame(list(series), schema=_SCHEMA, orient="row")
     is_engine = (~pl.col("meaning").is_in(METRICS.of_machine)).fill_null(False)
     if known.filter(is_engine & pl.col("origin").is_null())["model"].drop_nulls().n_unique() > 1:
@@ -102,7 +102,7 @@ def _described(series: tuple[Series, ...]) -> pl.DataFrame:
     return known.with_columns(without_secrets(known[name]) for name in ("labels", "origin", "address"))
 
 
-def add_samples(parsed: Parsed, samples: pl.DataFrame, series: list[Series]) -> None:
+def add_samples(parsed: Parsed, samples: pl.DataFrame, series: list[MetricSeries]) -> None:
     """Stage samples, given as `line`, `written_at`, `clock`, `value` and `series`, an index into the list."""
     if samples.is_empty():
         return

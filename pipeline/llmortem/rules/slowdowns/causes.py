@@ -1,15 +1,17 @@
 """Names the cause of a slowdown: of the things that moved with it, the one furthest upstream."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from llmortem.analysis.slowdowns.comparison import Comparison
-from llmortem.analysis.slowdowns.model import QueueRole
-from llmortem.analysis.slowdowns.steps import Steps, change
 from llmortem.catalog import Run
 from llmortem.catalog.model import Confidence
+from llmortem.rules.slowdowns.comparison import SlowPeriod
+from llmortem.rules.slowdowns.steps import Steps, change
+
+QueueRole = Literal["cause", "beside", "evidence"]
+"""What a slowdown is to a full cache or a queue at the same time: its cause, another incident, or only evidence."""
 
 # The least that a figure must move, as a factor, to be the reason for a slowdown.
 _MOVED, _SLIGHTLY_MOVED = 1.2, 1.12
@@ -29,7 +31,7 @@ _PREFILL_SHARE = 0.2
 _STEADY_VARIANCE_RATIO = 0.15
 
 
-class Verdict(NamedTuple):
+class NamedCause(NamedTuple):
     cause: str
     rule: str
     confidence: Confidence = "likely"
@@ -54,7 +56,7 @@ class Verdict(NamedTuple):
         """Whether a figure other than latency and load shows it."""
         return not self.is_vague and self.cause != "traffic_surge" and self.rule not in ("speed", "restart")
 
-    def role_beside_queues(self, seen: Comparison, *, has_long_baseline: bool) -> QueueRole:
+    def role_beside_queues(self, seen: SlowPeriod, *, has_long_baseline: bool) -> QueueRole:
         """In a short record, many more requests in flight may be a load test, whatever else moved."""
         if self.is_vague:
             return "evidence"
@@ -68,11 +70,11 @@ class Verdict(NamedTuple):
         return "cause" if has_same_callers or self.cause in ("gpu_throttling", "speculation_collapse") else "beside"
 
 
-def name_cause(seen: Comparison) -> Verdict:
+def name_cause(seen: SlowPeriod) -> NamedCause:
     if seen.phase_share("outside") > 0.7 and seen.latency.ratio < _UNEVEN_RATIO:
-        return Verdict("unexplained_slowdown", "outside_engine", "suspected")
+        return NamedCause("unexplained_slowdown", "outside_engine", "suspected")
     if is_routed_unevenly(seen):
-        return Verdict("uneven_routing", "share")
+        return NamedCause("uneven_routing", "share")
     work = [verdict for verdict in (_prompts(seen), _answers(seen), _traffic(seen)) if verdict]
     speed = [verdict for verdict in (_speculation(seen), _engine(seen)) if verdict]
     best = max([*work, *speed], key=lambda verdict: verdict.effect, default=None)
@@ -86,18 +88,18 @@ def name_cause(seen: Comparison) -> Verdict:
         )
     is_slight_surge = best is not None and best.cause == "traffic_surge" and best.effect < _UNEVEN_RATIO
     if (best is None or best.cause == "engine_slowdown" or is_slight_surge) and is_gpu_throttled(seen):
-        return Verdict("gpu_throttling", "clock", "confirmed" if throttle_reason(seen) else "likely")
+        return NamedCause("gpu_throttling", "clock", "confirmed" if throttle_reason(seen) else "likely")
     # Requests for more adapters also share fewer prefixes, and may come with other sizes.
     if _waits_for_adapters(seen) and (best is None or seen.during.mean("deferred_share") >= 0.5 or best.effect < 2):
-        return Verdict("lora_slot_limit", "adapters", "likely")
+        return NamedCause("lora_slot_limit", "adapters", "likely")
     if _is_regression(seen, best):
-        return Verdict(
+        return NamedCause(
             "restart_regression", "settings" if seen.settings else "restart", "likely" if seen.settings else "suspected"
         )
-    return best or Verdict("unexplained_slowdown", "unexplained", "suspected")
+    return best or NamedCause("unexplained_slowdown", "unexplained", "suspected")
 
 
-def is_routed_unevenly(seen: Comparison) -> bool:
+def is_routed_unevenly(seen: SlowPeriod) -> bool:
     load = change(seen.siblings, seen.during, "request_rate", "output_rate")
     if not load.rose(_UNEVEN_RATIO):
         return False
@@ -111,7 +113,7 @@ def is_routed_unevenly(seen: Comparison) -> bool:
     return was_even and has_room and not seen.change(load.figure).ratio < _SLIGHTLY_MOVED
 
 
-def _prompts(seen: Comparison) -> Verdict | None:
+def _prompts(seen: SlowPeriod) -> NamedCause | None:
     before, during = seen.prompts
     if seen.prompt_growth < _MOVED:
         return None
@@ -124,60 +126,60 @@ def _prompts(seen: Comparison) -> Verdict | None:
     if math.isnan(before.length + during.length):
         # Without request counts, shorter answers would look the same.
         if has_lost_hits:
-            return Verdict("prefix_cache_collapse", "hits", "suspected", effect)
+            return NamedCause("prefix_cache_collapse", "hits", "suspected", effect)
         return (
-            Verdict("longer_prompts", "length", "suspected", effect)
+            NamedCause("longer_prompts", "length", "suspected", effect)
             if seen.change("prompt_rate").rose(_MOVED)
             else None
         )
     # A longer prompt behind the same cached prefix also lowers the hit rate, but not the tokens that are found.
     if has_lost_hits and before.cached - during.cached >= during.length - before.length:
-        return Verdict("prefix_cache_collapse", "hits", "likely", effect)
+        return NamedCause("prefix_cache_collapse", "hits", "likely", effect)
     if during.length < _SLIGHTLY_MOVED * before.length:
         return None
-    return Verdict("longer_prompts", "length", "likely", effect)
+    return NamedCause("longer_prompts", "length", "likely", effect)
 
 
-def _answers(seen: Comparison) -> Verdict | None:
-    return Verdict("longer_answers", "length", "likely", seen.answers.ratio) if seen.answers.rose(_MOVED) else None
+def _answers(seen: SlowPeriod) -> NamedCause | None:
+    return NamedCause("longer_answers", "length", "likely", seen.answers.ratio) if seen.answers.rose(_MOVED) else None
 
 
-def _traffic(seen: Comparison) -> Verdict | None:
+def _traffic(seen: SlowPeriod) -> NamedCause | None:
     if seen.rate.rose(_SLIGHTLY_MOVED):
-        return Verdict("traffic_surge", "rate", "likely", seen.rate.ratio)
+        return NamedCause("traffic_surge", "rate", "likely", seen.rate.ratio)
     if not seen.rate.is_known and seen.output_rate.rose(_MOVED):
-        return Verdict("traffic_surge", "tokens", "suspected", seen.output_rate.ratio)
+        return NamedCause("traffic_surge", "tokens", "suspected", seen.output_rate.ratio)
     if _takes_in_more_prompts(seen):
-        return Verdict(
+        return NamedCause(
             "traffic_surge", "prompt_tokens", "suspected", seen.change("prompt_rate").ratio / seen.prompt_growth
         )
     # A server with no compute to spare ends no more requests when more arrive. They pile up instead.
     in_flight = seen.change("in_flight")
     is_as_fast = not seen.output_rate.ratio < 1 / _SLIGHTLY_MOVED and seen.phase_share("queue") > 0.5
     if in_flight.rose(_UNEVEN_RATIO) and is_as_fast and _has_fixed_clients(seen.before):
-        return Verdict("traffic_surge", "clients", "suspected", _MOVED)
+        return NamedCause("traffic_surge", "clients", "suspected", _MOVED)
     return None
 
 
-def _takes_in_more_prompts(seen: Comparison) -> bool:
+def _takes_in_more_prompts(seen: SlowPeriod) -> bool:
     """In a sudden overload the engine computes many more prompts before it ends any more requests."""
     return seen.change("prompt_rate").rose(_UNEVEN_RATIO * seen.prompt_growth) and seen.change("in_flight").rose(2)
 
 
-def _speculation(seen: Comparison) -> Verdict | None:
+def _speculation(seen: SlowPeriod) -> NamedCause | None:
     loss = seen.speculation_loss
-    return Verdict("speculation_collapse", "fell", "likely", loss) if loss >= _SLIGHTLY_MOVED else None
+    return NamedCause("speculation_collapse", "fell", "likely", loss) if loss >= _SLIGHTLY_MOVED else None
 
 
-def _engine(seen: Comparison) -> Verdict | None:
+def _engine(seen: SlowPeriod) -> NamedCause | None:
     slowness = engine_slowness(seen)
     if not slowness >= _SLIGHTLY_MOVED:
         return None
     throttled = seen.change("cpu_throttled")
     if throttled.after - throttled.before >= _CPU_THROTTLED_SHARE:
-        return Verdict("engine_slowdown", "cpu_throttled", "likely", slowness)
+        return NamedCause("engine_slowdown", "cpu_throttled", "likely", slowness)
     if seen.change("kv_transfer").rose(2):
-        return Verdict("engine_slowdown", "kv_transfer", "likely", slowness)
+        return NamedCause("engine_slowdown", "kv_transfer", "likely", slowness)
     sees_engine = seen.change("kv_usage").is_known or seen.change("hit_ratio").is_known
     # Lost prefix hits also slow decoding, but they slow the first token far more.
     if (
@@ -185,13 +187,13 @@ def _engine(seen: Comparison) -> Verdict | None:
         and not sees_engine
         and seen.change("prefill", "ttft").ratio > 2 * slowness
     ):
-        return Verdict("unexplained_slowdown", "first_token", "suspected", slowness)
-    return Verdict(
+        return NamedCause("unexplained_slowdown", "first_token", "suspected", slowness)
+    return NamedCause(
         "engine_slowdown", "speed", "likely" if seen.rate.is_known and sees_engine else "suspected", slowness
     )
 
 
-def engine_slowness(seen: Comparison) -> float:
+def engine_slowness(seen: SlowPeriod) -> float:
     """How many times as long the same work took, at the least. NaN where more work could explain it.
 
     A healthy engine gives each request fewer tokens a second only when it has more to do.
@@ -231,7 +233,7 @@ def engine_slowness(seen: Comparison) -> float:
     return decoding / heavier
 
 
-def _beyond_load(seen: Comparison, decoding: float) -> float:
+def _beyond_load(seen: SlowPeriod, decoding: float) -> float:
     """Without a speed model: the part of a slowdown that a slight rise in load, which left no queue, cannot explain."""
     load = float(np.nanmax([seen.rate.ratio, seen.output_rate.ratio]))
     has_headroom = not seen.during.mean("waiting") > 1 and not _has_fixed_clients(seen.before)
@@ -247,7 +249,7 @@ def _has_fixed_clients(steps: Steps) -> bool:
     return bool(((high - low) / 2) ** 2 < _STEADY_VARIANCE_RATIO * middle and high - low < 0.2 * middle)
 
 
-def is_gpu_throttled(seen: Comparison) -> bool:
+def is_gpu_throttled(seen: SlowPeriod) -> bool:
     clock = seen.change("gpu_clock")
     if not clock.is_known:
         clock = change(seen.siblings, seen.during, "gpu_clock")
@@ -256,13 +258,13 @@ def is_gpu_throttled(seen: Comparison) -> bool:
     return throttle_reason(seen) in ("overheated", "braked")
 
 
-def throttle_reason(seen: Comparison) -> str | None:
+def throttle_reason(seen: SlowPeriod) -> str | None:
     """A reason that the GPU gave for most of the slow period, and not before it."""
     reasons = ("overheated", "braked", "power_capped")
     return next((name for name in reasons if seen.during.mean(name) >= 0.5 and not seen.before.mean(name) >= 0.5), None)
 
 
-def _waits_for_adapters(seen: Comparison) -> bool:
+def _waits_for_adapters(seen: SlowPeriod) -> bool:
     if seen.phase_share("queue", "first_token") < 0.5 or seen.during.mean("kv_usage") > 0.8:
         return False
     if seen.during.mean("adapters") > seen.during.mean("adapter_slots"):
@@ -275,7 +277,7 @@ def _waits_for_adapters(seen: Comparison) -> bool:
     return seen.during.mean("deferred_share") >= 0.5 or (is_below_cap and not seen.during.has("adapters"))
 
 
-def _is_regression(seen: Comparison, best: Verdict | None) -> bool:
+def _is_regression(seen: SlowPeriod, best: NamedCause | None) -> bool:
     """New settings are upstream of lost speed, lost hits, lost drafts and a new queue, but not of what callers send."""
     if not (seen.is_after_restart or (seen.basis == "siblings" and seen.settings)):
         return False

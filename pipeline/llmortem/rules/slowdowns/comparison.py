@@ -1,20 +1,22 @@
 """A slow period beside its baseline: how much worse it was, and what moved with it."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from llmortem.analysis.settings_diff import SettingChange, changed_settings
-from llmortem.analysis.slowdowns.speed import fit_speed, tokens_per_step
-from llmortem.analysis.slowdowns.steps import STEP_S, Change, Mask, Steps, change
+from llmortem.rules.slowdowns.speed import fit_speed, tokens_per_step
+from llmortem.rules.slowdowns.steps import STEP_S, FigureChange, Mask, Steps, change
 
 Basis = Literal["earlier", "days", "siblings", "none"]
 """What a period is compared with: the traffic before it, the same hours of earlier days, other replicas, or nothing."""
 Runs = dict[tuple[str, int], dict[str, Any]]
 """Rows of `server_runs`, by server and start in Unix seconds."""
+ChangedSettings = Sequence[tuple[str, str | None, str | None]]
+"""Each setting's name, old value and new value."""
 
 _HIT_RATE_REQUESTS = 1000
 # In a rolling update, the first new replicas may serve for this long before the whole fleet is slow.
@@ -42,7 +44,7 @@ class Prompts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Comparison:
+class SlowPeriod:
     basis: Basis
     before: Steps
     during: Steps
@@ -53,12 +55,13 @@ class Comparison:
     history: Steps
     """Healthy hours of the last days, which widen the range of load that the speed model has seen."""
     runs: Runs
+    changed_settings: Callable[[dict[str, Any], dict[str, Any]], ChangedSettings]
 
-    def change(self, *figures: str) -> Change:
+    def change(self, *figures: str) -> FigureChange:
         return change(self.before, self.during, *figures)
 
     @cached_property
-    def latency(self) -> Change:
+    def latency(self) -> FigureChange:
         """The engine's own, unless clients gave up on a busy engine: vLLM does not time those requests."""
         has_timeouts = self.during.counts("client_latency").sum() > 1.1 * self.during.counts("latency").sum()
         if has_timeouts and self.before.has("client_latency") and self.change("in_flight").ratio > 1.2:
@@ -66,24 +69,24 @@ class Comparison:
         return self.change("latency", "client_latency", "estimated_latency")
 
     @cached_property
-    def token_time(self) -> Change:
+    def token_time(self) -> FigureChange:
         return self.change("token_time", "estimated_token_time")
 
     @cached_property
-    def rate(self) -> Change:
+    def rate(self) -> FigureChange:
         """Requests per second and replica."""
         return self.change("request_rate")
 
     @cached_property
-    def output_rate(self) -> Change:
+    def output_rate(self) -> FigureChange:
         return self.change("output_rate")
 
     @cached_property
-    def answers(self) -> Change:
+    def answers(self) -> FigureChange:
         return self.change("answer_length", "estimated_answer_length")
 
     @cached_property
-    def acceptance(self) -> Change:
+    def acceptance(self) -> FigureChange:
         return self.change("acceptance", "reported_acceptance")
 
     @cached_property
@@ -217,11 +220,13 @@ class Comparison:
         return self.runs.get((str(steps.server[steps.run == run][0]), run))
 
     @cached_property
-    def settings(self) -> list[SettingChange] | None:
+    def settings(self) -> ChangedSettings | None:
         """What differs between the slow processes and the baseline's. None if either did not log its settings."""
         old, new = self.run_of(self.before[~np.isin(self.before.run, self.during.run)]), self.run_of(self.during)
         if self.basis == "siblings":
             old = self.run_of(self.before)
         if old is None or new is None:
             return None
-        return changed_settings(old, new) or ([] if all(run["version"] and run["args"] for run in (old, new)) else None)
+        return self.changed_settings(old, new) or (
+            [] if all(run["version"] and run["args"] for run in (old, new)) else None
+        )

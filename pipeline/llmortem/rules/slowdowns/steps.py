@@ -174,7 +174,7 @@ class Steps:
         return float(np.sqrt(variance) / sums.sum())
 
 
-class Change(NamedTuple):
+class FigureChange(NamedTuple):
     """A figure in two periods. Where either lacks it, the values are NaN and every test on them is false."""
 
     figure: str
@@ -202,7 +202,7 @@ class Change(NamedTuple):
         return self.ratio <= 1 / by and self.z <= -z
 
 
-def change(before: Steps, after: Steps, *figures: str) -> Change:
+def change(before: Steps, after: Steps, *figures: str) -> FigureChange:
     """The first of these figures that both periods have."""
     for figure in figures:
         if before.has(figure) and after.has(figure):
@@ -210,5 +210,5 @@ def change(before: Steps, after: Steps, *figures: str) -> Change:
             parts = max(len(before) / len(after), 1)
             usual = before.relative_error(figure, max(round(parts), _BLOCKS))
             error = math.hypot(usual, max(after.relative_error(figure), usual * math.sqrt(parts)))
-            return Change(figure, before.mean(figure), after.mean(figure), error)
-    return Change(figures[0], math.nan, math.nan, math.nan)
+            return FigureChange(figure, before.mean(figure), after.mean(figure), error)
+    return FigureChange(figures[0], math.nan, math.nan, math.nan)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llmortem.analysis.slowdowns.steps import Floats, Steps
+from llmortem.rules.slowdowns.steps import Floats, Steps
 
 # Each block must average out the noise of gauges, which are snapshots.
 _BLOCK_S, _FEWEST_BLOCKS = 30, 6
