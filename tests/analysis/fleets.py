@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from llmortem.analysis.before_after import History
+from llmortem.analysis.before_after import RolloutHistory
 from tests.report.lakes import at, make_lake
 
 STEP_S, PER_REQUEST_S = 0.010, 0.0005
@@ -70,4 +70,4 @@ class Fleet:
              "last_at": max(seen)}
             for server, seen in times.items()
         ]  # fmt: skip
-        return History(make_lake(folder, signals=self.signals, server_runs=self.runs, sources=sources, **tables))
+        return RolloutHistory(make_lake(folder, signals=self.signals, server_runs=self.runs, sources=sources, **tables))

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from llmortem.catalog import CAUSES, Run
-from llmortem.catalog.matcher import Seen, current_matcher, harmless_signatures, literals_of
+from llmortem.catalog.matcher import SeenError, current_matcher, harmless_signatures, literals_of
 from llmortem.catalog.reading import code_names, codes_in
 from llmortem.catalog.tracebacks import parse_error
 from llmortem.diagnose.errors import with_derived
@@ -34,7 +34,7 @@ def as_read(tmp_path_factory):
 
 def fitting(message, signature):
     stage = next((phase for phase in signature.phases if phase in STAGES), None)
-    return list(current_matcher().matches(Seen(message, Run(), stage)))
+    return list(current_matcher().matches(SeenError(message, Run(), stage)))
 
 
 @pytest.mark.parametrize("rule", SIGNATURES)
@@ -65,7 +65,7 @@ def test_no_signature_fits_a_line_of_a_healthy_start():
     lines = (CAPTURE / "server.log").read_text().splitlines()
     healthy = {line.partition("] ")[2] or line for line in lines if "Failed to advance FSM" not in line}
     assert len(healthy) > 100
-    best = {line: next(current_matcher().matches(Seen(line, Run())), None) for line in healthy}
+    best = {line: next(current_matcher().matches(SeenError(line, Run())), None) for line in healthy}
     assert {line: match.rule for line, match in best.items() if match and match.cause} == {}
 
 

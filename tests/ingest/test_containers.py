@@ -16,7 +16,7 @@ import pytest
 import zstandard
 
 from llmortem.ingest import source
-from llmortem.readers.formats import Format
+from llmortem.readers.formats import InputFormat
 from llmortem.settings import MIB
 from tests.ingest.staging import Staging, staged
 from tests.readers.samples import LOG, LOG_KINDS, chat, json_lines, lines, record, scrape, stats, stats_log
@@ -98,7 +98,7 @@ def test_every_file_is_accounted_for_and_none_stops_the_others(tmp_path):
 
 def test_a_fault_in_a_reader_costs_one_file_until_it_is_mended(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setitem(source.FORMATS, "exposition", Format(lambda chunk: 1 / 0))
+        patch.setitem(source.FORMATS, "exposition", InputFormat(lambda chunk: 1 / 0))
         lake = Staging(tmp_path).read({"a": scrape(), "b": DATA})
     assert [entry.path for entry in lake.faults()] == [str(lake.inputs / "a")]
     assert lake.rows("logs", "kind") == LOG_KINDS

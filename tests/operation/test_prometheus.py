@@ -16,7 +16,7 @@ import pytest
 import requests
 
 from llmortem.batch import open_batch
-from llmortem.cli.batch_outcome import Outcome
+from llmortem.cli.batch_outcome import BatchOutcome
 from llmortem.ingest import fetch as fetching
 from llmortem.ingest import prometheus, query_api
 from llmortem.lake.store import Lake
@@ -298,5 +298,5 @@ def test_a_live_look_needs_no_settings_and_no_home(url, clock, tmp_path):
             batch.since = datetime.fromtimestamp(NOW - 1200, UTC)
             for step in (batch.ingest, batch.align, batch.catch_up, batch.resolve):
                 step()
-            assert Outcome(batch).conditions() & {"gpu_oom", "kv_cache_exhaustion"} == {"gpu_oom"}
+            assert BatchOutcome(batch).conditions() & {"gpu_oom", "kv_cache_exhaustion"} == {"gpu_oom"}
     assert query(lake, _WAITING) == ALL

@@ -12,7 +12,7 @@ from llmortem.settings import Server as ServerSetting
 
 
 @dataclass(eq=False)
-class Server:
+class FleetServer:
     number: int
     """Its place in the order in which servers were found."""
     streams: list[Stream] = field(default_factory=list)
@@ -40,22 +40,22 @@ class Server:
         return any(is_same_model(one, other) for one in models for other in dict.fromkeys(self.models))
 
 
-def in_order(groups: Iterable[Iterable[Server]]) -> list[Server]:
+def in_order(groups: Iterable[Iterable[FleetServer]]) -> list[FleetServer]:
     return sorted({server for group in groups for server in group}, key=lambda server: server.number)
 
 
 @dataclass
 class Fleet:
-    servers: list[Server] = field(default_factory=list)
-    shared: dict[Stream, list[Server]] = field(default_factory=dict)
+    servers: list[FleetServer] = field(default_factory=list)
+    shared: dict[Stream, list[FleetServer]] = field(default_factory=dict)
     """Streams that cover several servers, such as a client's trace behind a load balancer."""
 
-    _in_home: dict[str, set[Server]] = field(default_factory=lambda: defaultdict(set))
-    _labelled: dict[str, set[Server]] = field(default_factory=lambda: defaultdict(set))
+    _in_home: dict[str, set[FleetServer]] = field(default_factory=lambda: defaultdict(set))
+    _labelled: dict[str, set[FleetServer]] = field(default_factory=lambda: defaultdict(set))
 
-    def add(self, stream: Stream, server: Server | None = None) -> Server:
+    def add(self, stream: Stream, server: FleetServer | None = None) -> FleetServer:
         if server is None:
-            server = Server(len(self.servers))
+            server = FleetServer(len(self.servers))
             self.servers.append(server)
         server.streams.append(stream)
         self._in_home[stream.home].add(server)
@@ -66,11 +66,11 @@ class Fleet:
                 self._labelled[name].add(server)
         return server
 
-    def named(self, origin: str) -> list[Server]:
+    def named(self, origin: str) -> list[FleetServer]:
         """The servers that have this pod's or host's name among their labels."""
         return in_order(self._labelled.get(name, ()) for name in (origin, origin.split(":")[0], f"_{origin}_"))
 
-    def around(self, stream: Stream) -> list[Server]:
+    def around(self, stream: Stream) -> list[FleetServer]:
         """The servers in its folder; else the pod that the folder is named after; else those below; else above."""
         if stream.home in self._in_home:
             return in_order([self._in_home[stream.home]])
@@ -91,7 +91,7 @@ class Fleet:
         taken: set[str] = set()
         numbers: Counter[str] = Counter()
 
-        def assign(server: Server, name: str, deployment: str) -> None:
+        def assign(server: FleetServer, name: str, deployment: str) -> None:
             server.name = name
             while server.name in taken:
                 numbers[name] += 1
@@ -99,7 +99,7 @@ class Fleet:
             server.deployment = deployment or server.name
             taken.add(server.name)
 
-        def natural_names(server: Server) -> tuple[str, str]:
+        def natural_names(server: FleetServer) -> tuple[str, str]:
             has_neighbours = per_home[server.streams[0].home] > 1
             return _names_from(server, _naming_streams(server)[0], has_neighbours=has_neighbours)
 
@@ -122,11 +122,11 @@ def _unnumbered(name: str) -> str:
     return re.sub(r"#\d+$", "", name)
 
 
-def _naming_streams(server: Server) -> list[Stream]:
+def _naming_streams(server: FleetServer) -> list[Stream]:
     return server.of_role("log") or server.of_role("metrics") or server.streams
 
 
-def _fitting_names(server: Server) -> dict[str, str]:
+def _fitting_names(server: FleetServer) -> dict[str, str]:
     """Each name that the server's data could give it, whoever its neighbours are, with the deployment."""
     return dict(
         _names_from(server, stream, has_neighbours=has_neighbours)
@@ -135,7 +135,7 @@ def _fitting_names(server: Server) -> dict[str, str]:
     )
 
 
-def _names_from(server: Server, stream: Stream, *, has_neighbours: bool) -> tuple[str, str]:
+def _names_from(server: FleetServer, stream: Stream, *, has_neighbours: bool) -> tuple[str, str]:
     """The server's name and its deployment's: from its pod, its file, its folder or its model, in that order."""
     origin = "" if stream.role == "spans" else stream.origin or ""
     folder, stem = stream.home.rpartition("/")[2], stream.stem if stream.role == "log" else ""

@@ -5,7 +5,7 @@ from functools import cache
 
 import polars as pl
 
-from llmortem.align.fleet import Fleet, Server
+from llmortem.align.fleet import Fleet, FleetServer
 from llmortem.align.launch import read_settings, served_names
 from llmortem.align.offsets import Reference, by_matching, by_zone
 from llmortem.align.servers import find_servers
@@ -93,7 +93,7 @@ def _id_links(segments: pl.DataFrame) -> dict[int, set[int]]:
 
 def _offsets(fleet: Fleet, settings: Settings) -> pl.DataFrame:
     found: dict[Stream, pl.DataFrame] = {}
-    shared: dict[Server, list[Stream]] = defaultdict(list)
+    shared: dict[FleetServer, list[Stream]] = defaultdict(list)
     for stream, servers in fleet.shared.items():
         for server in servers:
             shared[server].append(stream)
@@ -102,7 +102,9 @@ def _offsets(fleet: Fleet, settings: Settings) -> pl.DataFrame:
     return pl.concat([pl.DataFrame(schema=_OFFSETS), *found.values()])
 
 
-def _settle_clocks(server: Server, shared: list[Stream], settings: Settings, found: dict[Stream, pl.DataFrame]) -> None:
+def _settle_clocks(
+    server: FleetServer, shared: list[Stream], settings: Settings, found: dict[Stream, pl.DataFrame]
+) -> None:
     """Streams are placed in turn, the server's own log first, and each then helps to place the next."""
     streams = [*server.streams, *shared]
     floating = [stream for stream in streams if stream not in found and stream.clocks & _FLOATING]

@@ -20,7 +20,7 @@ _COUNT_COLUMNS = ("max_num_seqs", "max_model_len", "kv_cache_tokens")
 _NOT_ARGS = ("engine", "version", "architecture", "kv_cache_tokens", "kv_cache_blocks")
 
 
-class Record(NamedTuple):
+class LifecycleRecord(NamedTuple):
     at: int
     kind: str
     message: str
@@ -76,7 +76,7 @@ class _Run:
         )
 
 
-def build_runs(records: list[Record], seen: list[Seen], active_minutes: list[int]) -> list[dict[str, Any]]:
+def build_runs(records: list[LifecycleRecord], seen: list[Seen], active_minutes: list[int]) -> list[dict[str, Any]]:
     """One server's rows of `server_runs`, with times in microseconds.
 
     `records` are its lifecycle records, `seen` its segments, and `active_minutes` those in which it logged gauges or
@@ -140,7 +140,7 @@ def _settings_of(records: tuple[tuple[str, str], ...]) -> dict[str, Any]:
     return merge_settings(list(records))
 
 
-def _from_log(records: list[Record], seen: list[Seen], active_minutes: list[int]) -> list[_Run]:
+def _from_log(records: list[LifecycleRecord], seen: list[Seen], active_minutes: list[int]) -> list[_Run]:
     first = next((segment for segment in seen if segment.is_log), None)
     if first is None:
         return []
@@ -184,7 +184,7 @@ def _from_log(records: list[Record], seen: list[Seen], active_minutes: list[int]
     return runs
 
 
-def _from_metrics(records: list[Record], seen: list[Seen]) -> list[_Run]:
+def _from_metrics(records: list[LifecycleRecord], seen: list[Seen]) -> list[_Run]:
     starts = []
     for record in (record for record in records if record.kind == "process_start"):
         with suppress(ValueError):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from llmortem.align.fleet import Fleet, Server, in_order
+from llmortem.align.fleet import Fleet, FleetServer, in_order
 from llmortem.align.names import deployment_of, is_distinctive
 from llmortem.align.streams import DAY_US, MINUTE_US, Stream
 from llmortem.align.years import setting_for
@@ -40,8 +40,8 @@ def find_servers(streams: list[Stream], id_links: dict[int, set[int]], settings:
 def _add_logs(fleet: Fleet, logs: list[Stream]) -> None:
     """`logs` are in the order of their starts. Each is compared only with the servers that it could continue."""
     # A copy ran at the same time as its original. Any other log must be named alike, and a pod's by its own name.
-    running: dict[Server, int] = {}
-    alike: dict[object, set[Server]] = defaultdict(set)
+    running: dict[FleetServer, int] = {}
+    alike: dict[object, set[FleetServer]] = defaultdict(set)
     configured = list(fleet.servers)
     for log in logs:
         place, is_pod = log.origin or (log.home,), bool(deployment_of(log.stem))
@@ -55,12 +55,12 @@ def _add_logs(fleet: Fleet, logs: list[Stream]) -> None:
             running[server] = max(running.get(server, 0), log.span[1])
 
 
-def _only(servers: Iterable[Server]) -> Server | None:
+def _only(servers: Iterable[FleetServer]) -> FleetServer | None:
     found = list(servers)
     return found[0] if len(found) == 1 else None
 
 
-def _share(fleet: Fleet, stream: Stream, servers: list[Server]) -> None:
+def _share(fleet: Fleet, stream: Stream, servers: list[FleetServer]) -> None:
     if len(servers) > 1:
         fleet.shared[stream] = servers
     else:
@@ -98,7 +98,7 @@ def _is_copy(one: Stream, other: Stream) -> bool:
     return any(a.any() for a, _ in inner) or one.span == other.span
 
 
-def _clashes(server: Server, stream: Stream) -> bool:
+def _clashes(server: FleetServer, stream: Stream) -> bool:
     """Whether the server already has such gauges, or a start, for that time from another process."""
 
     def is_rival(member: Stream) -> bool:
@@ -111,7 +111,7 @@ def _clashes(server: Server, stream: Stream) -> bool:
     )
 
 
-def _continues(server: Server, log: Stream) -> bool:
+def _continues(server: FleetServer, log: Stream) -> bool:
     logs = server.of_role("log")
     if any(_is_copy(log, member) for member in logs if member.home == log.home or member.root == log.root):
         return True
@@ -123,7 +123,7 @@ def _continues(server: Server, log: Stream) -> bool:
     return is_named_alike and not is_next_pod and not _clashes(server, log) and server.serves(log.models)
 
 
-def _by_label(fleet: Fleet, stream: Stream, near: list[Server]) -> Server | None:
+def _by_label(fleet: Fleet, stream: Stream, near: list[FleetServer]) -> FleetServer | None:
     """The server that a stream names: by its pod or host, or by the words of its file's name."""
     if stream.origin is None:
         return _only(
@@ -135,8 +135,8 @@ def _by_label(fleet: Fleet, stream: Stream, near: list[Server]) -> Server | None
     return _only(server for server in named if server in near) or (_only(named) if may_be_elsewhere else None)
 
 
-def _by_curve(stream: Stream, servers: list[Server]) -> Server | None:
-    def correlation(server: Server) -> float:
+def _by_curve(stream: Stream, servers: list[FleetServer]) -> FleetServer | None:
+    def correlation(server: FleetServer) -> float:
         logs = [log for log in server.of_role("log") if log.overlaps(stream, by_us=-DAY_US)]
         return max((log.load.correlation(stream.load, lag) for log in logs for lag in _QUARTER_HOURS), default=0)
 
@@ -149,7 +149,7 @@ def _by_curve(stream: Stream, servers: list[Server]) -> Server | None:
     )
 
 
-def _could_be_scraped(server: Server, metrics: Stream) -> bool:
+def _could_be_scraped(server: FleetServer, metrics: Stream) -> bool:
     def is_from_another_replica(member: Stream) -> bool:
         if member.origin and metrics.origin:
             is_same = member.origin == metrics.origin or (member.address and member.address == metrics.address)
@@ -161,7 +161,7 @@ def _could_be_scraped(server: Server, metrics: Stream) -> bool:
     return server.serves(metrics.models) and not any(map(is_from_another_replica, server.of_role("metrics")))
 
 
-def _server_of_metrics(fleet: Fleet, metrics: Stream) -> Server | None:
+def _server_of_metrics(fleet: Fleet, metrics: Stream) -> FleetServer | None:
     near = fleet.around(metrics)
     if named := _by_label(fleet, metrics, near):
         return named if named in near or not _clashes(named, metrics) else None
@@ -181,7 +181,7 @@ def _server_of_metrics(fleet: Fleet, metrics: Stream) -> Server | None:
     return (near and (_only(on_port) or _only(unnamed))) or _by_curve(metrics, free)
 
 
-def _servers_of_trace(fleet: Fleet, trace: Stream, links: set[int]) -> list[Server]:
+def _servers_of_trace(fleet: Fleet, trace: Stream, links: set[int]) -> list[FleetServer]:
     near = fleet.around(trace)
     linked = [server for server in fleet.servers if any(log.id in links for log in server.of_role("log"))]
     linked_set = set(linked)
@@ -199,7 +199,7 @@ def _servers_of_trace(fleet: Fleet, trace: Stream, links: set[int]) -> list[Serv
     return [named] if named else candidates
 
 
-def _servers_of_side_data(fleet: Fleet, stream: Stream) -> list[Server]:
+def _servers_of_side_data(fleet: Fleet, stream: Stream) -> list[FleetServer]:
     """A worker's or a host's log, another exporter's metrics, or a model's files."""
     near = fleet.around(stream)
     same_host = [s for s in near if stream.origin and any(label.startswith(f"{stream.origin}/") for label in s.labels)]

@@ -8,7 +8,7 @@ import polars as pl
 from llmortem.align import inventory
 from llmortem.align.id_matches import match_ids
 from llmortem.align.placing import place
-from llmortem.align.runs import Record, Seen, build_runs
+from llmortem.align.runs import LifecycleRecord, Seen, build_runs
 from llmortem.align.strays import split_strays
 from llmortem.align.streams import DATA_KINDS, DAY_US, NO_CURVE, Curve, describe_segments
 from llmortem.align.tokens import model_tokens
@@ -94,7 +94,7 @@ def _runs(placed: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
     message = pl.col("message")
     is_repeat = (message.eq_missing(message.shift(1)) & message.eq_missing(message.shift(-1))).over("server", "kind")
     records = records.filter(~(pl.col("kind").is_in(["process_start", "cache_config"]) & is_repeat))
-    records_of = records.select("server", *Record._fields).rows_by_key("server")
+    records_of = records.select("server", *LifecycleRecord._fields).rows_by_key("server")
     logs = placed.filter(pl.col("kind") == "logs")
     loads, traffics = (Curve.by(logs, "server", name, "shift_us") for name in ("load", "traffic"))
     # A paste without times is placed at its file's date, which says nothing of how long a run lasted.
@@ -109,7 +109,9 @@ def _runs(placed: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
     for server, deployment in placed.select("server", "deployment").unique().iter_rows():
         load, traffic = loads.get(server, NO_CURVE), traffics.get(server, NO_CURVE)
         active = sorted({*load.minutes.tolist(), *traffic.minutes[traffic.values > 0].tolist()})
-        found = build_runs([*map(Record._make, records_of[server])], [*map(Seen._make, seen_of[server])], active)
+        found = build_runs(
+            [*map(LifecycleRecord._make, records_of[server])], [*map(Seen._make, seen_of[server])], active
+        )
         rows += [{"server": server, "deployment": deployment, **row} for row in found]
     schema = pl.Schema({**SERVER_RUNS.dtypes, **dict.fromkeys(_RUN_TIMES, pl.Int64())})
     return SERVER_RUNS.conform(pl.DataFrame(rows, schema=schema)).sort("server", "started_at", maintain_order=True)

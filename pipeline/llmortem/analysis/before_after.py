@@ -25,7 +25,7 @@ Compare = Callable[..., Comparison]
 
 
 @dataclass(frozen=True)
-class History:
+class RolloutHistory:
     """A lake's deployments, runs and rollouts."""
 
     lake: Lake
@@ -132,7 +132,7 @@ def changes_in_words(changes: list[SettingChange]) -> str:
 
 def judge_rollouts(lake: Lake, changed_days: list[str]) -> pl.DataFrame:
     """The `rollouts` table. A row stays as it is while the days around it do, or once some have been pruned."""
-    history, known = History(lake), lake.read(ROLLOUTS).rows_by_key("rollout_id", named=True, include_key=True)
+    history, known = RolloutHistory(lake), lake.read(ROLLOUTS).rows_by_key("rollout_id", named=True, include_key=True)
     pruned_before, rows = lake.manifest().pruned_before or "", []
     for rollout in history.rollouts:
         days = days_between(rollout.disturbed_at - WINDOWS[-1], rollout.ended_at + WINDOWS[-1])
@@ -141,7 +141,7 @@ def judge_rollouts(lake: Lake, changed_days: list[str]) -> pl.DataFrame:
     return ROLLOUTS.frame(rows)
 
 
-def _row(rollout: Rollout, history: History) -> Row:
+def _row(rollout: Rollout, history: RolloutHistory) -> Row:
     # Quantiles from histograms never decide a verdict, and are the slowest part to read.
     result = history.compare_rollout(rollout, judge=partial(compare, with_histograms=False))
     latency, changes = result.of(LATENCY), rollout.changes

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from msgspec import field
 from packaging.version import Version
 
-from llmortem.catalog.files import FOLDER, Entry, as_model, read_toml
+from llmortem.catalog.files import FOLDER, CatalogEntry, as_model, read_toml
 
 DEFAULT_ENGINE = "vllm"
 
@@ -18,7 +18,7 @@ def release_of(printed: str | None) -> Version | None:
     return None if found is None or found[0] in ("0.0", "0.1", "0.0.0") else Version(found[0])
 
 
-class Versioned(Entry, frozen=True, kw_only=True):
+class Versioned(CatalogEntry, frozen=True, kw_only=True):
     since: str | None = None
     before: str | None = None
 
@@ -42,7 +42,7 @@ class Flag(Versioned, frozen=True, kw_only=True):
         return self.setting or self.flag.removeprefix("--").replace("-", "_")
 
 
-class Feature(Entry, frozen=True, kw_only=True):
+class Feature(CatalogEntry, frozen=True, kw_only=True):
     """Something that can be switched off to see whether it is behind a crash or a stall."""
 
     name: str
@@ -56,7 +56,7 @@ class Feature(Entry, frozen=True, kw_only=True):
     switch_off: str
 
 
-class Engine(Entry, frozen=True, kw_only=True):
+class Engine(CatalogEntry, frozen=True, kw_only=True):
     flags: dict[str, list[Flag]]
     """For each meaning, named as in vLLM, its spellings."""
     features: list[Feature] = field(default_factory=list, name="feature")

@@ -12,7 +12,7 @@ FOLDER = Path(__file__).parent
 ModelT = TypeVar("ModelT")
 
 
-class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class CatalogEntry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A table in a catalogue file. A mistyped key is an error."""
 
 

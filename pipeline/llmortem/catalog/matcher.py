@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple, get_args
 
-from llmortem.catalog.files import FOLDER, Entry, as_model, read_toml
+from llmortem.catalog.files import FOLDER, CatalogEntry, as_model, read_toml
 from llmortem.catalog.loader import CAUSES
 from llmortem.catalog.model import Cause, Effect, Signature, Tier
 from llmortem.catalog.reading import Stage, code_names, codes_in, deciding_exception, doing, phase_shown, stage_shown
@@ -27,7 +27,7 @@ _PATH = re.compile(r"""(?<![\w:/.])(?:~|\.{1,2})?/[^\s'"`,;:)\]]*[^\s'"`,;:)\].]
 _FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]+")
 
 
-class _HarmlessFile(Entry, frozen=True, kw_only=True):
+class _HarmlessFile(CatalogEntry, frozen=True, kw_only=True):
     signature: tuple[Signature, ...]
 
 
@@ -51,7 +51,7 @@ def _compiled(pattern: str) -> re.Pattern[str]:
 
 
 @dataclass(frozen=True)
-class Seen:
+class SeenError:
     """An error, and what is known of the server that printed it."""
 
     message: str
@@ -159,7 +159,7 @@ class Matcher:
         """A line without a level is worth matching only if it holds one of these, in any case."""
         return [*self._by_literal, *code_names(), "errno", "os error", "xid", "cuda failure", "cuda error"]
 
-    def matches(self, seen: Seen, literals: Collection[str] | None = None) -> Iterator[Match]:
+    def matches(self, seen: SeenError, literals: Collection[str] | None = None) -> Iterator[Match]:
         """Every signature that fits, the best first."""
         if literals is None:
             literals = [literal for literal in self._by_literal if literal in seen.message.lower()]
@@ -179,7 +179,7 @@ class Matcher:
         return cause is not None, tier, effect, pair[1].distance, pair[0]
 
 
-def _fit(signature: Signature, seen: Seen) -> _Fit | None:
+def _fit(signature: Signature, seen: SeenError) -> _Fit | None:
     distance, line, column, groups = 0, None, 0, dict[str, Any]()
     text, raised = seen.error.text, seen.exception
     if signature.codes:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import field
 
 from llmortem.catalog.engines import DEFAULT_ENGINE, Versioned
-from llmortem.catalog.files import Entry
+from llmortem.catalog.files import CatalogEntry
 from llmortem.catalog.run import Run
 
 Confidence = Literal["confirmed", "likely", "suspected"]
@@ -123,14 +123,14 @@ class KnownIssue(Condition, frozen=True, kw_only=True):
         return self.fits_setup(run) and (run.version is None or self.holds_in(run.version))
 
 
-class LookAlike(Entry, frozen=True, kw_only=True):
+class LookAlike(CatalogEntry, frozen=True, kw_only=True):
     cause: str
     difference: str
     ruled_out_by: tuple[str, ...] = ()
     """The symptoms that show the difference. An incident with none of them leaves the look-alike open."""
 
 
-class Signature(Entry, frozen=True, kw_only=True):
+class Signature(CatalogEntry, frozen=True, kw_only=True):
     """A test on an error in a log, or on the error that a client got. Everything that is given must hold."""
 
     id: str
@@ -180,7 +180,7 @@ class Signature(Entry, frozen=True, kw_only=True):
         return _has_settings(run, self.settings, self.unless)
 
 
-class Cause(Entry, frozen=True, kw_only=True):
+class Cause(CatalogEntry, frozen=True, kw_only=True):
     id: str
     """The file's name."""
     family: Family

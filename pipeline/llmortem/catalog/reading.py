@@ -7,19 +7,19 @@ from typing import Literal
 
 from msgspec import field
 
-from llmortem.catalog.files import FOLDER, Entry, as_model, read_toml
+from llmortem.catalog.files import FOLDER, CatalogEntry, as_model, read_toml
 from llmortem.catalog.tracebacks import ErrorText, Raised
 
 Stage = Literal["starting", "serving", "handling_request"]
 _DOING = {"starting": "starting", "serving": "serving", "handling_request": "handling a request"}
 
 
-class _Vendor(Entry, frozen=True, kw_only=True):
+class _Vendor(CatalogEntry, frozen=True, kw_only=True):
     numbers: tuple[str, ...] = ()
     names: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
-class _Phase(Entry, frozen=True, kw_only=True):
+class _Phase(CatalogEntry, frozen=True, kw_only=True):
     doing: str = ""
     frames: tuple[str, ...] = ()
     weak_frames: tuple[str, ...] = ()
@@ -27,7 +27,7 @@ class _Phase(Entry, frozen=True, kw_only=True):
     milestones: tuple[str, ...] = ()
 
 
-class _Phases(Entry, frozen=True, kw_only=True):
+class _Phases(CatalogEntry, frozen=True, kw_only=True):
     stages: dict[Stage, _Phase]
     phases: dict[str, _Phase]
 

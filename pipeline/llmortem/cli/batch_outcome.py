@@ -15,7 +15,7 @@ from llmortem.views.document import Block, cited
 from llmortem.views.verdict import covered_incidents, verdict
 
 
-class Outcome:
+class BatchOutcome:
     def __init__(self, batch: Batch, alerts: Alerts | None = None, *, is_kept: bool = True) -> None:
         """A scheduled batch has `alerts`. `is_kept` tells whether the lake stays for `explain` and `sql`."""
         entries = batch.entries()

@@ -14,7 +14,7 @@ from llmortem.cli.options import ConfigOption, LakeOption, open_project
 from llmortem.errors import LlmortemError
 
 
-class Format(StrEnum):
+class CompareFormat(StrEnum):
     text = "text"
     json = "json"
 
@@ -56,9 +56,9 @@ def compare(
         list[Gate] | None,
         typer.Option("--fail-on", help=f"Exit with {FOUND_EXIT} on this verdict. May be repeated."),
     ] = None,
-    format: Annotated[Format, typer.Option("--format", help="json is an array, with an object per deployment.")] = (
-        Format.text
-    ),
+    format: Annotated[
+        CompareFormat, typer.Option("--format", help="json is an array, with an object per deployment.")
+    ] = (CompareFormat.text),
     lake: LakeOption = None,
     config: ConfigOption = None,
 ) -> None:
@@ -66,20 +66,20 @@ def compare(
     if sides and (len(sides) != 2 or at):
         raise LlmortemError("Give either --at TIME, or two things to compare: periods, servers or folders.")
     from llmortem.analysis import comparison
-    from llmortem.cli.compare_sides import Request
+    from llmortem.cli.compare_sides import SidesAsked
     from llmortem.cli.moments import length_of
     from llmortem.render.terminal import print_blocks
     from llmortem.views.comparison import comparison_blocks, comparison_json
 
     store, settings = open_project(lake, config)
     judge = partial(comparison.compare, tolerance=tolerance / 100)
-    request = Request(store, settings, judge, server, length_of(window, "--window") if window else None)
+    request = SidesAsked(store, settings, judge, server, length_of(window, "--window") if window else None)
     with ExitStack() as scratch:
         if sides:
             results = request.two(sides[0], sides[1], scratch, prefers_lake=lake is not None)
         else:
             results = request.at(at) if at is not None else request.last_rollouts()
-        if format == Format.json:
+        if format == CompareFormat.json:
             print(json.dumps([comparison_json(result) for result in results], indent=1))
         else:
             print_blocks([block for result in results for block in comparison_blocks(result, settings.report_timezone)])

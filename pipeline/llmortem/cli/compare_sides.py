@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 
 import polars as pl
 
-from llmortem.analysis.before_after import WINDOWS, Compare, History
+from llmortem.analysis.before_after import WINDOWS, Compare, RolloutHistory
 from llmortem.analysis.comparison import Comparison
 from llmortem.analysis.sides import Side
 from llmortem.cli.moments import Span, is_time, moment_in, period_in
@@ -30,9 +30,9 @@ from llmortem.words import some
 _AFTER_LAST = timedelta(minutes=30)
 
 
-def open_history(lake: Lake) -> History:
+def open_history(lake: Lake) -> RolloutHistory:
     lake.require()
-    history = History(lake)
+    history = RolloutHistory(lake)
     if not history.spans:
         raise LlmortemError(f"The lake at {lake.root} has no data yet. Add some with `llmortem run PATH`.")
     if not lake.days(SIGNALS):
@@ -40,13 +40,13 @@ def open_history(lake: Lake) -> History:
     return history
 
 
-def covered_time(history: History, zone: str) -> str:
+def covered_time(history: RolloutHistory, zone: str) -> str:
     firsts, lasts = zip(*history.spans.values(), strict=True)
     return f"The lake covers {stretch(min(firsts), max(lasts), zone)}."
 
 
 @dataclass
-class Request:
+class SidesAsked:
     lake: Lake
     settings: Settings
     judge: Compare
@@ -55,7 +55,7 @@ class Request:
     window: timedelta | None
 
     @cached_property
-    def history(self) -> History:
+    def history(self) -> RolloutHistory:
         return open_history(self.lake)
 
     @property
@@ -120,7 +120,7 @@ class Request:
     def _has_servers(self, *names: str) -> bool:
         if not self.lake.manifest_path.exists():
             return False
-        sources = History(self.lake).sources
+        sources = RolloutHistory(self.lake).sources
         return set(names) <= {*sources["server"], *sources["deployment"]}
 
     def _periods(self, before: Span, after: Span) -> list[Comparison]:
@@ -172,7 +172,7 @@ class Request:
             for before, after in pairs
         ]
 
-    def _read(self, path: str, scratch: ExitStack) -> History:
+    def _read(self, path: str, scratch: ExitStack) -> RolloutHistory:
         from llmortem.batch import open_batch, require_inputs
         from llmortem.cli.progress import shown_progress
 
@@ -189,7 +189,7 @@ class Request:
             batch.align()
             batch.catch_up()
             batch.resolve()
-        history, troubled = History(lake), lake.read(FILES).filter(pl.col("reason").is_not_null())
+        history, troubled = RolloutHistory(lake), lake.read(FILES).filter(pl.col("reason").is_not_null())
         if not history.spans:
             reason = f" {troubled['path'][0]}: {troubled['reason'][0]}" if troubled.height else ""
             raise LlmortemError(f"{path} holds nothing to compare.{reason}")
@@ -202,7 +202,7 @@ def _is_path(text: str) -> bool:
     return "://" in text or Path(text).expanduser().exists() or any(glob.iglob(text))  # noqa: PTH207
 
 
-def _whole(history: History, name: str) -> Side:
+def _whole(history: RolloutHistory, name: str) -> Side:
     """A server or deployment, over all of its time."""
     is_deployment = name in history.spans
     rows = history.sources.filter(pl.col("deployment" if is_deployment else "server") == name)

@@ -16,7 +16,7 @@ from llmortem.text import one_line
 
 if TYPE_CHECKING:
     from llmortem.batch import Batch
-    from llmortem.cli.batch_outcome import Outcome
+    from llmortem.cli.batch_outcome import BatchOutcome
 
 
 _STOPPED = "stopped. The files that were read are kept: run the same command again to finish."
@@ -90,9 +90,9 @@ def run(
     raise typer.Exit(FOUND_EXIT)
 
 
-def _analyse(batch: "Batch", fail_on: list[str]) -> "Outcome":
+def _analyse(batch: "Batch", fail_on: list[str]) -> "BatchOutcome":
     """Do the batch's work. The verdict is printed as soon as it is known, before the checks and the report."""
-    from llmortem.cli.batch_outcome import Outcome
+    from llmortem.cli.batch_outcome import BatchOutcome
     from llmortem.cli.progress import shown_progress
     from llmortem.render.terminal import print_blocks
 
@@ -102,7 +102,7 @@ def _analyse(batch: "Batch", fail_on: list[str]) -> "Outcome":
         def print_verdict() -> None:
             hide_bar()
             # Named paths and periods are judged whole, however often they are given.
-            outcome = Outcome(batch, None if batch.paths or batch.since else Alerts(batch.lake, fail_on))
+            outcome = BatchOutcome(batch, None if batch.paths or batch.since else Alerts(batch.lake, fail_on))
             outcomes.append(outcome)
             with unless_closed(sys.stdout):
                 print_blocks(outcome.verdict)
@@ -120,7 +120,7 @@ def _analyse(batch: "Batch", fail_on: list[str]) -> "Outcome":
     return outcomes[0]
 
 
-def _finish(batch: "Batch", outcome: "Outcome") -> set[str]:
+def _finish(batch: "Batch", outcome: "BatchOutcome") -> set[str]:
     """Print what was read and written, and return the conditions of --fail-on that hold."""
     from llmortem.quality.freshness import quiet_sources
     from llmortem.render.terminal import print_blocks

@@ -26,7 +26,7 @@ def triage(
     if not paths and sys.stdin.isatty():
         print("Paste the error or the log, then press Ctrl-D on a line of its own.", file=sys.stderr)
     from llmortem.batch import open_batch, require_inputs
-    from llmortem.cli.batch_outcome import Outcome
+    from llmortem.cli.batch_outcome import BatchOutcome
     from llmortem.cli.progress import shown_progress
     from llmortem.lake.store import Lake
     from llmortem.render.terminal import print_blocks
@@ -44,5 +44,5 @@ def triage(
                 batch.align()
                 batch.catch_up()
                 batch.resolve()
-            outcome = Outcome(batch, is_kept=False)
+            outcome = BatchOutcome(batch, is_kept=False)
             print_blocks([*outcome.verdict, *outcome.coverage()])

@@ -30,7 +30,7 @@ def correlate_key() -> str:
 
 
 @dataclass(frozen=True)
-class DayTask:
+class CorrelateDay:
     lake: Lake
     day: str
     placed: pl.DataFrame
@@ -111,7 +111,8 @@ def correlate(lake: Lake, days: list[str], executor: Executor) -> dict[str, int]
     ports = runs.select("server", "deployment", port=pl.col("args").str.json_path_match("$.port")).drop_nulls().unique()
     versions = log_versions(runs)
     tasks = [
-        DayTask(lake, day, _around(placements, day), series, ports, versions, body_files, len(days)) for day in days
+        CorrelateDay(lake, day, _around(placements, day), series, ports, versions, body_files, len(days))
+        for day in days
     ]
     results = dict(zip(days, [future.result() for future in [executor.submit(task) for task in tasks]], strict=True))
     for table in (LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, SIGNALS):

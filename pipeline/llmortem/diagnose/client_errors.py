@@ -3,7 +3,7 @@
 import polars as pl
 
 from llmortem.catalog import Run
-from llmortem.catalog.matcher import Match, Matcher, Seen, current_matcher
+from llmortem.catalog.matcher import Match, Matcher, SeenError, current_matcher
 from llmortem.diagnose.errors import with_derived
 
 SHAPE = pl.col("error").str.replace_all(r"[\w-]*\d{4}[\w-]*", "#").hash()
@@ -41,7 +41,7 @@ def _best(matcher: Matcher, error: str, literals: list[str], effects: tuple[str,
     return next(
         (
             match
-            for match in matcher.matches(Seen(error, Run(), "handling_request"), literals)
+            for match in matcher.matches(SeenError(error, Run(), "handling_request"), literals)
             if match.cause
             and match.signature.effect in effects
             and not (match.signature.needs_support or match.signature.exception or match.signature.frame)

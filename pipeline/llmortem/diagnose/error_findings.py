@@ -5,16 +5,16 @@ from datetime import timedelta
 import polars as pl
 
 from llmortem.catalog import CAUSES, Run
-from llmortem.catalog.matcher import Matcher, Seen, current_matcher
+from llmortem.catalog.matcher import Matcher, SeenError, current_matcher
 from llmortem.catalog.reading import message_pattern, milestones
-from llmortem.diagnose.errors import LogError, Meaning, meaning_of
+from llmortem.diagnose.errors import ErrorMeaning, LogError, meaning_of
 from llmortem.diagnose.run import is_near, with_runs
 from llmortem.settings import Settings
 
 _KIND, _AT, _MESSAGE = pl.col("kind"), pl.col("logged_at"), pl.col("message")
 _READY, _ENDED, _END_REASON = pl.col("run_ready_at"), pl.col("run_ended_at"), pl.col("run_end_reason")
 _RUN_COLUMNS = ("started_at", "ready_at", "ended_at", "end_reason", "is_start_seen", "end_path", "end_line")
-_MEANING = dict.fromkeys(Meaning._fields, pl.String) | {"needs_support": pl.Boolean}
+_MEANING = dict.fromkeys(ErrorMeaning._fields, pl.String) | {"needs_support": pl.Boolean}
 _TEARDOWN = timedelta(minutes=2)
 _END_OF_SCRIPT = timedelta(seconds=60)
 # An exception that nothing catches is printed bare, a moment before the other processes notice.
@@ -24,7 +24,7 @@ _SHAPE = pl.when(_KIND == "host").then(_MESSAGE).otherwise(_MESSAGE.str.replace_
 
 
 def error_findings(events: pl.LazyFrame, runs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
-    """One row per second and kind of error, with its `Meaning`."""
+    """One row per second and kind of error, with its `ErrorMeaning`."""
     matcher = current_matcher()
     records = with_runs(_records(events, matcher, settings).lazy(), runs, "logged_at", *_RUN_COLUMNS).collect()
     script_ends = records.filter(_says("script_is_done"))
@@ -122,7 +122,7 @@ def _with_meanings(records: pl.DataFrame, runs: pl.DataFrame, matcher: Matcher, 
     meanings = []
     for row in distinct.iter_rows(named=True):
         run = by_start.get((row["server"], row["run_started_at"])) or Run()
-        seen = Seen(row["message"], run, row["stage"], row["last_phase"], row["is_fatal"])
+        seen = SeenError(row["message"], run, row["stage"], row["last_phase"], row["is_fatal"])
         error = LogError(seen, row["kind"], row["level"] is not None, row["came_up"], row["literals"])
         meanings.append(meaning_of(error, matcher, settings) or (None,) * len(_MEANING))
     meant = distinct.hstack(pl.DataFrame(meanings, schema=_MEANING, orient="row")).drop_nulls("symptom")

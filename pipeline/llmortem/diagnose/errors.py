@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import regex
 
 from llmortem.catalog import CAUSES, Cause
-from llmortem.catalog.matcher import QUOTE_CHARS, Match, Matcher, Seen
+from llmortem.catalog.matcher import QUOTE_CHARS, Match, Matcher, SeenError
 from llmortem.catalog.reading import message_pattern, says, stage_shown
 from llmortem.errors import LlmortemError
 from llmortem.rules import functions_named
@@ -25,7 +25,7 @@ CHANGING_PARTS = r"""'[^']*'|"[^"]*"|`[^`]*`|\S*/\S+|[\w-]*\d[\w.-]*"""
 TEMPLATE_CHARS = 100
 
 
-class Meaning(NamedTuple):
+class ErrorMeaning(NamedTuple):
     cause: str | None
     symptom: str
     confidence: str
@@ -37,7 +37,7 @@ class Meaning(NamedTuple):
 
 
 class LogError(NamedTuple):
-    seen: Seen
+    seen: SeenError
     kind: str
     has_level: bool
     came_up: bool
@@ -56,7 +56,7 @@ def with_derived(cause: Cause, parameters: dict[str, Any]) -> str:
     return json.dumps(parameters | (derive(parameters) if derive else {}))
 
 
-def meaning_of(error: LogError, matcher: Matcher, settings: Settings) -> Meaning | None:
+def meaning_of(error: LogError, matcher: Matcher, settings: Settings) -> ErrorMeaning | None:
     if by_user := _by_users_signature(error.seen, settings):
         return by_user
     match = next((match for match in matcher.matches(error.seen, error.literals) if _applies(match, error)), None)
@@ -70,8 +70,8 @@ def meaning_of(error: LogError, matcher: Matcher, settings: Settings) -> Meaning
     return _unrecognised(error) if is_error else None
 
 
-def _harmless(quote: str, reason: str) -> Meaning:
-    return Meaning(
+def _harmless(quote: str, reason: str) -> ErrorMeaning:
+    return ErrorMeaning(
         None, HARMLESS, "likely", quote, parameters=json.dumps({"reason": reason}), template=template_of(quote)
     )
 
@@ -102,7 +102,7 @@ def _has_failed(match: Match, error: LogError) -> bool:
     return error.kind == "engine_death" or error.seen.best_stage == "starting"
 
 
-def _by_signature(match: Match, cause: Cause, error: LogError) -> Meaning:
+def _by_signature(match: Match, cause: Cause, error: LogError) -> ErrorMeaning:
     signature, seen, effect = match.signature, error.seen, match.signature.effect
     if effect == "refusal" and _has_failed(match, error) and error.kind != "warning":
         effect = "fault"
@@ -113,10 +113,10 @@ def _by_signature(match: Match, cause: Cause, error: LogError) -> Meaning:
     is_hint = signature.needs_support and not (error.kind in ("error", "engine_death") and signature.at_any_level)
     needs_support = is_hint or (is_anybodys and not signature.at_any_level)
     parameters = with_derived(cause, match.parameters)
-    return Meaning(cause.id, effect, signature.confidence, match.quote, needs_support, match.rule, parameters)
+    return ErrorMeaning(cause.id, effect, signature.confidence, match.quote, needs_support, match.rule, parameters)
 
 
-def _unrecognised(error: LogError) -> Meaning | None:
+def _unrecognised(error: LogError) -> ErrorMeaning | None:
     seen, raised = error.seen, error.seen.exception
     quote, text = seen.quote(), seen.error.text
     if raised:
@@ -134,13 +134,13 @@ def _unrecognised(error: LogError) -> Meaning | None:
     cause = CAUSES.blamed_for(symptom)
     # The place where an exception was raised stays the same, whatever names and numbers its message holds.
     template = f"{raised.type} {raised.frames[0].place}" if raised and raised.frames else template_of(quote)
-    return Meaning(
+    return ErrorMeaning(
         cause, symptom, "suspected", quote, rule=f"{cause}.{symptom}", parameters=json.dumps(seen.parameters(quote)),
         template=template if symptom != "death" else None,
     )  # fmt: skip
 
 
-def _by_users_signature(seen: Seen, settings: Settings) -> Meaning | None:
+def _by_users_signature(seen: SeenError, settings: Settings) -> ErrorMeaning | None:
     limit, text = settings.thresholds.signature_timeout_s, seen.error.text if settings.signatures else ""
     for signature in settings.signatures:
         try:
@@ -154,5 +154,5 @@ def _by_users_signature(seen: Seen, settings: Settings) -> Meaning | None:
             cause = CAUSES[signature.cause]
             effect = "fault" if cause.takes_server_down else "refusal" if cause.is_callers_fault else "notice"
             quote = text.split("\n")[text.count("\n", 0, found.start())][:QUOTE_CHARS]
-            return Meaning(cause.id, effect, "likely", ": ".join(filter(None, (signature.note, quote))))
+            return ErrorMeaning(cause.id, effect, "likely", ": ".join(filter(None, (signature.note, quote))))
     return None

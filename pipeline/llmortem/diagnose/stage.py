@@ -27,7 +27,7 @@ def rules_key(settings: Settings) -> str:
 
 
 @dataclass(frozen=True)
-class DayTask:
+class DiagnoseDay:
     lake: Lake
     day: str
     settings: Settings
@@ -62,7 +62,7 @@ def diagnose(lake: Lake, settings: Settings, days: list[str], executor: Executor
     days = [day for day in days if manifest.marked.get(day) != "correlate" and lake.newest(REQUESTS, day)]
     if not days:
         return 0
-    results = [future.result() for future in [executor.submit(DayTask(lake, day, settings)) for day in days]]
+    results = [future.result() for future in [executor.submit(DiagnoseDay(lake, day, settings)) for day in days]]
     for day, (path, _) in zip(days, results, strict=True):
         lake.install(path, lake.findings(day))
     manifest.finish_diagnose(days, rules_key(settings))

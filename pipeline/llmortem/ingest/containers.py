@@ -41,7 +41,7 @@ Read = Callable[[int], bytes]
 class _ZstdFile:
     """zstandard's own reader takes a file that is cut short for a whole one."""
 
-    def __init__(self, stream: "Stream") -> None:
+    def __init__(self, stream: "ByteStream") -> None:
         self._stream, self._frame = stream, zstandard.ZstdDecompressor().decompressobj()
         self._input, self._is_between_frames = b"", True
 
@@ -69,7 +69,7 @@ _COMPRESSIONS: dict[bytes | tuple[bytes, ...], Callable[[Any], Any]] = {
 }
 
 
-class Stream:
+class ByteStream:
     """Bytes that can be looked at before they are read. Damage ends the stream, and is kept in `damage`."""
 
     def __init__(self, read: Read, damage: list[str], file: IO[bytes] | None = None) -> None:
@@ -136,13 +136,13 @@ class Budget:
 
 
 @contextmanager
-def unpacked(found: Found, budget: Budget) -> Iterator[tuple[Stream, Budget]]:
+def unpacked(found: Found, budget: Budget) -> Iterator[tuple[ByteStream, Budget]]:
     """The file's bytes without their compression."""
     with found.open() as file, watched(found.path, file):
-        stream = Stream(file.read, [], file)
+        stream = ByteStream(file.read, [], file)
         while layer := next((c for magic, c in _COMPRESSIONS.items() if stream.peek(8).startswith(magic)), None):
             budget = budget.deeper()
-            stream = Stream(_counted(layer(stream).read1, file, budget), stream.damage)
+            stream = ByteStream(_counted(layer(stream).read1, file, budget), stream.damage)
         yield stream, budget
 
 
@@ -159,12 +159,12 @@ def _counted(read: Read, file: IO[bytes], budget: Budget) -> Read:
     return counting
 
 
-def is_archive(stream: Stream) -> bool:
+def is_archive(stream: ByteStream) -> bool:
     head = stream.peek(_PEEK_BYTES)
     return head.startswith((b"PK\x03\x04", b"PK\x05\x06")) or head[257:262] == b"ustar"
 
 
-def members(archive: Found, stream: Stream, budget: Budget, lake: Lake) -> Iterator[tuple[Found, Budget]]:
+def members(archive: Found, stream: ByteStream, budget: Budget, lake: Lake) -> Iterator[tuple[Found, Budget]]:
     """Each member in turn, copied to a scratch file whose name owes nothing to the archive."""
     budget, total = budget.deeper(), 0
     room = budget.room or max(_FREE_EXPANSION, archive.size * budget.limits.expansion_ratio)
@@ -226,7 +226,7 @@ def _zip_members(file: IO[bytes] | Path) -> Iterator[tuple[str, float, Read | st
                         yield member.filename, modified, content.read
 
 
-def as_utf8(stream: Stream) -> Stream:
+def as_utf8(stream: ByteStream) -> ByteStream:
     """The stream as UTF-8 with line feeds, without the leading NULs that copy-truncate leaves."""
     encoding = encoding_of(stream.peek(_PEEK_BYTES), UNICODE)
     if encoding != "utf-8":
@@ -238,7 +238,7 @@ def as_utf8(stream: Stream) -> Stream:
                     return text.encode()
             return b""
 
-        stream = Stream(transcoded, stream.damage)
+        stream = ByteStream(transcoded, stream.damage)
     while stream.peek(1) == b"\0":
         block = stream.peek(_STEP_BYTES)
         stream.padding += len(stream.read(len(block) - len(block.lstrip(b"\0"))))
@@ -246,5 +246,5 @@ def as_utf8(stream: Stream) -> Stream:
     head = head if b"\n" in head else stream.peek(64 * 1024)
     if b"\r" in head[:-1] and b"\n" not in head and b"%|" not in head:
         old = stream
-        stream = Stream(lambda size: old.read(size).replace(b"\r", b"\n"), stream.damage)
+        stream = ByteStream(lambda size: old.read(size).replace(b"\r", b"\n"), stream.damage)
     return stream

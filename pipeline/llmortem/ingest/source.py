@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from llmortem.errors import RefusedError
-from llmortem.ingest.containers import Stream
+from llmortem.ingest.containers import ByteStream
 from llmortem.ingest.encodings import sheet_as_utf8
 from llmortem.ingest.segments import Stager
 from llmortem.lake.manifest import Source
@@ -33,7 +33,7 @@ def opens_like(head: bytes, source: Source) -> bool:
     return len(head) >= source.head_bytes and digest(head[: source.head_bytes]) == source.head_hash
 
 
-def skip_known(stream: Stream, source: Source, *, is_same_file: bool) -> tuple[bytes, bytes] | None:
+def skip_known(stream: ByteStream, source: Source, *, is_same_file: bool) -> tuple[bytes, bytes] | None:
     """Move past what was read of `source`, if the stream starts with all of it.
 
     Returns the bytes of its unsettled end, and its last bytes. A file that is known by its inode or its URL is
@@ -82,7 +82,7 @@ class SourceReader:
         self._format = FORMATS[source.reader]
         self._last_bytes = b""
 
-    def read(self, stream: Stream, unsettled: bytes = b"", last_bytes: bytes = b"") -> Source:
+    def read(self, stream: ByteStream, unsettled: bytes = b"", last_bytes: bytes = b"") -> Source:
         self._last_bytes = last_bytes
         limits, pending = self._settings.limits, unsettled
         while data := self._more(stream, self._next_size(pending)):
@@ -135,7 +135,7 @@ class SourceReader:
             room = min(room, limits.line_mib * MIB - (len(pending) - pending.rfind(b"\n") - 1))
         return min(max(self._chunk_bytes, len(pending)), max(room, 0) + 1)
 
-    def _more(self, stream: Stream, size: int) -> bytes:
+    def _more(self, stream: ByteStream, size: int) -> bytes:
         return self._count(stream.read(size))
 
     def _count(self, data: bytes) -> bytes:
@@ -172,7 +172,7 @@ class SourceReader:
         source.records, source.rejected = source.records + records, source.rejected + rejected
         source.offset, source.line, source.state = source.offset + size, source.line + lines, parsed.state
 
-    def _drop_long_line(self, pending: bytes, line_start: int, stream: Stream) -> bytes:
+    def _drop_long_line(self, pending: bytes, line_start: int, stream: ByteStream) -> bytes:
         self._settle(pending[:line_start], force=True)
         size, rest = len(pending) - line_start, b""
         while data := self._more(stream, MIB):

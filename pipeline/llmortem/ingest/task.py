@@ -10,7 +10,7 @@ from pathlib import Path
 import polars as pl
 
 from llmortem.errors import RefusedError, SkippedError
-from llmortem.ingest.containers import DAMAGE, Budget, Stream, as_utf8, is_archive, members, unpacked
+from llmortem.ingest.containers import DAMAGE, Budget, ByteStream, as_utf8, is_archive, members, unpacked
 from llmortem.ingest.discover import Found
 from llmortem.ingest.segments import Stager
 from llmortem.ingest.small_logs import small_logs
@@ -132,7 +132,7 @@ class Task:
             error
         )
 
-    def _read_source(self, found: Found, stream: Stream, budget: Budget, stager: Stager) -> Outcome:
+    def _read_source(self, found: Found, stream: ByteStream, budget: Budget, stager: Stager) -> Outcome:
         read_id = _new_id()
         head = stream.peek(PROOF_BYTES)
         for known in self._candidates_for(found, head):
@@ -153,7 +153,7 @@ class Task:
         source = Source(read_id, found.path, found.root, found.path, reader_name, "", found.modified)
         return self._outcome(found, self._read_whole(source, stream, stager), head, read_id)
 
-    def _read_whole(self, source: Source, stream: Stream, stager: Stager) -> Source:
+    def _read_whole(self, source: Source, stream: ByteStream, stager: Stager) -> Source:
         source.mapping = mapping_for(source.path, self.settings)
         source = self._reader(source, stager).read(stream)
         has_records = source.records + source.provisional_records > 0

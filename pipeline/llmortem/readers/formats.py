@@ -27,7 +27,7 @@ _SNIFF_LINES, _SNIFF_CHARS = 400, 2000
 _PREAMBLE_LINES = 20_000
 
 
-class Format(NamedTuple):
+class InputFormat(NamedTuple):
     read: Reader
     is_whole: bool = False
     """Whether it can only be read in one piece."""
@@ -45,14 +45,14 @@ def _read_access_log(chunk: Chunk) -> Parsed:
 
 
 FORMATS = {
-    "log": Format(_read_log),
-    "access_log": Format(_read_access_log),
-    "backward_log": Format(read_backward_log, is_whole=True),
-    "exposition": Format(read_exposition),
-    "json_lines": Format(read_json_lines),
-    "transcript": Format(read_transcript),
-    "csv": Format(read_csv, is_whole=True),
-    "parquet": Format(read_parquet, is_whole=True),
+    "log": InputFormat(_read_log),
+    "access_log": InputFormat(_read_access_log),
+    "backward_log": InputFormat(read_backward_log, is_whole=True),
+    "exposition": InputFormat(read_exposition),
+    "json_lines": InputFormat(read_json_lines),
+    "transcript": InputFormat(read_transcript),
+    "csv": InputFormat(read_csv, is_whole=True),
+    "parquet": InputFormat(read_parquet, is_whole=True),
 }
 
 _SAMPLE = re.compile(

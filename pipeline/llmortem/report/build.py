@@ -13,7 +13,7 @@ from llmortem.notes import NOTES_NAME, Notes, load_notes
 from llmortem.report.causes import Failures, background_rates, rank_causes
 from llmortem.report.latency import Latency
 from llmortem.report.load import deployment_loads
-from llmortem.report.model import SCHEMA_VERSION, Caller, Coverage, DataFault, Report, Rollout, ServerCoverage
+from llmortem.report.model import SCHEMA_VERSION, Caller, Coverage, DataFault, Report, RolloutSummary, ServerCoverage
 from llmortem.report.period import Period, Span
 from llmortem.report.problems import group_problems
 from llmortem.report.scope import Scope, fetch
@@ -81,7 +81,7 @@ def build_report(connection: duckdb.DuckDBPyConnection, period: Period, settings
         excluded=failures.excluded(),
         latency_steps=latency.steps(),
         fleets=latency.fleets(),
-        rollouts=[Rollout(**row) for row in scope.rows("rollouts")],
+        rollouts=[RolloutSummary(**row) for row in scope.rows("rollouts")],
         callers=[Caller(**row) for row in scope.rows("callers", most=_MOST_CALLERS)],
         loads=deployment_loads(scope),
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from llmortem.report.headline import episodes
-from llmortem.report.model import Fleet, Report, Series
+from llmortem.report.model import ChartSeries, FleetOverview, Report
 from llmortem.report.period import Span
 
 GRADES = (1.3, 1.7, 2.5, 4)
@@ -23,7 +23,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Row:
+class ReplicaRow:
     server: str
     cells: list[Cell]
     incidents: list[Span]
@@ -31,10 +31,10 @@ class Row:
 
 @dataclass(frozen=True)
 class Overview:
-    fleet: Fleet
+    fleet: FleetOverview
     window: Span
     steps: int
-    rows: list[Row]
+    rows: list[ReplicaRow]
     hidden_replicas: int
 
 
@@ -48,7 +48,7 @@ def overviews(report: Report) -> list[Overview]:
     return [_overview(report, fleet, window) for fleet in fleets[:_MOST_DEPLOYMENTS]]
 
 
-def _overview(report: Report, fleet: Fleet, window: Span) -> Overview:
+def _overview(report: Report, fleet: FleetOverview, window: Span) -> Overview:
     shown = sorted(fleet.replicas, key=_slowest_s, reverse=True)[:_MOST_REPLICAS]
     dated = [episode for episode in episodes(report) if episode.is_dated and episode.deployment == fleet.deployment]
     rows = []
@@ -62,9 +62,9 @@ def _overview(report: Report, fleet: Fleet, window: Span) -> Overview:
             for point in replica.points
         ]
         spans = [Span(item.started_at, item.ended_at).within(window) for item in dated if replica.name in item.servers]
-        rows.append(Row(replica.name, cells, [span for span in spans if span.since <= span.until]))
+        rows.append(ReplicaRow(replica.name, cells, [span for span in spans if span.since <= span.until]))
     return Overview(fleet, window, round(window.seconds / report.step_s), rows, len(fleet.replicas) - len(shown))
 
 
-def _slowest_s(replica: Series) -> float:
+def _slowest_s(replica: ChartSeries) -> float:
     return max(point.value for point in replica.points)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from llmortem.catalog import CAUSES
 from llmortem.report.clock import Clock
-from llmortem.report.model import Episode, Objective, Report, Rollout
+from llmortem.report.model import Episode, Objective, Report, RolloutSummary
 from llmortem.report.period import Span
 from llmortem.words import count, duration, percent, share, target, timing
 
@@ -96,7 +96,7 @@ def verdict(report: Report) -> tuple[Tone, str]:
     return "plain", "Found no incident."
 
 
-def _worse_rollouts(report: Report) -> list[Rollout]:
+def _worse_rollouts(report: Report) -> list[RolloutSummary]:
     return [rollout for rollout in report.rollouts if rollout.verdict == "worse"]
 
 

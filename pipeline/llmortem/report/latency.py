@@ -5,7 +5,7 @@ from datetime import timedelta
 from statistics import fmean, median
 
 from llmortem.catalog import CAUSES
-from llmortem.report.model import Fleet, LatencyStep, Percentiles, Point, Series
+from llmortem.report.model import ChartSeries, FleetOverview, LatencyStep, Percentiles, Point
 from llmortem.report.scope import Row, Scope
 
 # A mean over fewer requests says more about those requests than about the replica.
@@ -63,7 +63,7 @@ class Latency:
             for step in steps
         ]
 
-    def fleets(self) -> list[Fleet]:
+    def fleets(self) -> list[FleetOverview]:
         """The deployments that had several replicas."""
         points: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
         for row in self._means:
@@ -71,10 +71,10 @@ class Latency:
                 point = Point(self._scope.start_of(row["step"]), row["latency_s"])
                 points[row["deployment"]][row["server"]].append(point)
         return [
-            Fleet(
+            FleetOverview(
                 deployment,
                 self._usual_s(deployment, [point for cells in replicas.values() for point in cells]),
-                [Series(server, cells) for server, cells in replicas.items()],
+                [ChartSeries(server, cells) for server, cells in replicas.items()],
             )
             for deployment, replicas in sorted(points.items())
             if len(replicas) > 1

@@ -86,19 +86,19 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Series:
+class ChartSeries:
     name: str
     points: list[Point]
 
 
 @dataclass(frozen=True)
-class Fleet:
+class FleetOverview:
     """A deployment's replicas, each with its mean latency in every step in which it served requests."""
 
     deployment: str
     usual_latency_s: float
     """Their median outside slow incidents, or the previous period's mean if that is lower."""
-    replicas: list[Series]
+    replicas: list[ChartSeries]
 
 
 @dataclass(frozen=True)
@@ -186,10 +186,10 @@ class MovedSignal:
 @dataclass(frozen=True)
 class Slowness:
     step_s: int
-    phases: list[Series]
+    phases: list[ChartSeries]
     """Mean `queue_s`, `prefill_s` and `decode_s` on the servers that were hit, or only their `latency_s`."""
     moved: list[MovedSignal]
-    replicas: list[Series]
+    replicas: list[ChartSeries]
     """The mean latency of each server of the deployment, if it has several."""
 
 
@@ -251,7 +251,7 @@ class Stop:
 
 
 @dataclass(frozen=True)
-class Change:
+class ChangedSetting:
     deployment: str
     servers: list[str]
     changed_at: datetime
@@ -261,7 +261,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Rollout:
+class RolloutSummary:
     deployment: str
     started_at: datetime
     ended_at: datetime | None
@@ -361,11 +361,11 @@ class Report:
     problems: list[Problem]
     services: list[Service]
     stops: list[Stop]
-    changes: list[Change]
+    changes: list[ChangedSetting]
     coverage: Coverage
     excluded: list[Excluded]
     latency_steps: list[LatencyStep]
-    fleets: list[Fleet]
-    rollouts: list[Rollout]
+    fleets: list[FleetOverview]
+    rollouts: list[RolloutSummary]
     callers: list[Caller]
     loads: list[Load]

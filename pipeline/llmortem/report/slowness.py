@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
-from llmortem.report.model import Episode, MovedSignal, Point, Series, Slowness
+from llmortem.report.model import ChartSeries, Episode, MovedSignal, Point, Slowness
 from llmortem.report.period import Span
 from llmortem.report.scope import Row, Scope
 
@@ -73,8 +73,8 @@ def _moved(before: Row, during: Row) -> list[str]:
     return upstream[:_MOST_MOVED] or list(sizes)
 
 
-def _series(name: str, rows: list[Row], column: str) -> Series:
-    return Series(name, _points(rows, column))
+def _series(name: str, rows: list[Row], column: str) -> ChartSeries:
+    return ChartSeries(name, _points(rows, column))
 
 
 def _points(rows: list[Row], column: str) -> list[Point]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from llmortem.analysis.settings_diff import SettingChange, changed_settings
-from llmortem.report.model import Change, Stop
+from llmortem.report.model import ChangedSetting, Stop
 from llmortem.report.period import Span
 from llmortem.report.scope import Row, Scope
 
@@ -51,16 +51,16 @@ class Uptime:
                 counted_until = max(counted_until, piece.until)
         return outages
 
-    def changes(self, span: Span) -> list[Change]:
+    def changes(self, span: Span) -> list[ChangedSetting]:
         """Settings that differ from the run before. One change that rolls over several replicas is listed once."""
-        changes: list[Change] = []
+        changes: list[ChangedSetting] = []
         for deployment, runs in self._runs.items():
-            latest: dict[SettingChange, Change] = {}
+            latest: dict[SettingChange, ChangedSetting] = {}
             for run, key in _differences(runs):
                 if not span.since <= run["started_at"] < span.until:
                     continue
                 if key not in latest or run["started_at"] - latest[key].changed_at > _ROLLOUT:
-                    latest[key] = Change(deployment, [], run["started_at"], *key)
+                    latest[key] = ChangedSetting(deployment, [], run["started_at"], *key)
                     changes.append(latest[key])
                 if run["server"] not in latest[key].servers:
                     latest[key].servers.append(run["server"])

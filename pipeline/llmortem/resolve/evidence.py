@@ -16,7 +16,7 @@ _MOST_PER_ROLE = 6
 _OWN_WORDS = ("fsm_rejection", "fsm_desync", "http_refusal", "http_error", "shutdown")
 
 
-class Evidence(NamedTuple):
+class EvidenceRow(NamedTuple):
     role: str
     statement: str
     path: str | None = None
@@ -45,7 +45,9 @@ def tally(findings: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def gather(incident: dict[str, Any], tallies: list[dict[str, Any]], run: Run, tokens: pl.DataFrame) -> list[Evidence]:
+def gather(
+    incident: dict[str, Any], tallies: list[dict[str, Any]], run: Run, tokens: pl.DataFrame
+) -> list[EvidenceRow]:
     cause = CAUSES[incident["cause"]]
     kinds = set(incident["kinds"]) | {"gauges" for kind in incident["kinds"] if kind in ("logs", "samples")}
     kinds |= set() if tokens.is_empty() else {"model_files"}
@@ -53,25 +55,25 @@ def gather(incident: dict[str, Any], tallies: list[dict[str, Any]], run: Run, to
     names = dict(tokens.drop_nulls("token").select("token_id", "token").iter_rows())
     facts = [
         *(
-            Evidence("consequence" if row["is_claimed"] else "for", _sentence(row, names), row["path"], row["line"])
+            EvidenceRow("consequence" if row["is_claimed"] else "for", _sentence(row, names), row["path"], row["line"])
             for row in tallies
         ),
         *(
-            Evidence(fact.role, text, run.get("path"), None if fact.is_from_other_line else run.get("line"))
+            EvidenceRow(fact.role, text, run.get("path"), None if fact.is_from_other_line else run.get("line"))
             for fact, text in cause.facts_for(run)
         ),
         *(stop_token_facts(tokens) if cause.is_settled_by_stop_tokens else ()),
     ]
     for other in cause.look_alikes:
         if seen & set(other.ruled_out_by):
-            facts.append(Evidence("ruled_out", f"Not {other.cause}: {other.difference}."))
+            facts.append(EvidenceRow("ruled_out", f"Not {other.cause}: {other.difference}."))
         elif not other.ruled_out_by:
-            facts.append(Evidence("missing", f"{other.cause} is not ruled out: {other.difference}."))
+            facts.append(EvidenceRow("missing", f"{other.cause} is not ruled out: {other.difference}."))
         else:
-            facts.append(Evidence("against", f"Nothing here rules out {other.cause}."))
+            facts.append(EvidenceRow("against", f"Nothing here rules out {other.cause}."))
     # No scrape or trace can say more about a crash than its traceback does.
     if not (cause.is_unexplained and seen & {"exception", "death"}):
-        facts += [Evidence("missing", why) for kind, why in cause.wants.items() if kind not in kinds]
+        facts += [EvidenceRow("missing", why) for kind, why in cause.wants.items() if kind not in kinds]
     by_role = ([fact for fact in facts if fact.role == role][:_MOST_PER_ROLE] for role in _ROLES)
     return [fact for chosen in by_role for fact in chosen]
 
@@ -97,19 +99,19 @@ def _closed(sentence: str) -> str:
     return sentence if sentence.endswith(".") else f"{sentence}."
 
 
-def stop_token_facts(tokens: pl.DataFrame) -> Iterator[Evidence]:
+def stop_token_facts(tokens: pl.DataFrame) -> Iterator[EvidenceRow]:
     """What the checkpoint's own files say about its end-of-turn tokens."""
     markers = tokens.filter(pl.col("ends_turn") & pl.col("is_stop").is_not_null())
     for row in markers.filter(~pl.col("is_stop")).iter_rows(named=True):
         name = "" if row["token"] is None else f" (`{row['token']}`)"
-        yield Evidence(
+        yield EvidenceRow(
             "for",
             f"The end-of-turn token id {row['token_id']}{name} is not in generation_config.json's `eos_token_id`.",
             row["path"],
             1,
         )
     if not markers.is_empty() and markers["is_stop"].all():
-        yield Evidence(
+        yield EvidenceRow(
             "against", "The configuration files list every end-of-turn token as a stop token.", markers["path"][0], 1
         )
 

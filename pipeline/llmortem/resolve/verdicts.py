@@ -18,7 +18,7 @@ _VERDICT = ("symptom", "cause", "incident_id")
 
 
 @dataclass(frozen=True)
-class DayTask:
+class PublishDay:
     lake: Lake
     day: str
     verdicts: pl.DataFrame
@@ -60,7 +60,7 @@ def publish_verdicts(lake: Lake, manifest: Manifest, verdicts: pl.DataFrame, exe
             # Publishing blanks a file before it replaces it, so its rows must be safe elsewhere until the commit.
             if not lake.pending(REQUESTS, day).exists():
                 os.link(lake.published(REQUESTS, day), lake.pending(REQUESTS, day))
-    futures = {day: executor.submit(DayTask(lake, day, rows, len(changed))) for day, rows in changed.items()}
+    futures = {day: executor.submit(PublishDay(lake, day, rows, len(changed))) for day, rows in changed.items()}
     written = {day: future.result() for day, future in futures.items()}
     for n, table in enumerate((REQUESTS, TIMELINE)):
         lake.publish(table, {day: paths[n] for day, paths in written.items()})

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import polars as pl
 
-from llmortem.analysis.before_after import History
+from llmortem.analysis.before_after import RolloutHistory
 from llmortem.analysis.figure_words import amount
 from llmortem.analysis.measures import (
     CLIENT_LATENCY,
@@ -41,7 +41,7 @@ _ENDS = {
 }
 
 
-def explain_moment(history: History, then: Side, zone: str, *, is_public: bool) -> list[Block]:
+def explain_moment(history: RolloutHistory, then: Side, zone: str, *, is_public: bool) -> list[Block]:
     """`then` is one deployment around that time. With `is_public`, no caller is named. Empty if nothing is known."""
     reach = max(_USUAL, then.until - then.since)
     steps = then.rows(SIGNALS).collect()
@@ -82,7 +82,7 @@ def _incidents(then: Side, zone: str) -> Iterator[Item]:
         yield Item(f"{row['cause']}, {when}. {row['summary']} (llmortem explain {row['incident_id']})", label)
 
 
-def _lifecycle(history: History, then: Side, zone: str) -> Iterator[Item]:
+def _lifecycle(history: RolloutHistory, then: Side, zone: str) -> Iterator[Item]:
     is_recent = (then.until + _NEARBY > _AT) & (pl.col("ended_at") >= then.since - _RECENT_ROLLOUT)
     rollouts = rows_of(then.lake, ROLLOUTS, is_recent, pl.col("deployment") == then.deployment).collect()
     for row in rollouts.sort("started_at").tail(_MOST).to_dicts():

@@ -11,7 +11,7 @@ from llmortem.readers.traces.apis import Json, api_of_body
 from llmortem.readers.traces.exchanges import Exchange
 from llmortem.readers.traces.otlp import ENGINE_SPAN, engine_span_row, stage_spans
 from llmortem.readers.traces.records import add_timings, as_number
-from llmortem.readers.traces.span_shapes import Span, holds_spans, spans_in, under
+from llmortem.readers.traces.span_shapes import TraceSpan, holds_spans, spans_in, under
 
 NAME = "otel spans"
 _CALLS = ("chat", "completion", "generate", "call_llm", "response", "messages", "llm", "inference")
@@ -34,7 +34,7 @@ def read(value: Json, line: int, parsed: Parsed) -> list[Exchange]:
     return [_exchange(span, line) for span in spans if span.name != ENGINE_SPAN and _is_model_call(span)]
 
 
-def _is_model_call(span: Span) -> bool:
+def _is_model_call(span: TraceSpan) -> bool:
     """Agents, tools and embeddings have spans too, with many of the same attributes."""
     if span.is_event:
         return span.name in _ANSWER_EVENTS
@@ -47,7 +47,7 @@ def _is_model_call(span: Span) -> bool:
     return has_model and "embed" not in span.name.lower() and "gen_ai.agent.name" not in values
 
 
-def _exchange(span: Span, line: int) -> Exchange:
+def _exchange(span: TraceSpan, line: int) -> Exchange:
     values = dict(span.attributes)
     for event in span.events:
         if event.name in _ANSWER_EVENTS:
@@ -82,7 +82,7 @@ def _exchange(span: Span, line: int) -> Exchange:
     return exchange
 
 
-def _choice_events(span: Span) -> list[Json]:
+def _choice_events(span: TraceSpan) -> list[Json]:
     """Up to version 1.36 of the conventions, each choice is an event: on the span, or in the log."""
     events = [event.attributes for event in (span, *span.events) if event.name == "gen_ai.choice"]
     listed = decoded(span.attributes.get("events"))
@@ -159,7 +159,7 @@ def settings_in(values: Json) -> Json:
     return {"messages": first_of(values, "gen_ai.input.messages", "gen_ai.prompt")} | request
 
 
-def _error(span: Span) -> str | None:
+def _error(span: TraceSpan) -> str | None:
     exception = next((event.attributes for event in span.events if event.name == "exception"), {})
     kind = first_of(span.attributes, "error.type") or (exception.get("exception.type") if span.has_failed else None)
     if not span.has_failed and not kind:

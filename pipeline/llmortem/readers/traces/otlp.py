@@ -11,7 +11,7 @@ from llmortem.readers.request_ids import client_ids
 from llmortem.readers.shapes import Decoder, Int, Shape, columns
 from llmortem.readers.times import epoch_instant, parse_time
 from llmortem.readers.traces.records import as_number
-from llmortem.readers.traces.span_shapes import Span
+from llmortem.readers.traces.span_shapes import TraceSpan
 
 ENGINE_SPAN = "llm_request"
 _LONGEST_SPAN_S = 30 * 86400
@@ -125,7 +125,7 @@ def _row(span: _Span, line: int, origin: str | None, pid: str | None) -> SpanRow
     return row
 
 
-def engine_span_row(span: Span, line: int) -> SpanRow:
+def engine_span_row(span: TraceSpan, line: int) -> SpanRow:
     """The row of a span that did not come through the bulk decoder."""
     start, end = (micros(at[0]) if (at := parse_time(str(time))) else None for time in (span.start, span.end))
     process = span.resource.get("vllm.process_id") or span.resource.get("process.pid")

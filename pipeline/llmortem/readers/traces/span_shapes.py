@@ -21,7 +21,7 @@ _DOCUMENT = re.compile(r"\.(?:value|invocation_parameters|messages|definitions|p
 
 
 @dataclass
-class Span:
+class TraceSpan:
     name: str
     attributes: Json
     start: Any = None
@@ -30,7 +30,7 @@ class Span:
     parent_id: str | None = None
     has_failed: bool = False
     status_message: str | None = None
-    events: list["Span"] = field(default_factory=list)
+    events: list["TraceSpan"] = field(default_factory=list)
     resource: Json = field(default_factory=dict)
     is_event: bool = False
     """A log record that was written during the span with this `id`."""
@@ -45,7 +45,7 @@ def holds_spans(value: Json) -> bool:
     return _is_span(value) or _is_log_event(value)
 
 
-def spans_in(value: Json) -> Iterator[Span]:
+def spans_in(value: Json) -> Iterator[TraceSpan]:
     for group in first_of(value, *_OTLP_KEYS) or ():
         resource = attributes_of(group.get("resource") or {})
         for scope in first_of(group, *_SCOPE_KEYS) or ():
@@ -122,7 +122,7 @@ def _is_span(value: Json) -> bool:
     return has_id and has_attributes and ("name" in value or "operationName" in value)
 
 
-def _span(span: Json, resource: Json) -> Span:
+def _span(span: Json, resource: Json) -> TraceSpan:
     values, status = attributes_of(span), as_object(span.get("status"))
     if span.get("span_kind"):
         values.setdefault("openinference.span.kind", span["span_kind"])
@@ -131,7 +131,7 @@ def _span(span: Json, resource: Json) -> Span:
     if end is None and isinstance(start, int | float) and isinstance(span.get("duration"), int | float):
         end = start + span["duration"]
     references = span.get("references") or [span.get("parent") or span.get("parentSpanContext") or {}]
-    return Span(
+    return TraceSpan(
         name=str(first_of(span, "name", "operationName")),
         attributes=values,
         start=start,
@@ -147,10 +147,10 @@ def _span(span: Json, resource: Json) -> Span:
     )
 
 
-def _event(event: Json) -> Span:
+def _event(event: Json) -> TraceSpan:
     values = attributes_of(event)
     name = first_of(event, "name", "eventName", "event_name") or first_of(values, "event.name", "event")
-    return Span(str(name), values, start=_time(first_of(event, *_EVENT_TIME_KEYS)))
+    return TraceSpan(str(name), values, start=_time(first_of(event, *_EVENT_TIME_KEYS)))
 
 
 def _is_log_event(value: Json) -> bool:
@@ -168,7 +168,7 @@ def take_log_events(export: Json) -> Json:
     return {_LOG_EVENTS: events}
 
 
-def _log_event(record: Json) -> Span:
+def _log_event(record: Json) -> TraceSpan:
     event = _event(record)
     body = record.get("body")
     event.attributes |= as_object(body if "span_id" in record else _plain(body))
