@@ -81,7 +81,7 @@ def deciding_exception(error: ErrorText) -> Raised | None:
     failures = [
         raised
         for raised in error.exceptions
-        if not says(error.lines[raised.line], "engine_is_gone", "follows_a_death", "no_failure")
+        if not says(error.lines[raised.line], "engine_is_gone", "follows_a_death", "exception_group", "no_failure")
     ]
     while len(failures) > 1 and failures[1].is_while_handling and says(failures[0].type, "routine_exception"):
         failures.pop(0)

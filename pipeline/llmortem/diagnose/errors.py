@@ -125,7 +125,7 @@ def _unrecognised(error: LogError) -> ErrorMeaning | None:
         symptom, quote = "death", seen.quote(text.count("\n", 0, aftermath.start()))
     elif error.kind == "engine_death":
         symptom = "death"
-    elif says(text, "no_failure") or not text:
+    elif says(text, "exception_group", "no_failure") or not text:
         return None
     else:
         symptom = "logged_error"
