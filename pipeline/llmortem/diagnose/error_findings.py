@@ -34,7 +34,11 @@ def error_findings(events: pl.LazyFrame, runs: pl.DataFrame, settings: Settings)
     is_teardown &= ~((pl.col("path") == pl.col("run_end_path")) & (pl.col("line") < pl.col("run_end_line"))).fill_null(
         False
     )
-    records = records.filter(~is_exit)
+    records = _with_last_stop(records.filter(~is_exit), events)
+    # A supervisor's own line about the stop may be the only one before the engine's errors.
+    is_teardown |= (pl.col("stopped_at") > pl.max_horizontal("run_started_at", _READY)).fill_null(False) & _says(
+        "engine_is_gone"
+    )
     dropped = records.filter(is_teardown, _says("drops_requests")).with_columns(
         cause=pl.lit(CAUSES.blamed_for("dropped")),
         symptom=pl.lit("dropped"),
@@ -78,6 +82,15 @@ def _records(events: pl.LazyFrame, matcher: Matcher, settings: Settings) -> pl.D
         .unique(["path", "first_line", "shape"], keep="first")
     )
     return counted.join(messages, on=["path", "first_line", "shape"], nulls_equal=True, maintain_order="left")
+
+
+def _with_last_stop(records: pl.DataFrame, events: pl.LazyFrame) -> pl.DataFrame:
+    """Add `stopped_at`, where the server was told to stop shortly before."""
+    stops = events.filter(_KIND == "shutdown").select("server", stopped_at="logged_at").sort("stopped_at").collect()
+    return records.join_asof(
+        stops, left_on="logged_at", right_on="stopped_at", by="server", tolerance=_TEARDOWN,
+        allow_exact_matches=False, check_sortedness=False,
+    )  # fmt: skip
 
 
 def _with_stage(records: pl.DataFrame) -> pl.DataFrame:
