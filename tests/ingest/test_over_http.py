@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 from llmortem.executors import open_executor
-from llmortem.ingest import prometheus
+from llmortem.ingest import query_api
 from llmortem.ingest.stage import ingest
 from llmortem.settings import Settings
 from tests.ingest.staging import Staging
@@ -35,7 +35,7 @@ def server(monkeypatch):
             pass
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(prometheus, "BACKOFF_S", 0)
+    monkeypatch.setattr(query_api, "BACKOFF_S", 0)
     with HTTPServer(("127.0.0.1", 0), Handler) as stub:
         stub.url = f"http://127.0.0.1:{stub.server_port}"
         threading.Thread(target=stub.serve_forever, args=(0.01,), daemon=True).start()

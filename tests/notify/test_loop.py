@@ -37,6 +37,9 @@ url_env = "MAIL_URL"
 url_env = "ALERTMANAGER_URL"
 kind = "alertmanager"
 labels = {{ team = "inference" }}
+[thresholds]
+# The traffic follows the time of day, and is thin enough for a chance slowdown of a minute.
+slowdown_min_s = 1800
 """
 ROUTES = """
 global: {{smtp_smarthost: "127.0.0.1:{port}", smtp_from: alerts@example.com, smtp_require_tls: false}}
@@ -107,7 +110,7 @@ def test_one_message_comes_out_and_a_second_and_a_killed_batch_send_no_other(tmp
     start = datetime.now(UTC).replace(second=0, microsecond=0) - 40 * MINUTE
     start -= 20 * MINUTE * ((start + 20 * MINUTE).year != start.year)
     for pod in PODS:
-        server(start, ("kv_cache_exhaustion", 2, 2), name=pod).write(
+        server(start, ("kv_cache_exhaustion", 2, 2), name=pod, is_seeded_by_start=False).write(
             tmp_path, 17 * MINUTE, sources=("server", "metrics")
         )
     monkeypatch.setattr(Batch, "prepare_checks", lambda _: None)

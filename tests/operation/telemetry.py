@@ -10,10 +10,10 @@ MIDNIGHT = datetime(2025, 11, 4, tzinfo=UTC)
 EVE, DAY = "2025-11-03", "2025-11-04"
 
 
-def server(start, *incidents, name="vllm-0"):
+def server(start, *incidents, name="vllm-0", **options):
     """Each incident is a cause, its first minute and its minutes."""
     planted = [Incident(cause, start + first * MINUTE, length * MINUTE) for cause, first, length in incidents]
-    return Server(Scenario(start, planted, name=name, requests_per_s=0.5, background=0))
+    return Server(Scenario(start, planted, name=name, requests_per_s=0.5, background=0, **options))
 
 
 def across_midnight():

@@ -76,7 +76,8 @@ def test_late_data_recomputes_only_its_day_and_near_neighbours(lake, tmp_path, h
     assert ask("select distinct started_at::date::text from requests where server = 'late'") == [(DAY,)]
     changed = changed_files(lake, before)
     assert {name for name in changed if name.startswith("findings/")} == {f"findings/{day}.parquet" for day in days}
-    assert [name for name in changed if LATER in name] == []
+    # Earlier traffic is the baseline of later days, so only their search for slowdowns is done again.
+    assert [name for name in changed if LATER in name and not name.startswith("slowdowns/")] == []
 
 
 def test_deleting_raw_files_removes_nothing(tmp_path):

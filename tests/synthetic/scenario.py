@@ -61,6 +61,8 @@ class Scenario:
     background: float = 0.014
     log_zone: str = "UTC"
     seed: int = 0
+    is_seeded_by_start: bool = True
+    """False gives the same traffic at any start, for a test that must begin shortly before now."""
 
     def __post_init__(self) -> None:
         if self.start.tzinfo is None:

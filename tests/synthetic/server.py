@@ -40,7 +40,8 @@ class Server:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
         self.now = scenario.start.timestamp()
-        self._rng = np.random.default_rng([scenario.seed, zlib.crc32(scenario.name.encode()), int(self.now)])
+        time_seed = int(self.now) if scenario.is_seeded_by_start else 0
+        self._rng = np.random.default_rng([scenario.seed, zlib.crc32(scenario.name.encode()), time_seed])
         self._engine = Engine(scenario)
         self._ready_times = [self.now + STARTUP_S] + [ready_at for _, ready_at in self._engine.outages]
         self._logs = [Log(scenario, pid) for pid in self._rng.integers(300, 60_000, len(self._ready_times)).tolist()]

@@ -29,16 +29,7 @@ def error_findings(events: pl.LazyFrame, runs: pl.DataFrame, settings: Settings)
     records = with_runs(_records(events, matcher, settings).lazy(), runs, "logged_at", *_RUN_COLUMNS).collect()
     script_ends = records.filter(_says("script_is_done"))
     is_exit = _says("exit_seen_as_death") & is_near(records, script_ends, "logged_at", _END_OF_SCRIPT)
-    is_teardown = ((_END_REASON == "shutdown") & (_AT - _ENDED).is_between(timedelta(0), _TEARDOWN)).fill_null(False)
-    # Lines of one second, or without times, are told apart by their order.
-    is_teardown &= ~((pl.col("path") == pl.col("run_end_path")) & (pl.col("line") < pl.col("run_end_line"))).fill_null(
-        False
-    )
-    records = _with_last_stop(records.filter(~is_exit), events)
-    # A supervisor's own line about the stop may be the only one before the engine's errors.
-    is_teardown |= (pl.col("stopped_at") > pl.max_horizontal("run_started_at", _READY)).fill_null(False) & _says(
-        "engine_is_gone"
-    )
+    records, is_teardown = _with_last_stop(records.filter(~is_exit), events), _is_teardown()
     dropped = records.filter(is_teardown, _says("drops_requests")).with_columns(
         cause=pl.lit(CAUSES.blamed_for("dropped")),
         symptom=pl.lit("dropped"),
@@ -91,6 +82,16 @@ def _with_last_stop(records: pl.DataFrame, events: pl.LazyFrame) -> pl.DataFrame
         stops, left_on="logged_at", right_on="stopped_at", by="server", tolerance=_TEARDOWN,
         allow_exact_matches=False, check_sortedness=False,
     )  # fmt: skip
+
+
+def _is_teardown() -> pl.Expr:
+    """Whether a record follows an orderly stop, and so is no fault."""
+    is_after_stop = (_END_REASON == "shutdown") & (_AT - _ENDED).is_between(timedelta(0), _TEARDOWN)
+    # Lines of one second, or without times, are told apart by their order.
+    is_earlier_line = (pl.col("path") == pl.col("run_end_path")) & (pl.col("line") < pl.col("run_end_line"))
+    # A supervisor's own line about the stop may be the only one before the engine's errors.
+    was_told_to_stop = (pl.col("stopped_at") > pl.max_horizontal("run_started_at", _READY)) & _says("engine_is_gone")
+    return ((is_after_stop & ~is_earlier_line.fill_null(False)) | was_told_to_stop).fill_null(False)
 
 
 def _with_stage(records: pl.DataFrame) -> pl.DataFrame:

@@ -34,6 +34,8 @@ _SLOW_BLOCK_SHARE = 0.6
 _TRIMMED_READINGS = 9
 # A baseline of fewer requests may hold only short ones by chance, so a slowdown against it needs a reason.
 _FEWEST_FOR_VAGUE = 30
+# Sizes have a long tail, so a few large requests can by chance nearly double the mean of a small sample.
+_FEWEST_FOR_SIZES, _BEYOND_CHANCE = 30, 2
 _SAME_RATE = 1.25
 
 TopCaller = Callable[[list[str], tuple[int, int], tuple[int, int]], tuple[str, str] | None]
@@ -146,6 +148,8 @@ class Judge:
         ):
             return True
         if verdict.is_vague and 0 < seen.before.requests() < _FEWEST_FOR_VAGUE:
+            return True
+        if verdict.is_about_sizes and 0 < seen.during.requests() < _FEWEST_FOR_SIZES and harm.ratio < _BEYOND_CHANCE:
             return True
         if seen.basis == "siblings":
             # Replicas that have always had different work, such as prefill and decode servers, are no baseline.
