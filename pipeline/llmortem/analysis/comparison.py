@@ -270,7 +270,7 @@ def _speed(result: Comparison) -> tuple[Verdict, list[str]]:
     ]
     if doubts or not is_same or _is_beyond(main, _SAME_WITHIN * result.tolerance):
         result.needs_more_data = True
-        hint = ["A log times no request, so metrics or a trace would tell sooner."] if main.is_inferred else []
+        hint = ["Logs hold no latencies, so metrics or a trace would tell sooner."] if main.is_inferred else []
         doubt = change_in_words([*doubts, main][0])
         return "inconclusive", [f"There is too little data, or it varies too much. {doubt}.", *hint]
     old, new = (value_of(main.measure, blocks.steps.filter("is_warm")) for blocks in result.blocks)

@@ -45,7 +45,7 @@ def _mean(gauge: str) -> tuple[pl.Expr, pl.Expr]:
 
 
 _REQUESTS, _OUTPUT = pl.col("requests"), pl.col("output_tokens")
-# A log times no request. By Little's law, the time spent by all of them is the running and waiting counts added up.
+# Logs hold no latencies. By Little's law, the time spent by all of them is the running and waiting counts added up.
 _RUNNING_S = pl.col("running") * STEP_S
 _IN_FLIGHT_S = _RUNNING_S + pl.col("waiting").fill_null(0) * STEP_S
 _LOGGED_PROMPT_TOKENS = pl.col("computed_tokens") / (1 - pl.col("reported_hit_ratio").clip(0, 0.99))
