@@ -195,7 +195,7 @@ def evidence(seen: SlowPeriod, verdict: NamedCause, harm: FigureChange) -> Itera
 
 def _sample_sizes(seen: SlowPeriod) -> str:
     before, during = seen.before.requests(), seen.during.requests()
-    return f": {before:,.0f} requests, against {during:,.0f} while it was slow" if before and during else ""
+    return f": {before:,.0f} requests, against a sample of {during:,.0f} slow ones" if before and during else ""
 
 
 def _missing(seen: SlowPeriod, verdict: NamedCause) -> Iterator[str]:
