@@ -104,6 +104,7 @@ class SeenError:
         path, flags = _PATH.search(quote), dict.fromkeys(_FLAG.findall(quote))
         values = {
             "error": quote,
+            "raised": self.exception and self.quote(),
             "stage": self.best_stage,
             "doing": doing(self.phase) or doing(self.best_stage),
             "function": frame and frame.function,
