@@ -20,9 +20,7 @@ def analyse(lake, *paths, settings=None):
     """Run every stage but the quality checks and the report, and return a function that queries the lake."""
     with open_batch(Lake(Path(lake)), settings or Settings(), [str(path) for path in paths]) as batch:
         batch.ingest()
-        batch.align()
-        batch.catch_up()
-        batch.resolve()
+        batch.find_incidents()
     return lambda sql: query(lake, sql)
 
 

@@ -16,6 +16,7 @@ from llmortem.diagnose.stage import diagnose, rules_key
 from llmortem.executors import open_executor
 from llmortem.ingest.discover import STANDARD_INPUT
 from llmortem.ingest.stage import Ingested, changed_files, find_inputs, ingest
+from llmortem.lake.catalog import export_catalog
 from llmortem.lake.manifest import Entry
 from llmortem.lake.staged import PLACEMENTS
 from llmortem.lake.store import Lake
@@ -127,8 +128,16 @@ class Batch:
         self.progress("Grouping findings into incidents")
         return resolve(self.lake, self.settings, self.executor)
 
+    def find_incidents(self) -> None:
+        """Every stage from the staged rows to the published incidents."""
+        self.align()
+        self.catch_up()
+        self.resolve()
+
     def check(self) -> pl.DataFrame:
         """The results of the checks that this batch has run."""
+        # No verdict needs this file, so it waits until now.
+        export_catalog(self.lake)
         if self.lake.manifest().unchecked:
             self.progress("Checking quality")
             if self.ingested.new_segments:

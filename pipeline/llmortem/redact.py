@@ -41,10 +41,10 @@ _SECRETS = (
     r"|(?:nvapi|xox[abp]|glpat)-[\w-]{16,}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)",
 )
 _HINTS = [
-    "bearer", "auth", "api_k", "api-k", "api key", "apikey", "secret", "pass", "_token=", "_token:", "token'", 'token"',
-    "token\\", "_token ", "_token\n", "-token", "token=", "key=", "_key", "-key", "sskey", "tekey", "ntkey", "_pat",
-    "sig=", "signature=", "credential", "cookie", "@", "sk-", "hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "akia",
-    "asia", "nvapi-", "xox", "glpat-", "aiza", "eyj",
+    "bearer", "auth", "api_k", "api-k", "api key", "apikey", "secret", "passw", "passph", "_pass", "_token=",
+    "_token:", "token'", 'token"', "token\\", "_token ", "_token\n", "-token", "token=", "key=", "_key", "-key",
+    "sskey", "tekey", "ntkey", "_pat", "sig=", "signature=", "credential", "cookie", "@", "sk-", "hf_", "ghp_", "gho_",
+    "ghu_", "ghs_", "ghr_", "akia", "asia", "nvapi-", "xox", "glpat-", "aiza", "eyj",
 ]  # fmt: skip
 
 # A string that was cut short runs to the end of its line.

@@ -9,18 +9,20 @@ import os
 import pickle
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from itertools import cycle
 from pathlib import Path
 
 from tests.benchmarks import stress_logs
 from tests.synthetic import scenario
-from tests.synthetic.scenario import CAUSES, Incident, Scenario, Truth
-from tests.synthetic.server import Server
+from tests.synthetic.scenario import CAUSES, REQUESTS_PER_DAY, Incident, Scenario, Truth
+from tests.synthetic.server import SOURCES, Server
 
 START = datetime(2026, 11, 2, tzinfo=UTC)
 SERVER_DAYS = 10
+REPLICAS = 20
+HISTORY_DAYS = 90
 INCIDENT_SPACING = timedelta(minutes=8)
 
 
@@ -28,6 +30,7 @@ INCIDENT_SPACING = timedelta(minutes=8)
 class Dataset:
     folder: Path
     truths: list[Truth]
+    pieces: list[Path] = field(default_factory=list)
 
     @property
     def files(self) -> list[Path]:
@@ -54,21 +57,38 @@ class Datasets:
         return self._linked("day", [self._day(0, 0)])
 
     def fleet(self) -> Dataset:
-        """Ten server-days. Any pieces that `extend` added are taken out again."""
+        """Ten server-days."""
         days = range(SERVER_DAYS // self.servers)
         pieces = [self._day(server, day) for server in range(self.servers) for day in days]
         return self._linked(f"fleet-{self.servers}", pieces)
 
-    def morning(self) -> Path:
-        """The first server's next half day, so that the hour after it lands in a day that is half full."""
-        last = self._day(0, SERVER_DAYS // self.servers - 1)
+    def replicas(self) -> Dataset:
+        return self._linked("replicas", [self._day(server, 0) for server in range(REPLICAS)])
+
+    def history(self) -> Dataset:
+        """Ninety days of a server with a tenth of the requests and no scrapes: 8 GB, where full days would be 110."""
+        light = replace(self._scenario(0, HISTORY_DAYS), requests_per_s=REQUESTS_PER_DAY / 10 / 86_400)
+        pieces: list[Path] = []
+        for day in range(HISTORY_DAYS):
+            before = pieces[-1] if pieces else Server(light)
+            pieces.append(self._piece(f"light-day{day}", before, self.day_length, ("server", "requests", "spans")))
+        return self._linked("history", pieces)
+
+    def morning(self, dataset: Dataset) -> Path:
+        """The half day after a data set, so that the hour after that lands in a day that is half full."""
+        last = dataset.pieces[-1]
         return self._piece(f"{last.name}-morning", last, self.day_length / 2)
 
-    def hour(self) -> Path:
-        return self._piece(f"{self.morning().name}-hour", self.morning(), timedelta(hours=1))
+    def hour(self, dataset: Dataset) -> Path:
+        morning = self.morning(dataset)
+        return self._piece(f"{morning.name}-hour", morning, timedelta(hours=1))
 
-    def hour_alone(self) -> Dataset:
-        return self._linked("hour", [self.hour()])
+    def hour_alone(self, dataset: Dataset) -> Dataset:
+        return self._linked(f"{dataset.folder.name}-hour", [self.hour(dataset)])
+
+    def restore(self, dataset: Dataset) -> None:
+        """Take out the pieces that `extend` added."""
+        self._linked(dataset.folder.name, dataset.pieces)
 
     def extend(self, dataset: Dataset, piece: Path) -> Truth:
         truth: Truth = pickle.loads((piece / "truth.pickle").read_bytes())
@@ -90,13 +110,13 @@ class Datasets:
             partial.rename(folder)
         return next(folder.rglob("*.log"))
 
-    def _scenario(self, server: int) -> Scenario:
+    def _scenario(self, server: int, days: int = SERVER_DAYS) -> Scenario:
         """Every cause once a day, or as many as a shortened day has room for."""
         per_day = min(len(CAUSES), self.day_length // INCIDENT_SPACING)
         causes = cycle(CAUSES[server % len(CAUSES) :] + CAUSES[: server % len(CAUSES)])
         incidents = [
             Incident(next(causes), START + self.day_length * (day + (slot + 0.45) / per_day))
-            for day in range(SERVER_DAYS)
+            for day in range(days)
             for slot in range(per_day)
         ]
         return Scenario(START, incidents, name=f"vllm-{server}", log_zone="Europe/Berlin")
@@ -105,20 +125,22 @@ class Datasets:
         before = self._day(server, day - 1) if day else Server(self._scenario(server))
         return self._piece(f"vllm-{server}-day{day}", before, self.day_length)
 
-    def _piece(self, name: str, before: Path | Server, duration: timedelta) -> Path:
+    def _piece(
+        self, name: str, before: Path | Server, duration: timedelta, sources: tuple[str, ...] = tuple(SOURCES)
+    ) -> Path:
         piece = self.folder / "pieces" / name
         if not (piece / "truth.pickle").exists():
             print(f"Generating {name}", file=sys.stderr)
             shutil.rmtree(piece, ignore_errors=True)
             server = before if isinstance(before, Server) else pickle.loads((before / "server.pickle").read_bytes())
-            truth = server.write(piece, duration)
+            truth = server.write(piece, duration, sources=sources)
             (piece / "server.pickle").write_bytes(pickle.dumps(server))
             (piece / "truth.pickle").write_bytes(pickle.dumps(truth))
         return piece
 
     def _linked(self, name: str, pieces: list[Path]) -> Dataset:
         """Links that are right are left alone: touching them would make the files look changed to a lake."""
-        dataset, listing = Dataset(self.folder / name, []), self.folder / f"{name}.txt"
+        dataset, listing = Dataset(self.folder / name, [], pieces), self.folder / f"{name}.txt"
         if listing.exists() and listing.read_text() == str(dataset.files):
             dataset.truths.extend(pickle.loads((piece / "truth.pickle").read_bytes()) for piece in pieces)
             return dataset

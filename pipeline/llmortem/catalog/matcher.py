@@ -188,6 +188,11 @@ def _fit(signature: Signature, seen: SeenError) -> _Fit | None:
         if code is None:
             return None
         line, groups["code"] = seen.codes[code], code.partition(" ")[2]
+    # The cheap tests come first, so that most patterns are never compiled.
+    if signature.phases and {seen.best_stage or "unknown", seen.phase}.isdisjoint(signature.phases):
+        return None
+    if signature.exception and not (raised and _compiled(signature.exception).search(raised.type)):
+        return None
     if signature.message:
         found = next(filter(None, (_compiled(wording).search(text) for wording in signature.wordings)), None)
         if found is None:
@@ -196,8 +201,6 @@ def _fit(signature: Signature, seen: SeenError) -> _Fit | None:
         groups |= {name: value for name, value in found.groupdict().items() if value}
         # A signature for a type of exception quotes that exception, whichever line it tests besides.
         line, column = (None, 0) if signature.exception else (line, column)
-    if signature.exception and not (raised and _compiled(signature.exception).search(raised.type)):
-        return None
     if signature.frame:
         frames = raised.frames if raised and not signature.message and not signature.codes else seen.error.frames[::-1]
         hits = ((depth, _compiled(signature.frame).search(frame.place)) for depth, frame in enumerate(frames))
@@ -211,8 +214,6 @@ def _fit(signature: Signature, seen: SeenError) -> _Fit | None:
         # A harmless line that follows an exception does not excuse it.
         return None
     if signature.unless_message and _compiled(signature.unless_message).search(text):
-        return None
-    if signature.phases and {seen.best_stage or "unknown", seen.phase}.isdisjoint(signature.phases):
         return None
     if not signature.fits_server(seen.run):
         return None

@@ -15,11 +15,11 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @contextmanager
 def stopping_cleanly(message: str) -> Iterator[None]:
-    """Let either signal unwind the work, whatever error Dagster, DuckDB or a child process then makes of it."""
+    """Let either signal unwind the work, whatever error polars, DuckDB or a child process then makes of it."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    # Dagster swaps in handlers of its own, which forget the signal. Python writes its number here under any handler.
+    # A library may turn the signal into an error of its own. Python writes its number here whatever happens to it.
     received, sent = os.pipe()
     for end in (received, sent):
         os.set_blocking(end, False)

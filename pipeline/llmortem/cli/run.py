@@ -96,28 +96,23 @@ def _analyse(batch: "Batch", fail_on: list[str]) -> "BatchOutcome":
     from llmortem.cli.progress import shown_progress
     from llmortem.render.terminal import print_blocks
 
-    outcomes = []
     with shown_progress(batch) as hide_bar:
-
-        def print_verdict() -> None:
-            hide_bar()
-            # Named paths and periods are judged whole, however often they are given.
-            outcome = BatchOutcome(batch, None if batch.paths or batch.since else Alerts(batch.lake, fail_on))
-            outcomes.append(outcome)
-            with unless_closed(sys.stdout):
-                print_blocks(outcome.verdict)
-                if outcome.alerts:
-                    outcome.alerts.record_printed()
-
-        if batch.has_work():
+        if has_work := batch.has_work():
             batch.prepare_checks()
-            from llmortem.orchestration.jobs import materialize
-
-            materialize(batch, on_verdict=print_verdict)
+            batch.ingest()
+            batch.find_incidents()
         else:
             say("Nothing is new since the last run.")
-            print_verdict()
-    return outcomes[0]
+        hide_bar()
+        # Named paths and periods are judged whole, however often they are given.
+        outcome = BatchOutcome(batch, None if batch.paths or batch.since else Alerts(batch.lake, fail_on))
+        with unless_closed(sys.stdout):
+            print_blocks(outcome.verdict)
+            if outcome.alerts:
+                outcome.alerts.record_printed()
+        if has_work:
+            batch.report()
+    return outcome
 
 
 def _finish(batch: "Batch", outcome: "BatchOutcome") -> set[str]:
@@ -144,7 +139,6 @@ def rebuild(
     from llmortem.batch import open_batch
     from llmortem.cli.progress import shown_progress
     from llmortem.lake.tables import INCIDENTS
-    from llmortem.orchestration.jobs import materialize
     from llmortem.scrub import scrub
     from llmortem.upkeep import mark_everything
     from llmortem.words import count
@@ -160,7 +154,8 @@ def rebuild(
         mark_everything(store)
         before = set(store.read(INCIDENTS)["incident_id"])
         scrubbed = scrub(store, settings)
-        materialize(batch, reads_sources=False)
+        batch.find_incidents()
+        batch.check()
         after = set(store.read(INCIDENTS)["incident_id"])
     if scrubbed:
         print(f"Removed secrets or users' text from {count(scrubbed, 'file')} in the lake.")

@@ -41,8 +41,6 @@ def triage(
         with open_batch(lake, settings, paths) as batch:
             with shown_progress(batch, names_stages=False):
                 batch.ingest()
-                batch.align()
-                batch.catch_up()
-                batch.resolve()
+                batch.find_incidents()
             outcome = BatchOutcome(batch, is_kept=False)
             print_blocks([*outcome.verdict, *outcome.coverage()])

@@ -6,10 +6,18 @@ from llmortem.correlate.same_request import same_requests
 from llmortem.lake.days import DayDatabase
 from llmortem.lake.tables import REQUESTS
 
+# A day of metrics and default logs has no single request in it.
+_NAMES_A_REQUEST = """
+    (select 1 from placements where kind in ('requests', 'spans') limit 1)
+    union all (select 1 from staged_logs where request_id is not null limit 1)
+"""
+
 
 def join_requests(database: DayDatabase) -> tuple[Path, int]:
     """The draft of `requests`, and its rows."""
     connection = database.connection
+    if not connection.sql(_NAMES_A_REQUEST).fetchall():
+        return database.lake.write(REQUESTS, REQUESTS.frame()), 0
     database.run("request_records")
     # Most days have one recorder and no rewritten file, and skip the search.
     if connection.sql("from may_share_requests").fetchall()[0][0]:

@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 import polars as pl
+import polars.selectors as cs
 
 from llmortem.catalog import CAUSES, Run
 from llmortem.catalog.matcher import Matcher, SeenError, current_matcher
@@ -14,6 +15,7 @@ from llmortem.settings import Settings
 _KIND, _AT, _MESSAGE = pl.col("kind"), pl.col("logged_at"), pl.col("message")
 _READY, _ENDED, _END_REASON = pl.col("run_ready_at"), pl.col("run_ended_at"), pl.col("run_end_reason")
 _RUN_COLUMNS = ("started_at", "ready_at", "ended_at", "end_reason", "is_start_seen", "end_path", "end_line")
+_WHERE_LOGGED = ("server", "path", "line", "end_path", "end_line")
 _MEANING = dict.fromkeys(ErrorMeaning._fields, pl.String) | {"needs_support": pl.Boolean}
 _TEARDOWN = timedelta(minutes=2)
 _END_OF_SCRIPT = timedelta(seconds=60)
@@ -129,13 +131,16 @@ def _with_last_phase(records: pl.DataFrame, events: pl.LazyFrame) -> pl.DataFram
 
 
 def _with_meanings(records: pl.DataFrame, runs: pl.DataFrame, matcher: Matcher, settings: Settings) -> pl.DataFrame:
-    keys = ["message", "kind", "level", "stage", "last_phase", "is_fatal", "came_up", "server", "run_started_at"]
+    """A message is matched once for all the starts that had the same version and settings, as in a crash loop."""
+    runs = runs.with_columns(launch=pl.struct(~cs.datetime() - cs.by_name(_WHERE_LOGGED)).hash())
+    launches = {row["launch"]: Run(row) for row in runs.unique("launch").iter_rows(named=True)}
+    records = with_runs(records.lazy(), runs, "logged_at", "launch").collect()
+    keys = ["message", "kind", "level", "stage", "last_phase", "is_fatal", "came_up", "run_launch"]
     literals = _MESSAGE.str.to_lowercase().str.extract_many(matcher.literals, overlapping=True).list.unique()
     distinct = records.select(keys).unique().with_columns(literals=literals)
-    by_start = {(row["server"], row["started_at"]): Run(row) for row in runs.iter_rows(named=True)}
     meanings = []
     for row in distinct.iter_rows(named=True):
-        run = by_start.get((row["server"], row["run_started_at"])) or Run()
+        run = launches.get(row["run_launch"]) or Run()
         seen = SeenError(row["message"], run, row["stage"], row["last_phase"], row["is_fatal"])
         error = LogError(seen, row["kind"], row["level"] is not None, row["came_up"], row["literals"])
         meanings.append(meaning_of(error, matcher, settings) or (None,) * len(_MEANING))

@@ -85,15 +85,13 @@ def _preemptions(events: pl.LazyFrame, runs: pl.DataFrame) -> pl.DataFrame:
 def _grammar(events: pl.LazyFrame, runs: pl.DataFrame, clients: pl.DataFrame) -> pl.DataFrame:
     ends_request = pl.col("message").str.contains(message_pattern("rejection_ends_request")).alias("ends_request")
     records = _by_second(events, "fsm_failure", "token_id", ends_request).collect(engine="streaming")
-    rows = runs.iter_rows(named=True) if records.height else ({} for _ in range(runs.height))
-    runs = runs.with_columns(
-        is_speculative=pl.Series([bool(Run(row).value("speculative_config")) for row in rows], dtype=pl.Boolean)
-    )
-    records = with_runs(records.lazy(), runs, "logged_at", "started_at", "is_speculative").collect()
+    records = with_runs(records.lazy(), runs.with_row_index("row"), "logged_at", "started_at", "row").collect()
+    rows = records["run_row"].drop_nulls().unique()
+    speculative = [row for row in rows if Run(runs.row(row, named=True)).value("speculative_config")]
     is_zero = (pl.col("token_id") == 0).fill_null(False)
     # Where a client's trace shows the outcome, or draft tokens are in play, the line alone proves no harm.
     has_outcomes = pl.lit(is_near(records, clients, "started_at", _BESIDE_A_REQUEST))
-    is_draft = pl.col("run_is_speculative").fill_null(False) & ~pl.col("ends_request")
+    is_draft = pl.col("run_row").is_in(speculative).fill_null(False) & ~pl.col("ends_request")
     symptom = pl.when(is_zero).then(pl.lit("fsm_rejection")).otherwise(pl.lit("fsm_desync"))
     return records.with_columns(
         cause=_blamed(symptom, "fsm_rejection", "fsm_desync"),

@@ -89,7 +89,8 @@ def request_findings(
         .with_columns(firm=first(needs_support=False), weak=first(needs_support=True))
         .with_columns(blames_cache=points_to_the_cache(firm.is_in(babble).fill_null(False)).fill_null(False))
         .filter(firm.is_not_null() | weak.is_not_null(), pl.col("position").is_not_null())
-        .collect()
+        # A batch is small, and the streaming engine takes twice as long over the rules' windows.
+        .collect(engine="in-memory")
         for batch in _batches(requests)
     )
     rows = pl.concat(

@@ -104,7 +104,7 @@ def ingest(
         except Exception:
             raise
         except BaseException:
-            # Ctrl-C or SIGTERM, under whichever name Dagster gives it.
+            # Ctrl-C or SIGTERM, which Dagster raises under a name of its own.
             stop_file.touch()
             intake.keep_finished(changed, candidates, futures)
             raise

@@ -11,7 +11,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from llmortem.lake.engine import file_list, literal, open_database, parquet_rows, sql_text, sql_type
+from llmortem.lake.engine import file_list, literal, no_rows, open_database, parquet_rows, sql_text, sql_type
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
 
@@ -40,9 +40,12 @@ class DayDatabase:
 
     def attach(self, name: str, table: Table, paths: list[Path], columns: str = "*") -> None:
         """Make a view of some files of a table, which is empty if there are none."""
-        if not paths:
-            paths = [self.lake.write(table, table.frame())]
-        self.connection.execute(f"create view {name} as select {columns} from {parquet_rows(table, file_list(paths))}")
+        if paths:
+            rows = parquet_rows(table, file_list(paths))
+        else:
+            # The planner drops whole joins on these, which it cannot do for an empty file.
+            rows = no_rows(table) + (", (select 0::bigint as file_row_number)" if "file_row_number" in columns else "")
+        self.connection.execute(f"create view {name} as select {columns} from {rows}")
 
     def run(self, *models: str) -> None:
         for model in models:

@@ -2,21 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from llmortem.errors import LlmortemError
 from llmortem.lake.store import Lake
-from llmortem.notify.situation import BatchEnd, Situation
-from llmortem.notify.weekly import last_settled_week
 from llmortem.settings import Settings
 from llmortem.words import count
+
+if TYPE_CHECKING:
+    from llmortem.notify.situation import BatchEnd
 
 Log = Callable[[str], None]
 
 
-def notify_after_batch(lake: Lake, settings: Settings, batch: BatchEnd, *, info: Log, warn: Log) -> None:
+def notify_after_batch(lake: Lake, settings: Settings, batch: "BatchEnd", *, info: Log, warn: Log) -> None:
     if settings.textfile and batch.checks_sources:
         from llmortem.notify.textfile import write_textfile
 
@@ -28,6 +29,7 @@ def notify_after_batch(lake: Lake, settings: Settings, batch: BatchEnd, *, info:
         return
     # Apprise is slow to import.
     from llmortem.notify.delivery import deliver
+    from llmortem.notify.situation import Situation
 
     for delivery in deliver(Situation(lake, settings, datetime.now(UTC), batch)):
         if delivery.messages:
@@ -40,17 +42,24 @@ def notify_after_batch(lake: Lake, settings: Settings, batch: BatchEnd, *, info:
 def notifying(lake: Lake, settings: Settings, *, checks_sources: bool, log: Log) -> Iterator[list[str]]:
     """Around `llmortem run`'s batch. What is added to the yielded list counts as its failure, as an error does."""
     problems: list[str] = []
-    batch = BatchEnd("run", None, checks_sources, last_settled_week(settings, datetime.now(UTC)))
+    started_at = datetime.now(UTC)
+
+    def notify(failure: str | None, *, has_ended: bool) -> None:
+        # These bring in the report's code, which the verdict should not wait for.
+        from llmortem.notify.situation import BatchEnd
+        from llmortem.notify.weekly import last_settled_week
+
+        week = last_settled_week(settings, started_at) if has_ended else None
+        notify_after_batch(lake, settings, BatchEnd("run", failure, checks_sources, week), info=log, warn=log)
+
     try:
         yield problems
     except Exception as error:
         # A batch that was turned away has not failed: the one that holds the lock does its work.
         if not lake.is_being_written():
-            notify_after_batch(
-                lake, settings, replace(batch, failure=failure_reason(error), week=None), info=log, warn=log
-            )
+            notify(failure_reason(error), has_ended=False)
         raise
-    notify_after_batch(lake, settings, replace(batch, failure=" ".join(problems) or None), info=log, warn=log)
+    notify(" ".join(problems) or None, has_ended=True)
 
 
 def failure_reason(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""The asset graph. `llmortem run` and a Dagster deployment materialize these same assets.
+"""The asset graph. Each asset is a stage of `Batch`, which `llmortem run` calls in the same order.
 
 Every table in `lake/tables.py` is an asset. A new one belongs to `correlate` if it is daily, and else to `resolve`.
 """
@@ -113,11 +113,8 @@ def caught_up_days(context: dg.AssetExecutionContext, batch: dg.ResourceParam[Ba
 @dg.multi_asset(specs=_specs(_RESOLVED, "resolve", ["findings", "caught_up_days", "server_runs"]))
 def resolve(context: dg.AssetExecutionContext, batch: dg.ResourceParam[Batch]) -> Results:
     batch.resolve()
-    shown = {}
-    # `llmortem run` keeps no history for anyone to read, and prints its own verdict.
-    if not context.instance.is_ephemeral:
-        verdict.log_new_incidents(batch, context.log.warning)
-        shown = {"verdict": dg.MetadataValue.md(verdict.latest_verdict(batch))}
+    verdict.log_new_incidents(batch, context.log.warning)
+    shown = {"verdict": dg.MetadataValue.md(verdict.latest_verdict(batch))}
     for table in _RESOLVED:
         yield _materialized(table.name, _row_count(batch, table), **(shown if table is t.INCIDENTS else {}))
 

@@ -1,6 +1,6 @@
-"""The jobs over the asset graph, and running them in this process."""
+"""The jobs over the asset graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, date, datetime
 from itertools import groupby
 from typing import Any
@@ -48,7 +48,7 @@ def tidy_history() -> None:
     delete_old_runs()
 
 
-def definitions(batch: Batch | BatchResource, jobs: list[Any], **more: Any) -> dg.Definitions:
+def definitions(batch: BatchResource, jobs: list[Any], **more: Any) -> dg.Definitions:
     """Steps run in one process, which holds the lake's lock. Days and files are spread out by the batch's executor."""
     return dg.Definitions(
         assets=assets.ASSETS,
@@ -68,21 +68,3 @@ def day_ranges(days: list[str]) -> list[dict[str, str]]:
         unbroken = [day for _, day in numbered]
         ranges.append(dict(zip(history.RANGE_TAGS, (unbroken[0], unbroken[-1]), strict=True)))
     return ranges
-
-
-def materialize(batch: Batch, *, reads_sources: bool = True, on_verdict: Callable[[], object] = lambda: None) -> None:
-    """Bring the lake up to date. Errors are raised as the stage raised them.
-
-    `on_verdict` is called once the incidents are published, before the quality checks and the report.
-    """
-    reading = [assets.staged_records] if reads_sources else []
-    analysis = _job("analysis", "Bring the incidents up to date.", *reading, *_TO_INCIDENTS)
-    follow_up = _job("follow_up", "Check the tables, and write the report.", assets.run_report, checks=[assets.quality])
-    defs = definitions(batch, [analysis, follow_up])
-    quiet = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
-    with dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}}) as instance:
-        # Nobody can read this instance's event log, and writing it takes longer than most stages of a small run.
-        instance.event_log_storage.store_event = lambda event: None  # type: ignore[method-assign]
-        defs.resolve_job_def(analysis.name).execute_in_process(quiet, instance)
-        on_verdict()
-        defs.resolve_job_def(follow_up.name).execute_in_process(quiet, instance)

@@ -87,10 +87,14 @@ def recognise(head: bytes) -> str:
         re.sub(f"{COLOUR}|{MANGLED_COLOUR}", "", line[:_SNIFF_CHARS]).rstrip("\r").rsplit("\r", 1)[-1]
         for line in whole_lines
     ]
+    engine_lines = sum(map(is_engine_line, lines))
+    # No other format can win the vote below, which on a fleet's small logs would take longer than parsing them.
+    if len(head) < SNIFF_BYTES and engine_lines > 0.8 * len(lines):
+        return _log_format(lines)
     if is_access_log(lines):
-        return _log_format(lines) if any(map(is_engine_line, lines)) else "access_log"
+        return _log_format(lines) if engine_lines else "access_log"
     # A console exporter prints its spans among whatever else the application prints.
-    if _CONSOLE_SPAN.search(text) and not any(map(is_engine_line, lines)):
+    if _CONSOLE_SPAN.search(text) and not engine_lines:
         return "transcript"
     objects = [line for line in whole_lines if re.match(r'\s?\{\s*"', line)]
     if sum(map(is_json_log_line, objects[:20])) > len(objects[:20]) / 2:
@@ -105,7 +109,7 @@ def recognise(head: bytes) -> str:
         and votes["exposition"] + sum(bool(time_line(line)) for line in lines) >= 0.6 * len(lines)
     ):
         return "exposition"
-    if not votes["exposition"] and _is_about_scraping(text) and not any(map(is_engine_line, lines)):
+    if not votes["exposition"] and _is_about_scraping(text) and not engine_lines:
         raise SkippedError("a failed scrape, or a scraper's own log: it holds no samples")
     complete = sum(line.rstrip().endswith(("}", "},")) for line in objects) + (len(head) >= SNIFF_BYTES)
     if (
@@ -118,7 +122,7 @@ def recognise(head: bytes) -> str:
     # A bug report may quote more responses than log lines, and a log may begin with a line of JSON.
     if len(head) < SNIFF_BYTES and votes["transcript"] and names_a_server(lines):
         return "log"
-    if sum(map(is_engine_line, lines)) > votes["transcript"]:
+    if engine_lines > votes["transcript"]:
         return _log_format(lines)
     if re.match(r'\s*(?:\{\s*"|\[\s*\{\s*")', text):
         return "transcript"

@@ -11,7 +11,7 @@ from llmortem.readers.traces.exchanges import flatten, flatten_exchanges, stage_
 from llmortem.readers.traces.otlp import SpanRow, span_rows, stage_spans
 
 _SPANS = re.compile(rb'\{\s*"resourceSpans"')
-_CLIENT_SPANS = re.compile(rb'gen_ai\.(?:operation|request\.model|system)|openinference|langfuse\.|"instrumentationLib')
+_CLIENT_SPANS = r'gen_ai\.(?:operation|request\.model|system)|openinference|langfuse\.|"instrumentationLib'
 _WHOLE_RESPONSE = re.compile(rb'\{"id": ?"[^"]*", ?"object": ?"chat\.completion",')
 _NEEDS_NO_BODY = pl.col("error").is_not_null() | pl.col("has_client_left") | (pl.col("recorded_by") == "recorder")
 # The lines that the bulk decoder reads completely: the documented trace record, and a bare chat response.
@@ -30,8 +30,9 @@ def read_json_lines(chunk: Chunk) -> Parsed:
     end_line = chunk.lines_before + len(texts) + 1
     spans: list[SpanRow] | None = None
     lines: dict[int, bytes] = {}
+    engine_exports = _engine_exports(texts, chunk)
     for line, text in enumerate(texts, chunk.lines_before + 1):
-        if _SPANS.match(text) and not _CLIENT_SPANS.search(text) and (rows := span_rows(text, line)) is not None:
+        if line in engine_exports and (rows := span_rows(text, line)) is not None:
             spans = spans or []
             spans += rows
         elif not text.isspace():
@@ -52,6 +53,14 @@ def read_json_lines(chunk: Chunk) -> Parsed:
     if parsed.frames.get("requests") and parsed.format in (None, "request body"):
         parsed.format = "request trace"
     return parsed
+
+
+def _engine_exports(texts: list[bytes], chunk: Chunk) -> set[int]:
+    """The lines that export spans, none of which is a client's."""
+    exports = {line for line, text in enumerate(texts, chunk.lines_before + 1) if _SPANS.match(text)}
+    if not exports:
+        return exports
+    return exports - set(chunk.lines().filter(pl.col("text").str.contains(_CLIENT_SPANS))["line"])
 
 
 def _bulk_rows(lines: dict[int, bytes], chunk: Chunk) -> pl.DataFrame:

@@ -14,7 +14,6 @@ from llmortem.analysis.stage import analyse
 from llmortem.catalog import CAUSES, Run
 from llmortem.catalog.model import Sign
 from llmortem.diagnose.run import with_runs
-from llmortem.lake.catalog import export_catalog
 from llmortem.lake.schema import Table
 from llmortem.lake.staged import FINDINGS
 from llmortem.lake.store import Lake
@@ -93,7 +92,6 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> dict[str, int
     # Rollouts are judged on the published incidents.
     tables[ROLLOUTS] = judge_rollouts(lake, changed)
     lake.publish_whole(ROLLOUTS, tables[ROLLOUTS])
-    export_catalog(lake)
     manifest.finish_resolve()
     lake.commit(manifest)
     for day in set(lake.days(REQUESTS)) - set(manifest.marked):

@@ -67,7 +67,7 @@ class Judge:
 
     @cached_property
     def by_server(self) -> dict[str, Steps]:
-        return {server: self.busy[self.busy.server == server] for server in self.busy.servers}
+        return self.busy.by_server()
 
     @cached_property
     def measures(self) -> list[WatchedLatency]:

@@ -5,8 +5,9 @@ made from the onset, so here it depends only on the steps up to the first alarm.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -101,8 +102,9 @@ def alarms(series: LatencySeries, measures: list[WatchedLatency]) -> Iterator[tu
     """The start, end and measure of each window that is clearly worse than the steps before it, earliest first."""
     found = []
     for number, measure in enumerate(measures):
-        noise = _noise(series, measure.figure)
-        for width in (width for width in _WINDOWS if width >= series.resolution):
+        # Most series never rise by enough to matter, and their noise need not be measured.
+        noise = cache(partial(_noise, series, measure.figure))
+        for width in (width for width in _WINDOWS if series.resolution <= width < len(series.at)):
             ends = _alarm_ends(series, measure, width, noise)
             found.append(np.column_stack([ends, np.full_like(ends, width), np.full_like(ends, number)]))
     rows = np.concatenate(found) if found else np.zeros((0, 3), int)
@@ -134,24 +136,27 @@ def _noise(series: LatencySeries, figure: str) -> dict[int, Floats]:
 
 
 def _alarm_ends(
-    series: LatencySeries, measure: WatchedLatency, width: int, noise: dict[int, Floats]
+    series: LatencySeries, measure: WatchedLatency, width: int, noise: Callable[[], dict[int, Floats]]
 ) -> NDArray[np.intp]:
     sums, counts, requests = map(
         _running_total, (series.sums[measure.figure], series.counts[measure.figure], series.requests)
     )
     split = np.arange(max(SHORTEST_BASELINE, 3 * series.resolution), len(sums) - width)
     start, end = np.maximum(split - LONGEST_BASELINE, 0), split + width
-    variance = noise[1][split]
-    for size in (size for size in _NOISE_BLOCKS[1:] if size <= width):
-        variance = np.where(split - start >= _BLOCKS_IN_BASELINE * size, noise[size][split], variance)
     with np.errstate(divide="ignore", invalid="ignore"):
         before, during = counts[split] - counts[start], counts[end] - counts[split]
         usual, level = (sums[split] - sums[start]) / before, (sums[end] - sums[split]) / during
         highest = usual
         if measure.figure in FROM_SNAPSHOTS:
             highest = usual * _snapshot_margin(sums[split] - sums[start], split - start)
+        is_worse = (level >= measure.limit(highest)) & (usual > 0)
+        if not is_worse.any():
+            return end[:0]
+        variance = noise()[1][split]
+        for size in (size for size in _NOISE_BLOCKS[1:] if size <= width):
+            variance = np.where(split - start >= _BLOCKS_IN_BASELINE * size, noise()[size][split], variance)
         error = np.sqrt(variance * (1 / before + 1 / during)) / usual
-        is_worse = (level >= measure.limit(highest)) & (np.log(level / usual) >= _ALARM_Z * error) & (usual > 0)
+        is_worse &= np.log(level / usual) >= _ALARM_Z * error
     has_requests = np.minimum(requests[split] - requests[start], requests[end] - requests[split]) >= FEWEST_REQUESTS
     return np.asarray(end[is_worse & has_requests & (during > 0)])
 

@@ -53,8 +53,9 @@ class Search:
         self._against_days()
         for slowdown in list(self.found):
             self._within(slowdown)
-        for server in replicas:
-            self._rejected_drafts(server)
+        if self._busy.has("acceptance") or self._busy.has("reported_acceptance"):
+            for server in replicas:
+                self._rejected_drafts(server)
         return self.found
 
     def _untaken(self, server: str | None = None) -> Steps:
@@ -257,6 +258,8 @@ class Search:
                     measure.limit(expected) / expected
                 )
             known = np.flatnonzero(np.isfinite(height))
+            if not (height[known] >= 1).any():
+                continue
             for part in np.split(known, np.flatnonzero(np.diff(numbers[known]) > shortest) + 1):
                 for first, last in scan.lasting_runs(np.exp(np.minimum(height[part], 9)), math.e, shortest):
                     spans.append((int(numbers[part[first]]), int(numbers[part[last - 1]]) + 1))

@@ -3,6 +3,7 @@
 polars keeps only 32 compiled patterns. A chunk of ordinary lines uses fewer, so none is compiled a second time.
 """
 
+import re
 from typing import Any
 
 import polars as pl
@@ -29,7 +30,7 @@ _WORKER = r"\((?:Vllm)?Worker[^()]* pid=[0-9]+\) "
 _UNKNOWN_PREFIX = (
     "Some lines start with a prefix of no known wrapper, which was dropped. If it tells servers apart, split the file."
 )
-_VERSION = r"(?:version |engine \(v)(\d+\.\d+)(?:\.\d)"
+_VERSION = r"(?:version |engine \(v)(\d{1,9})\.(\d{1,9})\.\d"
 _FIRST_VERSION_WITH_ID_TAILS = (0, 13)
 _COLUMNS = [
     "line",
@@ -86,7 +87,7 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
         parsed.unread_from = max(cut, chunk.lines_before + 1)
     if records.is_empty():
         return parsed
-    records, parsed.state = _with_times(name_kinds(records), chunk)
+    records, parsed.state = _with_times(_with_kinds(records, chunk.settings), chunk)
     _add_rows(parsed, records if is_plain else _count_repeats(records), chunk.settings)
     return parsed
 
@@ -99,8 +100,8 @@ def read_many_logs(logs: list[tuple[pl.DataFrame, Chunk]]) -> list[Parsed]:
     for n in lines.drop_nulls("unknown").select(file.unique()).to_series():
         results[n].notes.append(_UNKNOWN_PREFIX)
     records, is_plain = _as_records(lines)
-    timed = []
-    for (n,), of_file in name_kinds(records).with_columns(file).partition_by("file", as_dict=True).items():
+    records, timed = _with_kinds(records, logs[0][1].settings), []
+    for (n,), of_file in records.with_columns(file).partition_by("file", as_dict=True).items():
         of_file, results[n].state = _with_times(of_file, logs[n][1])
         timed.append(of_file)
     # Some rows are kept once for each origin, and two files' origins are not the same one.
@@ -122,10 +123,13 @@ def _as_records(lines: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
     return group_records(split_headers(lines if is_plain else _split_redraws(_split_merged(lines)))), is_plain
 
 
+def _with_kinds(records: pl.DataFrame, settings: Settings) -> pl.DataFrame:
+    records = name_kinds(records)
+    return records if settings.store_text == "all" else without_fragments(records)
+
+
 def _with_times(records: pl.DataFrame, chunk: Chunk) -> tuple[pl.DataFrame, dict[str, Any]]:
     """The steps that follow one file from record to record, and the state that they leave."""
-    if chunk.settings.store_text != "all":
-        records = without_fragments(records)
     # Two services on one host are two origins. The host's own lines are shared by both.
     unit = pl.when(~pl.col("unit").is_in(HOST_UNITS)).then("unit")
     origin = pl.concat_str("origin", unit, separator="/", ignore_nulls=True)
@@ -201,12 +205,12 @@ def _count_repeats(records: pl.DataFrame) -> pl.DataFrame:
 
 
 def _has_id_tails(records: pl.DataFrame, before: bool) -> pl.Expr:
-    starts = records.select("kind", "message").with_row_index().filter(pl.col("kind").is_in(["start", "config"]))
-    if starts.is_empty():
+    rows = records["kind"].is_in(["start", "config"]).arg_true()
+    if rows.is_empty():
         return pl.lit(before)
-    flags = pl.repeat(None, records.height, dtype=pl.Boolean, eager=True)
-    for row, version in starts.select("index", MESSAGE.str.extract(_VERSION)).drop_nulls().iter_rows():
-        flags[row] = tuple(map(int, version.split("."))) >= _FIRST_VERSION_WITH_ID_TAILS
+    found = [re.search(_VERSION, message) for message in records["message"].gather(rows)]
+    has_tails = [version and (int(version[1]), int(version[2])) >= _FIRST_VERSION_WITH_ID_TAILS for version in found]
+    flags = pl.Series(dtype=pl.Boolean).clear(records.height).scatter(rows, pl.Series(has_tails, dtype=pl.Boolean))
     return pl.lit(flags).forward_fill().fill_null(before)
 
 

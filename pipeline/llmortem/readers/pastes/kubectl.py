@@ -4,8 +4,6 @@ import re
 from datetime import datetime, timedelta
 from typing import Any
 
-import yaml
-
 from llmortem.readers.logs.kubernetes import Cluster, Json, PodLine, event_text
 from llmortem.readers.pastes.lines import Line, clear
 from llmortem.readers.times import parse_time
@@ -69,6 +67,8 @@ def _end_of(lines: list[Line], start: int, belongs: re.Pattern[str], indent: int
 
 def _take_yaml(lines: list[Line], cluster: Cluster) -> None:
     """A manifest that is cut short or is a template stays, since its command may still be read as text."""
+    import yaml
+
     before = len(cluster.launches), len(cluster.lines)
     try:
         cluster.add(yaml.safe_load("\n".join(line.text for line in lines)), lines[0].number)

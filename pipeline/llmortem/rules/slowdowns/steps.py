@@ -133,6 +133,11 @@ class Steps:
     def servers(self) -> list[str]:
         return [str(server) for server in np.unique(self.server)]
 
+    def by_server(self) -> dict[str, "Steps"]:
+        order = np.argsort(self.server, kind="stable")
+        servers, firsts = np.unique(self.server[order], return_index=True)
+        return {str(server): self[rows] for server, rows in zip(servers, np.split(order, firsts)[1:], strict=True)}
+
     def sums(self, figure: str) -> Floats:
         return self.values[:, _INDEX[figure]].astype(np.float64)
 
