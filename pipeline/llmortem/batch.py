@@ -183,10 +183,17 @@ class Batch:
 
 @contextmanager
 def open_batch(
-    lake: Lake, settings: Settings, paths: list[str], *, wait_s: float = 0, scheduler: str | None = None
+    lake: Lake,
+    settings: Settings,
+    paths: list[str],
+    *,
+    wait_s: float = 0,
+    scheduler: str | None = None,
+    may_spawn: bool = False,
 ) -> Iterator[Batch]:
     os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
-    with lake.writing(wait_s), open_executor(scheduler or settings.scheduler, lake.root) as executor:
+    scheduler = scheduler or settings.scheduler
+    with lake.writing(wait_s), open_executor(scheduler, lake.root, may_spawn=may_spawn) as executor:
         finish_pruning(lake)
         batch = Batch(lake, settings, paths, executor)
         try:

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,19 +19,49 @@ WORKER_TIMEOUT_S = 120
 _LOOK_EVERY_S = 1
 
 
-def open_executor(scheduler: str | None, shared: Path | None = None) -> AbstractContextManager[Executor]:
-    """`shared` is a folder that every worker must see."""
-    return _local() if scheduler is None else _cluster(scheduler, shared)
+def open_executor(
+    scheduler: str | None, shared: Path | None = None, *, may_spawn: bool = False
+) -> AbstractContextManager[Executor]:
+    """`shared` is a folder that every worker must see. Only the command `may_spawn`: see `WorkerProcesses`."""
+    return _local(may_spawn) if scheduler is None else _cluster(scheduler, shared)
 
 
 @contextmanager
-def _local() -> Iterator[Executor]:
-    # Threads suffice: the work happens in polars, DuckDB and zlib, which release the interpreter's lock.
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_LOCAL_TASKS))
+def _local(may_spawn: bool) -> Iterator[Executor]:
+    executor = _LocalExecutor(may_spawn)
     try:
-        yield pool
+        yield executor
+    except BrokenExecutor:
+        raise LlmortemError(
+            "A process that was reading files was killed; it may need more memory. The next run resumes."
+        ) from None
     finally:
-        pool.shutdown(cancel_futures=True)
+        executor.shutdown(cancel_futures=True)
+
+
+class _LocalExecutor(Executor):
+    """Threads suit most tasks, whose work happens in polars and DuckDB. One that `wants_process` gets that."""
+
+    def __init__(self, may_spawn: bool) -> None:
+        self._count = min(os.cpu_count() or 1, MAX_LOCAL_TASKS)
+        self._threads, self._may_spawn = ThreadPoolExecutor(self._count), may_spawn and self._count > 1
+        self._processes: Executor | None = None
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        if self._may_spawn and getattr(fn, "wants_process", False):
+            from llmortem.worker_processes import WorkerProcesses
+
+            self._processes = self._processes or WorkerProcesses(self._count)
+            return self._processes.submit(fn, *args, **kwargs)
+        if self._processes:
+            # The next stage has begun, and needs their memory.
+            self._processes.shutdown()
+            self._processes = None
+        return self._threads.submit(fn, *args, **kwargs)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        for pool in filter(None, (self._processes, self._threads)):
+            pool.shutdown(wait, cancel_futures=cancel_futures)
 
 
 @contextmanager

@@ -39,6 +39,13 @@ def steady():
     return fleet
 
 
+def restart_loop():
+    fleet = Fleet()
+    for minute in range(0, 60, 5):
+        fleet.start("a", minute, minute + 4, "shutdown")
+    return fleet.start("a", 60, 99, dtype="half")
+
+
 def churn(name):
     fleet = Fleet()
     for n in range(30):
@@ -72,6 +79,9 @@ def churn(name):
         pytest.param(churn("chat-{}"), [], id="so do other replicas"),
         pytest.param(Fleet().start("a-0", 0, 60).start("a-1", 61, 99), [(61, 1, 1, 0, [])], id="a new address"),
         pytest.param(Fleet().start("a", 0, 5, "shutdown").start("a", 6, 9), [(6, 1, 1, 0, [])], id="a plain restart"),
+        pytest.param(
+            restart_loop(), [(5, 1, 1, 0, []), (60, 1, 1, 0, ["dtype"])], id="a loop of restarts, and its cure"
+        ),
         pytest.param(Fleet().start("a", 0, 60, "crash").start("a", 61, 99), [], id="recovery from a crash"),
         pytest.param(steady().start("chat-0", 0, 60, "shutdown").start("chat-0", 61, 200), [], id="one restarts"),
         pytest.param(Fleet().start("a", 0, 60, "shutdown").start("a", 900, 999), [], id="the next day's work"),

@@ -8,45 +8,53 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import fleet_rows, pipeline_rows, reader_rows, recorder_rows, table
+from tests.benchmarks import fleet_rows, pipeline_rows, reader_rows, recorder_rows, table, verdict_rows
 from tests.benchmarks.bench import Bench
 from tests.benchmarks.datasets import SERVER_DAYS
 from tests.benchmarks.measure import BenchmarkError
 
 ROWS = {
     "planted": pipeline_rows.planted,
+    "triage": verdict_rows.triage,
+    "verdict": verdict_rows.verdict,
+    "small": verdict_rows.small,
     "logs": reader_rows.logs,
     "scrapes": reader_rows.scrapes,
     "traces": reader_rows.traces,
     "detection": reader_rows.detection,
+    "signatures": reader_rows.signatures,
     "day": pipeline_rows.day,
     "run": pipeline_rows.run,
     "scaling": pipeline_rows.scaling,
+    "replicas": pipeline_rows.replicas,
     "increment": pipeline_rows.increment,
+    "history": pipeline_rows.history,
     "pods": fleet_rows.pods,
     "one-line": fleet_rows.one_line,
     "restarts": fleet_rows.restarts,
     "queries": pipeline_rows.queries,
     "report": pipeline_rows.report,
-    "small": pipeline_rows.small,
     "size": pipeline_rows.lake_size,
     "dask": pipeline_rows.dask,
     "memory": pipeline_rows.memory,
     "recorder": recorder_rows.recorder,
 }
-SMALLEST_SCALE = 0.01
+SMALLEST_SCALE, QUICK_SCALE = 0.01, 0.05
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
     add, work = parser.add_argument, Path(tempfile.gettempdir(), "llmortem-benchmark")
-    add("--work", type=Path, default=work, metavar="DIR", help="kept and reused; a full run needs about 30 GB")
+    add("--work", type=Path, default=work, metavar="DIR", help="kept and reused; a full run needs about 60 GB")
     add("--only", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW", help=f"any of: {', '.join(ROWS)}")
     add("--scale", type=float, default=1, help="shorten each day and large log to this share; the targets assume 1")
     add("--servers", type=int, choices=(1, 2, 5, 10), default=1, help="how many servers share the ten server-days")
     add("--repeats", type=int, default=3, help="take the median of this many attempts (default: 3)")
+    add("--quick", action="store_true", help=f"the same as --scale {QUICK_SCALE} --repeats 1")
     add("--generate", choices=("day", "fleet"), help="only generate that data, and print its folder")
     options = parser.parse_args()
+    if options.quick:
+        options.scale, options.repeats = QUICK_SCALE, 1
     if not SMALLEST_SCALE <= options.scale <= 1 or options.repeats < 1:
         parser.error(f"--scale must be from {SMALLEST_SCALE} to 1, and --repeats at least 1")
     return options

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.benchmarks.datasets import Dataset, Datasets
-from tests.benchmarks.measure import Usage, measure, typical
+from tests.benchmarks.measure import LONG_S, Usage, measure, typical
 
 ROOT = Path(__file__).parents[2]
 REQUIREMENTS = Path(__file__).with_name("requirements.txt")
@@ -59,7 +59,9 @@ class Bench:
         They take turns, so that a slow spell of the machine falls on all of them.
         """
         new = [name for name in names if (name, source) not in self._jobs]
-        rounds = [[self._attempt(name, source) for name in new] for _ in range(self.repeats)]
+        rounds = [[self._attempt(name, source) for name in new]]
+        if sum(usage.wall_s for usage in rounds[0]) < LONG_S:
+            rounds += [[self._attempt(name, source) for name in new] for _ in range(self.repeats - 1)]
         for name, usages in zip(new, zip(*rounds, strict=True), strict=True):
             wall_s, cpu_s = (statistics.median(getattr(each, key) for each in usages) for key in ("wall_s", "cpu_s"))
             self._jobs[name, source] = Usage(wall_s, cpu_s, max(usage.peak_bytes for usage in usages))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.benchmarks.bench import Bench
 from tests.benchmarks.measure import BenchmarkError, Usage, typical
-from tests.benchmarks.table import Result, seconds
+from tests.benchmarks.table import Result, times
 from tests.telemetry import START, Log
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
@@ -18,7 +18,7 @@ def pods(bench: Bench) -> Iterator[Result]:
     (joined / "server.log").write_text("".join(path.read_text() for path in sorted(many.iterdir())))
     ours, theirs = bench.run(many), bench.run(joined)
     _require(bench, bench.lake(many), "select count(distinct server) as n from server_runs", 300)
-    yield _times("`run` on 300 pods' logs", "the same lines in one file", ours.wall_s, theirs.wall_s, 1.5)
+    yield times("`run` on 300 pods' logs", "the same lines in one file", ours.wall_s, theirs.wall_s, 1.5)
 
 
 def one_line(bench: Bench) -> Iterator[Result]:
@@ -37,7 +37,7 @@ def one_line(bench: Bench) -> Iterator[Result]:
     ours = typical(attempt, bench.repeats)
     _require(bench, lake, "select count(*) as n from engine_stats", 59 * 1000 + 1)
     work = "One new line into a lake of 1,000 pods"
-    yield _times(work, "the same into an empty lake", ours.wall_s, bench.run(alone).wall_s, 1.3)
+    yield times(work, "the same into an empty lake", ours.wall_s, bench.run(alone).wall_s, 1.3)
 
 
 def restarts(bench: Bench) -> Iterator[Result]:
@@ -50,9 +50,7 @@ def restarts(bench: Bench) -> Iterator[Result]:
         walls.append(bench.run(folder).wall_s)
         _require(bench, bench.lake(folder), "select count(*) as n from server_runs where end_reason = 'crash'", count)
     start_up, few, many = walls
-    yield _times(
-        "`run` on 3,000 restarts, less one on 1", "300 restarts, likewise", many - start_up, few - start_up, 11
-    )
+    yield times("`run` on 3,000 restarts, less one on 1", "300 restarts, likewise", many - start_up, few - start_up, 11)
 
 
 def _folder(bench: Bench, name: str) -> Path:
@@ -74,7 +72,3 @@ def _pods(bench: Bench, count: int) -> Path:
 def _require(bench: Bench, lake: Path, sql: str, expected: int) -> None:
     if (found := bench.query(lake, sql)[0]["n"]) != expected:
         raise BenchmarkError(f"`{sql}` gives {found} in {lake}, and not {expected}.")
-
-
-def _times(work: str, baseline: str, ours_s: float, theirs_s: float, at_most: float) -> Result:
-    return Result(work, baseline, seconds(ours_s), seconds(theirs_s), ours_s / theirs_s, at_most=at_most)

@@ -20,6 +20,7 @@ from llmortem.lake.store import Lake
 from llmortem.settings import Settings
 from tests.benchmarks.baselines import log_loop, scrape_parser, trace_loop
 from tests.benchmarks.detection import detect_with_degen_guard, detect_with_llmortem
+from tests.benchmarks.signatures import match_signatures
 
 Work = Callable[[], None]
 
@@ -58,6 +59,8 @@ JOBS: dict[str, Callable[[Path, Path], Work]] = {
     "span_loop": _whole(trace_loop.convert_spans),
     "detect": detect_with_llmortem,
     "degen_guard": detect_with_degen_guard,
+    "match_all": partial(match_signatures, every=1),
+    "match_a_tenth": partial(match_signatures, every=10),
 }
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+LONG_S = 60
 SAMPLE_S = 0.02
 SAMPLES_PER_SEARCH = 25
 
@@ -51,9 +52,23 @@ def measure(
         return Usage(wall_s, usage.ru_utime + usage.ru_stime, memory.peak_bytes, stdout.read())
 
 
+def until_output(command: Sequence[str | Path], cwd: Path) -> float:
+    """The seconds until a command prints its first line. It then runs to its end."""
+    os.sync()
+    started = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, cwd=cwd) as child:
+        line, wall_s = child.stdout.readline(), time.perf_counter() - started
+        child.communicate()
+    if child.returncode or not line:
+        raise BenchmarkError(f"`{' '.join(map(str, command))}` printed nothing, or exited with {child.returncode}.")
+    return wall_s
+
+
 def typical(attempt: Callable[[], Usage], repeats: int) -> Usage:
-    """The attempt with the median wall time, and the highest memory of any."""
-    usages = sorted((attempt() for _ in range(repeats)), key=lambda usage: usage.wall_s)
+    """The attempt with the median wall time, and the highest memory of any. A long one is not repeated."""
+    usages = [attempt()]
+    usages += [attempt() for _ in range(repeats - 1 if usages[0].wall_s < LONG_S else 0)]
+    usages.sort(key=lambda usage: usage.wall_s)
     return replace(usages[len(usages) // 2], peak_bytes=max(usage.peak_bytes for usage in usages))
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from llmortem.lake.tables import TABLES
 from tests.benchmarks import week_lake
 from tests.benchmarks.agreement import misdiagnoses
-from tests.benchmarks.bench import ROOT, Bench
+from tests.benchmarks.bench import Bench
 from tests.benchmarks.cluster import local_cluster
-from tests.benchmarks.datasets import SERVER_DAYS, START, Dataset
+from tests.benchmarks.datasets import HISTORY_DAYS, REPLICAS, SERVER_DAYS, START, Dataset
 from tests.benchmarks.measure import BenchmarkError, Usage, typical
 from tests.benchmarks.reader_rows import BASELINES
-from tests.benchmarks.table import Result, seconds, size
+from tests.benchmarks.table import Result, seconds, size, times
 
 MEMORY_LIMIT = 2e9
 INCIDENTS = "select server, cause, epoch(started_at) as start_s, epoch(ended_at) as end_s from incidents order by 3"
@@ -38,7 +38,7 @@ def run(bench: Bench) -> Iterator[Result]:
     ours = bench.run(bench.fleet.folder).wall_s
     theirs = SERVER_DAYS * sum(bench.jobs(source, job)[0].wall_s for source, (_, job) in BASELINES.items())
     baseline = "the Python baselines, parsing only (one day, times ten)"
-    yield Result("All of `run` on ten server-days", baseline, seconds(ours), seconds(theirs), theirs / ours, at_least=4)
+    yield Result("All of `run` on ten server-days", baseline, seconds(ours), seconds(theirs), theirs / ours, at_least=8)
 
 
 def scaling(bench: Bench) -> Iterator[Result]:
@@ -47,27 +47,45 @@ def scaling(bench: Bench) -> Iterator[Result]:
     yield _memory("Peak memory, ten server-days", ten)
 
 
+def replicas(bench: Bench) -> Iterator[Result]:
+    fleet = bench.data.replicas()
+    usage = bench.run(fleet.folder)
+    yield _require_truth(bench, fleet, bench.lake(fleet.folder), f"one day of {REPLICAS} replicas")
+    yield _times(
+        f"`run` on one day of {REPLICAS} replicas", "`run` on one server-day", usage, bench.run(bench.day.folder), 20
+    )
+    yield _memory(f"Peak memory, one day of {REPLICAS} replicas", usage, limit=2.5e9)
+
+
 def increment(bench: Bench) -> Iterator[Result]:
+    yield _new_hour(bench, bench.fleet, "One new hour into a ten-day lake")
+
+
+def history(bench: Bench) -> Iterator[Result]:
+    yield _new_hour(bench, bench.data.history(), f"One new hour into a {HISTORY_DAYS}-day lake")
+
+
+def _new_hour(bench: Bench, dataset: Dataset, work: str) -> Result:
     """`run` is given the whole folder each time, as a scheduled run would be."""
     before, lake = bench.scratch / "lake-before-hour", bench.scratch / "lake-after-hour"
 
     def attempt() -> Usage:
         _copy(before, lake)
-        return bench.llmortem("run", bench.fleet.folder, "--lake", lake)
+        return bench.llmortem("run", dataset.folder, "--lake", lake)
 
-    _copy(bench.lake(bench.fleet.folder), lake)
+    _copy(bench.lake(dataset.folder), lake)
     try:
-        bench.data.extend(bench.fleet, bench.data.morning())
-        bench.llmortem("run", bench.fleet.folder, "--lake", lake)
+        bench.data.extend(dataset, bench.data.morning(dataset))
+        bench.llmortem("run", dataset.folder, "--lake", lake)
         _copy(lake, before)
-        hour = bench.data.extend(bench.fleet, bench.data.hour())
+        hour = bench.data.extend(dataset, bench.data.hour(dataset))
         ours = typical(attempt, bench.repeats)
     finally:
-        bench.data.fleet()
+        bench.data.restore(dataset)
     if _client_records(bench, lake) - _client_records(bench, before) != hour.requests:
         raise BenchmarkError(f"The lake did not gain the new hour's {hour.requests} requests.")
-    alone = bench.run(bench.data.hour_alone().folder)
-    yield _times("One new hour into a ten-day lake", "the same hour into an empty lake", ours, alone, 1.5)
+    alone = bench.run(bench.data.hour_alone(dataset).folder)
+    return _times(work, "the same hour into an empty lake", ours, alone, 1.5)
 
 
 def queries(bench: Bench) -> Iterator[Result]:
@@ -92,11 +110,6 @@ def report(bench: Bench) -> Iterator[Result]:
     usage = typical(partial(bench.llmortem, "report", *options, "--lake", lake), bench.repeats)
     yield _times("`report` on a week of 20 servers", "`run` on one server-day", usage, bench.run(bench.day.folder), 1)
     yield _memory("Peak memory, that report", usage)
-
-
-def small(bench: Bench) -> Iterator[Result]:
-    usage, imports = bench.run(ROOT / "data" / "server.log"), bench.importing("dagster, great_expectations")
-    yield _times("`run` on one small file", "`import dagster, great_expectations`", usage, imports, 1.5)
 
 
 def lake_size(bench: Bench) -> Iterator[Result]:
@@ -143,13 +156,11 @@ def _client_records(bench: Bench, lake: Path) -> int:
 
 
 def _times(work: str, baseline: str, ours: Usage, theirs: Usage, at_most: float) -> Result:
-    ratio = ours.wall_s / theirs.wall_s
-    return Result(work, baseline, seconds(ours.wall_s), seconds(theirs.wall_s), ratio, at_most=at_most)
+    return times(work, baseline, ours.wall_s, theirs.wall_s, at_most)
 
 
-def _memory(work: str, usage: Usage) -> Result:
-    ratio = usage.peak_bytes / MEMORY_LIMIT
-    return Result(work, "the limit", size(usage.peak_bytes), size(MEMORY_LIMIT), ratio, at_most=1)
+def _memory(work: str, usage: Usage, limit: float = MEMORY_LIMIT) -> Result:
+    return Result(work, "the limit", size(usage.peak_bytes), size(limit), usage.peak_bytes / limit, at_most=1)
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -9,7 +9,7 @@ from tests.benchmarks.agreement import require_same_rows
 from tests.benchmarks.baselines import lnav
 from tests.benchmarks.bench import Bench
 from tests.benchmarks.measure import BenchmarkError
-from tests.benchmarks.table import Result, seconds
+from tests.benchmarks.table import Result, seconds, times
 
 # Each source's staged table, and the job that is its Python baseline.
 BASELINES = {
@@ -23,7 +23,7 @@ BASELINES = {
 def logs(bench: Bench) -> Iterator[Result]:
     work = "Logs to Parquet"
     *_, drain3 = bench.jobs("server", "ingest", "log_loop", "drain3")
-    yield _rates(bench, work, "server", "a Python `re` loop", _checked_baseline_cpu_s(bench, "server"), 2)
+    yield _rates(bench, work, "server", "a Python `re` loop", _checked_baseline_cpu_s(bench, "server"), 2.5)
     yield _rates(bench, work, "server", "Drain3", drain3.cpu_s, 1.5)
     if not lnav.is_installed():
         yield Result(work, "lnav, indexing only", "", "not installed")
@@ -57,6 +57,15 @@ def detection(bench: Bench) -> Iterator[Result]:
         theirs / ours,
         at_least=50,
     )
+
+
+def signatures(bench: Bench) -> Iterator[Result]:
+    jobs = ("match_all", "match_a_tenth")
+    whole, tenth = bench.jobs("server", *jobs)
+    with_all, with_a_tenth = (pl.read_parquet(bench.job_rows(job, "server"))["cause"].n_unique() for job in jobs)
+    if with_all <= with_a_tenth:
+        raise BenchmarkError(f"The whole catalogue finds {with_all} causes, and a tenth of it {with_a_tenth}.")
+    yield times("Signature matching with the whole catalogue, CPU time", "a tenth of it", whole.cpu_s, tenth.cpu_s, 1.5)
 
 
 def _checked_baseline_cpu_s(bench: Bench, source: str) -> float:

@@ -35,6 +35,10 @@ class Result:
         return "| " + " | ".join([self.work, self.baseline, self.ours, self.theirs, ratio, target, met]) + " |"
 
 
+def times(work: str, baseline: str, ours_s: float, theirs_s: float, at_most: float) -> Result:
+    return Result(work, baseline, seconds(ours_s), seconds(theirs_s), ours_s / theirs_s, at_most=at_most)
+
+
 def size(count: float) -> str:
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 

@@ -14,7 +14,7 @@ from llmortem.lake.store import Lake
 from llmortem.orchestration import automation, history
 from llmortem.quality.freshness import quiet_sources
 from llmortem.settings import Settings, load_settings
-from tests.lakes import query
+from tests.lakes import assert_same_contents, command, query
 from tests.operation.telemetry import EVE, write_noon
 
 MONDAY = datetime(2025, 11, 10, 6, tzinfo=UTC)
@@ -76,6 +76,11 @@ def test_the_batch_does_everything_in_one_run(folder, batch):
     assert passed >= {"files", "log_events", "metric_samples", "engine_stats", "requests", "incidents"}
     (caught_up,) = (event for event in batch.asset_materializations_for_node("caught_up_days") if not event.partition)
     assert caught_up.metadata["days"].value == EVE
+
+
+def test_the_batch_and_the_command_publish_the_same_tables(folder, batch, tmp_path):
+    assert command("run", "--lake", tmp_path / "lake", cwd=folder).returncode == 0
+    assert_same_contents(tmp_path / "lake", folder / "lake")
 
 
 def test_the_incidents_asset_shows_the_verdict_and_the_log_names_the_new_one(folder, batch, instance):

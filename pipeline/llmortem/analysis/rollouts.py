@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from itertools import pairwise
 from typing import Any
 
 import polars as pl
@@ -111,6 +112,12 @@ class Rollout:
         is_long_lived = all(self.started_at - run["started_at"] >= _PAUSE for run in self.old)
         return is_long_lived and not _REPLICA_SET.fullmatch(self.new[0]["server"])
 
+    def repeats(self, earlier: "Rollout | None") -> bool:
+        """Whether it is one more turn of a loop of restarts that change nothing, as under a failing probe."""
+        if earlier is None or self.started_at - earlier.started_at >= _PAUSE:
+            return False
+        return not any(_differs(each.old[0], each.new[0]) for each in (earlier, self))
+
 
 def best_known(runs: list[Row]) -> Row:
     """The newest run among those that logged the most."""
@@ -119,8 +126,13 @@ def best_known(runs: list[Row]) -> Row:
 
 def find_rollouts(runs: pl.DataFrame) -> list[Rollout]:
     """`runs` are those of `serving_runs`. Oldest first."""
-    found = (rollout for _, rows in runs.group_by("deployment") for rollout in _candidates(rows.to_dicts()))
-    return sorted(filter(Rollout.is_real, found), key=lambda rollout: (rollout.started_at, rollout.deployment))
+    found = [
+        rollout
+        for _, rows in runs.group_by("deployment")
+        for earlier, rollout in pairwise([None, *_candidates(rows.to_dicts())])
+        if rollout and rollout.is_real() and not rollout.repeats(earlier)
+    ]
+    return sorted(found, key=lambda rollout: (rollout.started_at, rollout.deployment))
 
 
 def _candidates(runs: list[Row]) -> Iterator[Rollout]:
@@ -135,7 +147,15 @@ def _candidates(runs: list[Row]) -> Iterator[Rollout]:
             yield from recent[:-2]
             recent = [*recent[-2:], Rollout(different or peers, [run], len(different) == len(peers))]
         latest[run["server"]] = run
+        _forget_long_gone(latest, run["started_at"])
     yield from recent
+
+
+def _forget_long_gone(latest: dict[str, Row], now: datetime) -> None:
+    """Keeps the search for peers short in a fleet that has had thousands of pods."""
+    last_stop = max((run["down_at"] for run in latest.values() if run["down_at"] < now), default=now)
+    for server in [server for server, run in latest.items() if run["down_at"] < last_stop - _LONGEST_STOP]:
+        del latest[server]
 
 
 def _peers(run: Row, latest: dict[str, Row]) -> list[Row]:

@@ -58,12 +58,12 @@ class StageProgress(Executor):
 
 def _position(files: list[Found]) -> int:
     """A task reads its files in order, so those before the open one are done."""
-    passed = 0
+    passed = furthest = 0
     for file in files:
         if position := bytes_read(file.path):
-            return passed + position
+            furthest = passed + position
         passed += file.size
-    return 0
+    return furthest
 
 
 def bar(share: float, elapsed_s: float) -> Table:

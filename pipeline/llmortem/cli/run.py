@@ -70,7 +70,7 @@ def run(
     with stopping_cleanly(_STOPPED), notifying(store, settings, checks_sources=not paths, log=say) as to_report:
         require_inputs(store, paths)
         load_notes(store)
-        with open_batch(store, settings, paths, wait_s=wait, scheduler=scheduler) as batch:
+        with open_batch(store, settings, paths, wait_s=wait, scheduler=scheduler, may_spawn=True) as batch:
             batch.since = start
             outcome = _analyse(batch, fail_on or [])
             failures = _finish(batch, outcome) & set(fail_on or [])

@@ -38,7 +38,7 @@ def triage(
     with stopping_cleanly("stopped."), tempfile.TemporaryDirectory(prefix="llmortem-") as folder:
         lake = Lake(Path(folder), is_temporary=True)
         require_inputs(lake, paths)
-        with open_batch(lake, settings, paths) as batch:
+        with open_batch(lake, settings, paths, may_spawn=True) as batch:
             with shown_progress(batch, names_stages=False):
                 batch.ingest()
                 batch.find_incidents()

@@ -56,18 +56,19 @@ def discover(location: str, lake: Lake) -> list[Found]:
         return _remote(location)
     path = Path(os.path.abspath(expanded(location)))  # noqa: PTH100
     if path.exists():
-        return list(_walk(path, path if path.is_dir() else path.parent, lake, set(), is_named=True))
+        folder = path if path.is_dir() else path.parent
+        return list(_walk(path, public_name(str(folder)), lake, set(), is_named=True))
     if not glob.has_magic(location):
         raise LlmortemError(f"{location} does not exist. Give a file or folder of logs, scrapes or traces.")
     root = next(parent for parent in path.parents if not glob.has_magic(str(parent)))
     matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
     if not matches:
         raise LlmortemError(f"Nothing matches {location}. Check the pattern.")
-    return [found for match in matches for found in _walk(Path(match), root, lake, set())]
+    return [found for match in matches for found in _walk(Path(match), public_name(str(root)), lake, set())]
 
 
-def _walk(path: Path, root: Path, lake: Lake, seen: set[int], *, is_named: bool = False) -> Iterator[Found]:
-    name, root_name = public_name(str(path)), public_name(str(root))
+def _walk(path: Path, root_name: str, lake: Lake, seen: set[int], *, is_named: bool = False) -> Iterator[Found]:
+    name = public_name(str(path))
     try:
         status = path.stat()
         if stat.S_ISDIR(status.st_mode):
@@ -78,7 +79,7 @@ def _walk(path: Path, root: Path, lake: Lake, seen: set[int], *, is_named: bool 
                         if not _is_lake(child, lake):
                             yield Found(public_name(str(child)), root_name, str(child), 0, 0, _HIDDEN)
                     elif child.name != CONFIG_NAME:
-                        yield from _walk(child, root, lake, seen)
+                        yield from _walk(child, root_name, lake, seen)
         elif stat.S_ISREG(status.st_mode):
             signature = f"{status.st_size}:{status.st_mtime_ns}:{status.st_ino}"
             yield Found(name, root_name, str(path), status.st_size, status.st_mtime, signature, status.st_ino)

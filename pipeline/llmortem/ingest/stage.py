@@ -26,7 +26,9 @@ from llmortem.words import count
 
 TASK_BYTES = 16 * MIB
 TASK_FILES = 500
-_STOP_WAIT_S = 10
+PROCESS_BYTES = 512 * MIB
+"""From here on, worker processes make up for the second that they take to start."""
+_STOP_WAIT_S, _SIGNAL_CHECK_S = 10, 0.2
 
 
 @dataclass
@@ -97,10 +99,16 @@ def ingest(
             f"Reading {count(len(changed), 'file')}, {max(sum(file.size for file in changed) / MIB, 0.1):,.1f} MiB"
         )
         stop_file = lake.scratch(".stop")
-        tasks = [Task(lake, settings, files, candidates, stop_file, chunk_bytes) for files in _grouped(changed)]
-        futures = [executor.submit(task) for task in tasks]
+        groups = _grouped(changed)
+        is_large = len(groups) > 1 and _new_bytes(manifest, changed) >= PROCESS_BYTES
+        tasks = [Task(lake, settings, files, candidates, stop_file, chunk_bytes, is_large) for files in groups]
+        futures, results = [executor.submit(task) for task in tasks], []
         try:
-            results = [future.result() for future in futures]
+            # polars has waits resume after a signal, so one without a limit would outlast Ctrl-C.
+            for future in futures:
+                while not future.done():
+                    wait([future], _SIGNAL_CHECK_S)
+                results.append(future.result())
         except Exception:
             raise
         except BaseException:
@@ -125,6 +133,11 @@ def ingest(
         result.rows = dict(new.group_by("kind").agg(pl.col("rows").sum()).iter_rows())
         result.new_segments = new["segment"].to_list()
     return result
+
+
+def _new_bytes(manifest: Manifest, files: list[Found]) -> int:
+    known = (entry for file in files if file.path in manifest.files for entry in manifest.files[file.path].entries)
+    return sum(file.size for file in files) - sum(entry.size_bytes for entry in known)
 
 
 def _grouped(files: list[Found]) -> list[list[Found]]:

@@ -70,6 +70,7 @@ class Task:
     stop_file: Path
     """Once this exists, the task returns the files that it has finished. A file reaches Dask's workers too."""
     chunk_bytes: int = CHUNK_BYTES
+    wants_process: bool = False
 
     def __call__(self) -> TaskResult:
         stager = Stager(self.lake)

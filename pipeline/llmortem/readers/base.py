@@ -5,6 +5,7 @@ from codecs import BOM_UTF8
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,10 @@ class Chunk:
 
     def lines(self) -> pl.DataFrame:
         """Its lines as `line` and `text`, without their line ends."""
+        return self._lines
+
+    @cached_property
+    def _lines(self) -> pl.DataFrame:
         data = self._without_marks() or b"\n"
         values = np.frombuffer(data, np.uint8)
         ends = line_ends(data)

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cache
-from operator import attrgetter
 from types import NoneType, UnionType
 from typing import Annotated, Any, Generic, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -55,8 +54,12 @@ def compact(value: Any) -> str:
 
 def columns(rows: Sequence[S], shape: type[S]) -> pl.DataFrame:
     """Objects whose fields are all plain values, as a frame."""
-    fields = _types(shape).items()
-    return pl.DataFrame([pl.Series(name, list(map(attrgetter(name), rows)), _DTYPES[type_]) for name, type_ in fields])
+    fields, values = _types(shape).items(), list[Any]()
+    for row in rows:
+        values += msgspec.structs.astuple(row)
+    return pl.DataFrame(
+        [pl.Series(name, values[n :: len(fields)], _DTYPES[type_]) for n, (name, type_) in enumerate(fields)]
+    )
 
 
 @cache

@@ -152,12 +152,12 @@ def _follows_a_loss(error: dict[str, Any], chain: list[dict[str, Any]]) -> bool:
 def shutdowns(findings: pl.DataFrame, runs: pl.DataFrame, thresholds: Thresholds) -> tuple[pl.DataFrame, pl.DataFrame]:
     """A finding for each orderly stop, which counts only if requests fall in its span; and those spans."""
     downtime = Downtime(runs, findings, thresholds)
-    rows, spans = [], []
+    cause, rows, spans = CAUSES.blamed_for("shutdown"), [], []
     for run in runs.filter(pl.col("end_reason") == "shutdown").iter_rows(named=True):
         at = run["end"]
         row = {
             "scope": "event",
-            "cause": CAUSES.blamed_for("shutdown"),
+            "cause": cause,
             "symptom": "shutdown",
             "confidence": "confirmed",
             "server": run["server"],

@@ -138,7 +138,7 @@ def read_access_log(chunk: Chunk) -> Parsed:
 
 def add_access_lines(chunk: Chunk, parsed: Parsed) -> None:
     """Add the requests of any gateway's lines among those that a log's reader took."""
-    if any(sign in chunk.data for sign in (b'] "POST /', b'"response_flags"', b'"upstream_addr"')):
+    if chunk.lines()["text"].str.contains(r'\] "POST /|"response_flags"|"upstream_addr"').any():
         found = _access_lines(chunk.lines())
         _stage(found.filter(pl.col("line") < parsed.unread_from) if parsed.unread_from else found, parsed)
 
