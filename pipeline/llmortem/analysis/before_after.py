@@ -36,7 +36,7 @@ class RolloutHistory:
 
     @cached_property
     def rollouts(self) -> list[Rollout]:
-        # A rollout takes two runs, and opening the lake's views to list them is slow beside a small batch.
+        # A rollout takes two runs.
         if self.lake.read(SERVER_RUNS).height < 2 and self.sources["server"].drop_nulls().n_unique() < 2:
             return []
         return find_rollouts(self.runs)

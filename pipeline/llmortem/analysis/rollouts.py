@@ -11,8 +11,9 @@ from typing import Any
 import polars as pl
 
 from llmortem.analysis.settings_diff import SettingChange, changed_settings
-from llmortem.lake.catalog import open_views
+from llmortem.lake.engine import one_macro, open_database
 from llmortem.lake.store import Lake
+from llmortem.lake.tables import SERVER_RUNS, SOURCES
 
 Row = dict[str, Any]
 # The longest pause between one new replica being ready and the next one starting.
@@ -28,7 +29,10 @@ _REPLICA_SET = re.compile(r".+-([a-z0-9]{5,10})-[a-z0-9]{5}")
 
 def serving_runs(lake: Lake) -> pl.DataFrame:
     """Every run, with `up_at` and `down_at`. A server that is known only from its metrics counts as one run."""
-    with open_views(lake) as connection:
+    with open_database() as connection:
+        for table in (SOURCES, SERVER_RUNS):
+            connection.from_arrow(lake.read(table).to_arrow()).create(table.name)
+        connection.execute(one_macro("_serving_runs"))
         runs: pl.DataFrame = connection.sql(
             "from _serving_runs() where server is not null order by started_at, server"
         ).pl()

@@ -11,7 +11,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from llmortem.lake.engine import file_list, literal, no_rows, open_database, parquet_rows, sql_text, sql_type
+from llmortem.lake.engine import file_list, literal, no_rows, one_macro, open_database, parquet_rows, sql_text, sql_type
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
 
@@ -77,11 +77,6 @@ class DayDatabase:
         return path, copied[0][0]
 
 
-def _shared_macro(name: str) -> str:
-    """One definition from macros.sql. The whole file needs the published tables, which a day's work lacks."""
-    return next(statement for statement in sql_text("macros").split(";\n") if f"create macro {name}(" in statement)
-
-
 @contextmanager
 def open_day(lake: Lake, bounds: tuple[datetime, datetime], tasks: int = 1) -> Iterator[DayDatabase]:
     """`bounds` are the day's, or a slice's. `tasks` is how many days share the machine's cores."""
@@ -95,6 +90,6 @@ def open_day(lake: Lake, bounds: tuple[datetime, datetime], tasks: int = 1) -> I
             create macro day_end() as timestamptz '{end}';
             create macro margin_s() as {int(MARGIN.total_seconds())};
             create macro bucket(moment) as epoch_us(moment) // 10000000;
-            {_shared_macro("counter_delta")};
+            {one_macro("counter_delta")};
         """)
         yield DayDatabase(lake, connection)

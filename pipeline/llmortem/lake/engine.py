@@ -26,6 +26,11 @@ def sql_text(name: str) -> str:
     return (SQL_FOLDER / f"{name}.sql").read_text(encoding="utf-8")
 
 
+def one_macro(name: str) -> str:
+    """One definition from macros.sql. The whole file needs a view of every published table."""
+    return next(statement for statement in sql_text("macros").split(";\n") if f"create macro {name}(" in statement)
+
+
 def open_database(path: str = ":memory:", **config: str | int) -> duckdb.DuckDBPyConnection:
     """A connection that works in UTC and never downloads an extension."""
     connection = duckdb.connect(path, config={"autoinstall_known_extensions": False, **config})

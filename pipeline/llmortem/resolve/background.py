@@ -59,8 +59,9 @@ def mark_background(findings: pl.DataFrame, days: pl.DataFrame, thresholds: Thre
         repeats = failures["weight"].cast(pl.Int64).clip(1, 1000).to_numpy()
         ids, positions, on_day = (np.repeat(failures[name].to_numpy(), repeats) for name in ("id", "position", "day"))
         lane, is_routine = lanes[origin, scope], CAUSES[str(cause)].background == "routine"
-        for day in np.unique(on_day):
-            total = int(lane.filter(pl.col("day").is_between(day - 1, day + 1))["total"].sum())
+        totals = dict(lane.select("day", "total").iter_rows())
+        for day in np.unique(on_day).tolist():
+            total = sum(totals.get(other, 0) for other in (day - 1, day, day + 1))
             near = np.abs(on_day - day) <= 1
             if total >= thresholds.background_min_requests * (1 if is_routine else _BULK_FACTOR):
                 is_burst = find_bursts(positions[near], total, thresholds.background_max_rate)

@@ -41,9 +41,10 @@ def find_slowdowns(lake: Lake, changed_days: list[str], thresholds: Thresholds) 
     folder = lake.root / "slowdowns"
     folder.mkdir(exist_ok=True)
     days, manifest = lake.days(SIGNALS), lake.manifest()
-    stored = {day: _stored(folder / f"{day}.json") for day in days}
-    unsearched = [day for day in days if stored[day] is None]
-    first = min([*changed_days, *unsearched], default="9999")
+    stored, first = {}, min(changed_days, default="9999-01-01")
+    for day in reversed(days):
+        stored[day] = _stored(folder / f"{day}.json", is_baseline=day >= _history_start(first))
+        first = min(first, day) if stored[day] is None else first
     runs = lake.read(SERVER_RUNS)
     found: list[Slowdown] = []
     latest: list[Slowdown] = []
@@ -52,8 +53,7 @@ def find_slowdowns(lake: Lake, changed_days: list[str], thresholds: Thresholds) 
         # A pruned day has lost the requests that named a caller, so it keeps what was found with them.
         kept = stored[day]
         if kept is None or (day >= first and not manifest.is_pruned(day)):
-            oldest = str(date.fromisoformat(day) - timedelta(days=HISTORY_DAYS))
-            earlier = [other for other in days[:number] if other >= oldest]
+            earlier = [other for other in days[:number] if other >= _history_start(day)]
             history = _read_hours([folder / f"{other}.parquet" for other in earlier])
             signals = lake.read(SIGNALS, [*earlier[-1:], day])
             latest, hours = search_day(signals, day, history, latest if earlier else [], runs, thresholds, lake)
@@ -67,13 +67,18 @@ def find_slowdowns(lake: Lake, changed_days: list[str], thresholds: Thresholds) 
     return [slowdown for slowdown in found if slowdown.hits]
 
 
-def _stored(path: Path) -> list[Slowdown] | None:
+def _history_start(day: str) -> str:
+    return str(date.fromisoformat(day) - timedelta(days=HISTORY_DAYS))
+
+
+def _stored(path: Path, *, is_baseline: bool) -> list[Slowdown] | None:
     """None if either of the day's files is missing or damaged. Both are made again from `signals`."""
     try:
         slowdowns = msgspec.json.decode(path.read_bytes(), type=list[Slowdown])
     except (FileNotFoundError, msgspec.DecodeError):
         return None
-    return slowdowns if decodes(path.with_suffix(".parquet")) else None
+    is_sound = decodes if is_baseline else Lake.is_readable
+    return slowdowns if is_sound(path.with_suffix(".parquet")) else None
 
 
 def _read_hours(paths: list[Path]) -> pl.DataFrame:
