@@ -60,6 +60,7 @@ class Batch:
     checked: pl.DataFrame = field(default_factory=CHECKS.frame)
     report_path: Path | None = None
     changed_bytes: int = 0
+    has_published: bool = False
     since: datetime | None = None
     """The start of the period to fetch and to tell of, where the user gave one."""
 
@@ -126,7 +127,9 @@ class Batch:
 
     def resolve(self) -> dict[str, int]:
         self.progress("Grouping findings into incidents")
-        return resolve(self.lake, self.settings, self.executor)
+        rows = resolve(self.lake, self.settings, self.executor)
+        self.has_published |= bool(rows)
+        return rows
 
     def find_incidents(self) -> None:
         """Every stage from the staged rows to the published incidents."""
@@ -136,9 +139,11 @@ class Batch:
 
     def check(self) -> pl.DataFrame:
         """The results of the checks that this batch has run."""
-        # No verdict needs this file, so it waits until now.
-        export_catalog(self.lake)
-        if self.lake.manifest().unchecked:
+        unchecked = self.lake.manifest().unchecked
+        if unchecked or self.has_published:
+            # No verdict needs this file, so it waits until now.
+            export_catalog(self.lake)
+        if unchecked:
             self.progress("Checking quality")
             if self.ingested.new_segments:
                 from llmortem.render.vega import warm_up

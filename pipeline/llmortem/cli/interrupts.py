@@ -24,11 +24,12 @@ def stopping_cleanly(message: str) -> Iterator[None]:
     for end in (received, sent):
         os.set_blocking(end, False)
     earlier_descriptor = signal.set_wakeup_fd(sent)
-    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    earlier_handlers = {number: signal.signal(number, signal.default_int_handler) for number in _SIGNALS}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, earlier_handler)
+        for number, handler in earlier_handlers.items():
+            signal.signal(number, handler)
         signal.set_wakeup_fd(earlier_descriptor)
         numbers = []
         with suppress(BlockingIOError):
