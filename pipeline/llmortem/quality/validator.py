@@ -66,6 +66,8 @@ def _defer_scipy_stats() -> None:
 
 def _serve() -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
+    # The verdict comes first.
+    os.nice(5)
     # The import makes millions of objects that all stay alive, so searching them for garbage is wasted time.
     gc.disable()
     sys.modules.update(dict.fromkeys(_UNUSED_BACKENDS))  # type: ignore[arg-type]

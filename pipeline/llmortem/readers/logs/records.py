@@ -21,7 +21,8 @@ _NEW_OUTPUT = (
 # The later lines of CUDA's, NCCL's and Ray's exceptions, which have neither indent nor header when printed bare.
 _MORE_OF_EXCEPTION = (
     r"^(?:nccl[A-Z]\w+: |Last error:|Cuda failure |CUDA kernel errors might|For debugging consider|Compile with `TORCH_"
-    r"|Search for `cuda|Device-side assertions|Exception raised from |frame #\d+: |', please check the stack trace)"
+    r"|Search for `cuda|Device-side assertions|Exception raised from |frame #\d+: |', please check the stack trace"
+    r"|==== backtrace \()"
 )
 _FAILURE_WORDS = r"(?i)error|exception|fail"
 _LANE = ("origin", "process")
