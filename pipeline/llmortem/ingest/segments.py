@@ -37,6 +37,9 @@ class _File:
         self._writer: pq.ParquetWriter | None = None
 
     def add(self, frame: pl.DataFrame) -> None:
+        """The rows take the table's shape when they are written, once for many small files."""
+        present = set(frame.columns)
+        frame = frame[[name for name in self.table.names if name in present]]
         self._waiting.append(frame)
         self.rows += frame.height
         self._waiting_rows += frame.height
@@ -54,7 +57,7 @@ class _File:
                 write_batch_size=_BATCH_ROWS,
             )  # fmt: skip
         if self._waiting:
-            rows = pl.concat(self._waiting)
+            rows = self.table.conform(pl.concat(self._waiting, how="diagonal_relaxed"))
             rows = rows.unique("series_id", keep="first", maintain_order=True) if self.table.name == "series" else rows
             self._writer.write_table(rows.to_arrow().cast(self.table.schema))
         self._waiting, self._waiting_rows, self._waiting_bytes = [], 0, 0.0
@@ -88,14 +91,14 @@ class Stager:
             )
         series = frames.pop("series", None)
         if series is not None and not self._series.issuperset(series["series_id"].to_list()):
-            self._file("series").add(STAGED["series"].conform(series))
+            self._file("series").add(series)
             self._series.update(series["series_id"])
         for name, frame in frames.items():
             file = self._file(name)
             frame, segments = _segmented(name, frame, series)
             shared = {"source": source, "is_provisional": is_provisional, "kind": name, "file": file.name}
             self._segments += [segment | shared for segment in segments]
-            file.add(file.table.conform(frame))
+            file.add(frame)
         counted = ("logs",) if "logs" in frames else ("samples", "requests", "spans")
         return sum(frames[name].height for name in counted if name in frames), len(parsed.rejects)
 
@@ -140,7 +143,7 @@ def _segmented(
     labelled = [
         part.with_columns(segment=pl.lit(s["segment"], pl.Int64)) for part, s in zip(parts, segments, strict=True)
     ]
-    return pl.concat(labelled), segments
+    return labelled[0] if len(labelled) == 1 else pl.concat(labelled), segments
 
 
 def _partitions(frame: pl.DataFrame, keys: list[str]) -> list[pl.DataFrame]:

@@ -83,10 +83,10 @@ def recognise(head: bytes) -> str:
     ]
     if not whole_lines:
         raise SkippedError("empty")
-    lines = [
-        re.sub(f"{COLOUR}|{MANGLED_COLOUR}", "", line[:_SNIFF_CHARS]).rstrip("\r").rsplit("\r", 1)[-1]
-        for line in whole_lines
-    ]
+    lines = [line[:_SNIFF_CHARS] for line in whole_lines]
+    if re.search(r"\[\d{1,2}[;m]|\x1b", text):
+        lines = [re.sub(f"{COLOUR}|{MANGLED_COLOUR}", "", line) for line in lines]
+    lines = [line.rstrip("\r").rsplit("\r", 1)[-1] for line in lines]
     engine_lines = sum(map(is_engine_line, lines))
     # No other format can win the vote below, which on a fleet's small logs would take longer than parsing them.
     if len(head) < SNIFF_BYTES and engine_lines > 0.8 * len(lines):

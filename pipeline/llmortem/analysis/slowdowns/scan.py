@@ -101,11 +101,13 @@ def _running_total(values: Floats) -> Floats:
 def alarms(series: LatencySeries, measures: list[WatchedLatency]) -> Iterator[tuple[int, int, WatchedLatency]]:
     """The start, end and measure of each window that is clearly worse than the steps before it, earliest first."""
     found = []
+    requests = _running_total(series.requests)
     for number, measure in enumerate(measures):
+        totals = _running_total(series.sums[measure.figure]), _running_total(series.counts[measure.figure]), requests
         # Most series never rise by enough to matter, and their noise need not be measured.
         noise = cache(partial(_noise, series, measure.figure))
         for width in (width for width in _WINDOWS if series.resolution <= width < len(series.at)):
-            ends = _alarm_ends(series, measure, width, noise)
+            ends = _alarm_ends(series, measure, width, totals, noise)
             found.append(np.column_stack([ends, np.full_like(ends, width), np.full_like(ends, number)]))
     rows = np.concatenate(found) if found else np.zeros((0, 3), int)
     for end, width, number in rows[np.lexsort(rows.T[::-1])].tolist():
@@ -136,11 +138,13 @@ def _noise(series: LatencySeries, figure: str) -> dict[int, Floats]:
 
 
 def _alarm_ends(
-    series: LatencySeries, measure: WatchedLatency, width: int, noise: Callable[[], dict[int, Floats]]
+    series: LatencySeries,
+    measure: WatchedLatency,
+    width: int,
+    totals: tuple[Floats, ...],
+    noise: Callable[[], dict[int, Floats]],
 ) -> NDArray[np.intp]:
-    sums, counts, requests = map(
-        _running_total, (series.sums[measure.figure], series.counts[measure.figure], series.requests)
-    )
+    sums, counts, requests = totals
     split = np.arange(max(SHORTEST_BASELINE, 3 * series.resolution), len(sums) - width)
     start, end = np.maximum(split - LONGEST_BASELINE, 0), split + width
     with np.errstate(divide="ignore", invalid="ignore"):

@@ -113,7 +113,7 @@ def read_many_logs(logs: list[tuple[pl.DataFrame, Chunk]]) -> list[Parsed]:
             file, pl.col("line") % FILE_LINES, pl.col("origin").str.extract(r"(?s)^\d+ (.*)")
         )
         for (n,), of_file in rows.partition_by("file", as_dict=True, include_key=False).items():
-            results[n].add(table, of_file)
+            results[n].frames[table].append(of_file)
     return results
 
 
@@ -124,7 +124,7 @@ def _as_records(lines: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
 
 
 def _with_kinds(records: pl.DataFrame, settings: Settings) -> pl.DataFrame:
-    records = name_kinds(records)
+    records = _with_id_tails(name_kinds(records))
     return records if settings.store_text == "all" else without_fragments(records)
 
 
@@ -140,7 +140,7 @@ def _with_times(records: pl.DataFrame, chunk: Chunk) -> tuple[pl.DataFrame, dict
     records, clocks = assign_times(records, chunk.state.get("clocks", {}))
     records = records.with_columns(
         origin=pl.when(pl.col("origin") != "").then("origin"),
-        has_id_tails=_has_id_tails(records, chunk.state.get("has_id_tails", True)),
+        has_id_tails=pl.col("has_id_tails").forward_fill().fill_null(chunk.state.get("has_id_tails", True)),
     )
     state = {"clocks": clocks, "has_id_tails": records["has_id_tails"][-1]}
     return records.select(*_COLUMNS, "kind", "has_id_tails"), state
@@ -204,14 +204,13 @@ def _count_repeats(records: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _has_id_tails(records: pl.DataFrame, before: bool) -> pl.Expr:
+def _with_id_tails(records: pl.DataFrame) -> pl.DataFrame:
+    """Add `has_id_tails` to the records that name a version. It is null on the others."""
     rows = records["kind"].is_in(["start", "config"]).arg_true()
-    if rows.is_empty():
-        return pl.lit(before)
     found = [re.search(_VERSION, message) for message in records["message"].gather(rows)]
     has_tails = [version and (int(version[1]), int(version[2])) >= _FIRST_VERSION_WITH_ID_TAILS for version in found]
     flags = pl.Series(dtype=pl.Boolean).clear(records.height).scatter(rows, pl.Series(has_tails, dtype=pl.Boolean))
-    return pl.lit(flags).forward_fill().fill_null(before)
+    return records.with_columns(has_id_tails=flags)
 
 
 def _redact(records: pl.DataFrame, kind: str, settings: Settings) -> pl.DataFrame:
