@@ -1,4 +1,4 @@
-"""`llmortem`, but `run` calls the stages alone. Without Dagster, checks and the report, a scored case costs a third.
+"""`llmortem`, but `run` calls the stages alone. Without the checks and the report, a scored case costs a third.
 
 ../shared/score --cli '.venv/bin/python -m tests.stages_command'
 """
