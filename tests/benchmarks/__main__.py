@@ -86,6 +86,8 @@ def main() -> int:
         f"\nScale {options.scale:g}; the ten server-days are {options.servers} × {SERVER_DAYS // options.servers} "
         f"(servers × days); median of {options.repeats}. {table.hardware()}."
     )
+    if options.scale < 1:
+        print("The targets are for scale 1. On shortened days, fixed costs outweigh the work that they measure.")
     return 1 if failures else 0
 
 

@@ -15,7 +15,7 @@ from tests.synthetic.scenario import Incident, Truth
 NOT_COMPARED = {
     "logs": ["segment"],
     "samples": ["segment", "line", "series_id"],
-    "requests": ["segment", "tool_calls", "has_nan_logprobs"],
+    "requests": ["segment", "tool_calls", "has_nan_logprobs", "distinct_word_ratio", "clause_end_ratio"],
     "spans": ["segment"],
 }
 ORDER = {"logs": ["line"], "samples": ["written_at", "value"], "requests": ["line"], "spans": ["line", "request_id"]}
