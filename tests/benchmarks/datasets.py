@@ -66,7 +66,7 @@ class Datasets:
         return self._linked("replicas", [self._day(server, 0) for server in range(REPLICAS)])
 
     def history(self) -> Dataset:
-        """Ninety days of a server with a tenth of the requests and no scrapes: 8 GB, where full days would be 110."""
+        """Ninety days of a server with a tenth of the requests and no scrapes: 10 GB, where full days would be 110."""
         light = replace(self._scenario(0, HISTORY_DAYS), requests_per_s=REQUESTS_PER_DAY / 10 / 86_400)
         pieces: list[Path] = []
         for day in range(HISTORY_DAYS):

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -25,9 +26,11 @@ def start(lake):
     arguments = [sys.executable, "-c", PROGRAM, "run", CAPTURE, "--lake", lake]
     run = psutil.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
     while run.poll() is None:
-        workers = [child for child in run.children() if "spawn_main" in " ".join(child.cmdline())]
-        if len(workers) > 1 and all(os.getpgid(worker.pid) == worker.pid for worker in workers):
-            return run, workers
+        # Another child may end between being listed and being asked.
+        with suppress(psutil.NoSuchProcess):
+            workers = [child for child in run.children() if "spawn_main" in " ".join(child.cmdline())]
+            if len(workers) > 1 and all(os.getpgid(worker.pid) == worker.pid for worker in workers):
+                return run, workers
         time.sleep(0.01)
     raise AssertionError(f"No worker was started: {run.stderr.read()}")
 

@@ -57,7 +57,7 @@ class StageProgress(Executor):
 
 
 def _position(files: list[Found]) -> int:
-    """A task reads its files in order, so those before the open one are done."""
+    """A task reads its files in order, so those before the last one with a position are done."""
     passed = furthest = 0
     for file in files:
         if position := bytes_read(file.path):

@@ -14,7 +14,7 @@ from llmortem.settings import Settings
 
 _KIND, _AT, _MESSAGE = pl.col("kind"), pl.col("logged_at"), pl.col("message")
 _READY, _ENDED, _END_REASON = pl.col("run_ready_at"), pl.col("run_ended_at"), pl.col("run_end_reason")
-_RUN_COLUMNS = ("started_at", "ready_at", "ended_at", "end_reason", "is_start_seen", "end_path", "end_line")
+_RUN_COLUMNS = ("started_at", "ready_at", "ended_at", "end_reason", "is_start_seen", "end_path", "end_line", "launch")
 _WHERE_LOGGED = ("server", "path", "line", "end_path", "end_line")
 _MEANING = dict.fromkeys(ErrorMeaning._fields, pl.String) | {"needs_support": pl.Boolean}
 _TEARDOWN = timedelta(minutes=2)
@@ -28,6 +28,7 @@ _SHAPE = pl.when(_KIND == "host").then(_MESSAGE).otherwise(_MESSAGE.str.replace_
 def error_findings(events: pl.LazyFrame, runs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     """One row per second and kind of error, with its `ErrorMeaning`."""
     matcher = current_matcher()
+    runs = runs.with_columns(launch=pl.struct(~cs.datetime() - cs.by_name(_WHERE_LOGGED)).hash())
     records = with_runs(_records(events, matcher, settings).lazy(), runs, "logged_at", *_RUN_COLUMNS).collect()
     script_ends = records.filter(_says("script_is_done"))
     is_exit = _says("exit_seen_as_death") & is_near(records, script_ends, "logged_at", _END_OF_SCRIPT)
@@ -132,9 +133,7 @@ def _with_last_phase(records: pl.DataFrame, events: pl.LazyFrame) -> pl.DataFram
 
 def _with_meanings(records: pl.DataFrame, runs: pl.DataFrame, matcher: Matcher, settings: Settings) -> pl.DataFrame:
     """A message is matched once for all the starts that had the same version and settings, as in a crash loop."""
-    runs = runs.with_columns(launch=pl.struct(~cs.datetime() - cs.by_name(_WHERE_LOGGED)).hash())
     launches = {row["launch"]: Run(row) for row in runs.unique("launch").iter_rows(named=True)}
-    records = with_runs(records.lazy(), runs, "logged_at", "launch").collect()
     keys = ["message", "kind", "level", "stage", "last_phase", "is_fatal", "came_up", "run_launch"]
     literals = _MESSAGE.str.to_lowercase().str.extract_many(matcher.literals, overlapping=True).list.unique()
     distinct = records.select(keys).unique().with_columns(literals=literals)

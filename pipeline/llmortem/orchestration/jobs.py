@@ -18,8 +18,6 @@ def _job(name: str, description: str, *parts: dg.AssetsDefinition, checks: Seque
     return dg.define_asset_job(name, selection, description=description)
 
 
-_TO_INCIDENTS = (assets.align, assets.caught_up_days, assets.resolve)
-
 INTAKE = _job("intake", "Read what is new, and mark the days that it touches.", assets.staged_records, assets.align)
 DAYS = _job("days", "Correlate and diagnose days. Backfill this over a date range.", assets.correlate, assets.findings)
 VERDICTS = _job(
@@ -31,7 +29,13 @@ VERDICTS = _job(
     checks=[assets.quality],
 )
 BATCH = _job(
-    "batch", "Everything in one run.", assets.staged_records, *_TO_INCIDENTS, checks=[assets.quality, assets.freshness]
+    "batch",
+    "Everything in one run.",
+    assets.staged_records,
+    assets.align,
+    assets.caught_up_days,
+    assets.resolve,
+    checks=[assets.quality, assets.freshness],
 )
 REPORT = _job("report", "Write a week's report.", assets.weekly_report)
 FRESHNESS = dg.define_asset_job("source_freshness", dg.AssetSelection.checks(assets.freshness))

@@ -32,7 +32,7 @@ _INSTALLER_LINE = (
     r"|Building wheel|(?:Get|Hit):\d+ |Unpacking |Setting up |Selecting previously |Preparing to unpack "
     r"|[+-] [\w.-]+==)"
 )
-# These patterns take a while to compile, and an ordinary log needs only the first.
+# These patterns take a while to compile, and an ordinary log does not need them all.
 _compiled = cache(re.compile)
 
 
