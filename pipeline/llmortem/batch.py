@@ -12,8 +12,8 @@ import polars as pl
 
 from llmortem.align.stage import align, alignment_key
 from llmortem.correlate.stage import correlate, correlate_key
-from llmortem.diagnose.stage import diagnose, rules_key
-from llmortem.executors import open_executor
+from llmortem.detect.stage import diagnose, rules_key
+from llmortem.incidents.stage import resolve
 from llmortem.ingest.discover import STANDARD_INPUT
 from llmortem.ingest.stage import Ingested, changed_files, find_inputs, ingest
 from llmortem.lake.catalog import export_catalog
@@ -23,10 +23,10 @@ from llmortem.lake.store import Lake
 from llmortem.lake.tables import CHECKS, REQUESTS, SOURCES
 from llmortem.quality.stage import run_checks
 from llmortem.quality.validator import Validator
-from llmortem.resolve.stage import resolve
 from llmortem.settings import Settings
-from llmortem.upkeep import finish_pruning
-from llmortem.words import count
+from llmortem.text.words import count
+from llmortem.upkeep.prune import finish_pruning
+from llmortem.workers.executors import open_executor
 
 _LARGE_BYTES = 2 << 30
 
@@ -146,7 +146,7 @@ class Batch:
         if unchecked:
             self.progress("Checking quality")
             if self.ingested.new_segments:
-                from llmortem.render.vega import warm_up
+                from llmortem.present.render.vega import warm_up
 
                 # After a small batch the validator is still loading, and the report can use that time.
                 warm_up()
@@ -179,7 +179,7 @@ class Batch:
         """The report on what this batch read. It lists failed checks, so those come first."""
         self.check()
         if span := self.new_span():
-            from llmortem.render.report_files import write_run_report
+            from llmortem.present.render.report_files import write_run_report
 
             self.progress("Writing the report")
             self.report_path = write_run_report(self.lake, self.settings, *span)

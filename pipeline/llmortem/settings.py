@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from llmortem.catalog import CAUSES
 from llmortem.errors import LlmortemError
-from llmortem.names import expanded, public_name
+from llmortem.text.names import expanded, public_name
 
 CONFIG_NAME = "llmortem.toml"
 DEFAULT_LAKE = "llmortem-lake"

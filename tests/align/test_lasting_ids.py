@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 from llmortem.cli.app import app
 from llmortem.lake.announcements import Ledger
+from llmortem.lake.notes import load_notes
 from llmortem.lake.store import Lake
-from llmortem.notes import load_notes
 from llmortem.settings import Settings
 from tests.lakes import analyse
 from tests.telemetry import START, Log, exchange, save_trace

@@ -5,7 +5,7 @@ from collections import Counter
 from datetime import timedelta
 from pathlib import Path
 
-from tests.analysis.fleets import Fleet
+from tests.compare.fleets import Fleet
 from tests.report.lakes import at
 
 TRIALS = 50

@@ -11,9 +11,9 @@ from typing import Any
 import polars as pl
 
 from llmortem.catalog.symptoms import DEGENERATE
+from llmortem.detect.rules import functions_named
 from llmortem.lake.tables import REQUESTS
 from llmortem.readers.traces.features import add_features
-from llmortem.rules import functions_named
 from llmortem.settings import Settings
 from tests.benchmarks.baselines.trace_loop import events_of, pieces_of
 from tests.synthetic.text import TOKEN

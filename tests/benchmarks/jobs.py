@@ -14,10 +14,10 @@ from pathlib import Path
 
 import polars as pl
 
-from llmortem.executors import open_executor
 from llmortem.ingest.stage import ingest
 from llmortem.lake.store import Lake
 from llmortem.settings import Settings
+from llmortem.workers.executors import open_executor
 from tests.benchmarks.baselines import log_loop, scrape_parser, trace_loop
 from tests.benchmarks.detection import detect_with_degen_guard, detect_with_llmortem
 from tests.benchmarks.signatures import match_signatures

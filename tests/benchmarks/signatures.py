@@ -10,7 +10,7 @@ import polars as pl
 from llmortem.batch import open_batch
 from llmortem.catalog import CAUSES
 from llmortem.catalog.matcher import Matcher, harmless_signatures
-from llmortem.diagnose import error_findings
+from llmortem.detect import error_findings
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import LOG_EVENTS, SERVER_RUNS
 from llmortem.settings import Settings

@@ -9,7 +9,7 @@ from llmortem.catalog import CAUSES, Run
 from llmortem.catalog.matcher import SeenError, current_matcher, harmless_signatures, literals_of
 from llmortem.catalog.reading import code_names, codes_in
 from llmortem.catalog.tracebacks import parse_error
-from llmortem.diagnose.errors import with_derived
+from llmortem.detect.errors import with_derived
 from tests.lakes import CAPTURE, analyse
 from tests.telemetry import Log
 

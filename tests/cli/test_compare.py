@@ -11,9 +11,9 @@ import pytest
 from typer.testing import CliRunner
 
 from llmortem.cli.app import app
-from llmortem.cli.moments import moment_in
 from llmortem.errors import LlmortemError
-from tests.analysis.fleets import Fleet
+from llmortem.times.typed import moment_in
+from tests.compare.fleets import Fleet
 from tests.lakes import analyse
 from tests.telemetry import save_scrapes
 

@@ -42,10 +42,10 @@ def test_spans(since, minutes):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"loki": "x", "since": "2"}, "neither a span"),
-        ({"loki": "x", "since": "3 months"}, "neither a span"),
+        ({"loki": "x", "since": "2"}, "is not a date or time"),
+        ({"loki": "x", "since": "3 months"}, "is not a date or time"),
         ({"loki": "x", "since": "2999-01-01"}, "Give a time in the last 366 days"),
-        ({"loki": "x", "since": "99999999999w"}, "neither a span"),
+        ({"loki": "x", "since": "99999999999w"}, "is not a date or time"),
         ({"loki": "x", "tenant": "a\nb"}, "no tenant's id"),
         ({"since": "2h"}, "--since needs --prometheus"),
         ({"prometheus": "x", "loki_selector": "{}"}, "--loki-selector needs --loki"),

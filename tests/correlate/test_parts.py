@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from llmortem.correlate import parts, stage
-from llmortem.diagnose import request_findings
+from llmortem.detect import request_findings
 from llmortem.lake import days
 from tests.lakes import analyse, assert_same_contents
 from tests.synthetic.scenario import Incident, Scenario

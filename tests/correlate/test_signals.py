@@ -6,7 +6,7 @@ from datetime import date, timedelta
 import pytest
 
 from llmortem.lake.store import Lake
-from llmortem.upkeep import prune
+from llmortem.upkeep.prune import prune
 from tests.lakes import analyse, query
 from tests.telemetry import START, Log, exchange, save_scrapes, save_trace
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import polars as pl
 
-from llmortem.executors import open_executor
 from llmortem.ingest.source import CHUNK_BYTES
 from llmortem.ingest.stage import Ingested, ingest
 from llmortem.ingest.task import READER_FAULT
@@ -15,6 +14,7 @@ from llmortem.lake.manifest import Entry, Source
 from llmortem.lake.staged import SEGMENTS, SERIES, STAGED
 from llmortem.lake.store import Lake
 from llmortem.settings import Settings
+from llmortem.workers.executors import open_executor
 
 
 @dataclass

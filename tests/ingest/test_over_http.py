@@ -10,10 +10,10 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
-from llmortem.executors import open_executor
 from llmortem.ingest import query_api
 from llmortem.ingest.stage import ingest
 from llmortem.settings import Settings
+from llmortem.workers.executors import open_executor
 from tests.ingest.staging import Staging
 from tests.readers.samples import REQUEST, chat, deltas, sse
 

@@ -9,16 +9,16 @@ from datetime import date
 import polars as pl
 import pytest
 
-from llmortem import redact
 from llmortem.batch import open_batch
 from llmortem.correlate.series import described_series
 from llmortem.lake.staged import SERIES
 from llmortem.lake.store import Lake
+from llmortem.present.render.report_files import write_weekly_report
 from llmortem.readers.logs import privacy
-from llmortem.render.report_files import write_weekly_report
-from llmortem.scrub import scrub
 from llmortem.settings import Settings
-from llmortem.upkeep import mark_everything, prune
+from llmortem.text import redact
+from llmortem.upkeep.prune import mark_everything, prune
+from llmortem.upkeep.scrub import scrub
 from tests.lakes import analyse, query
 from tests.readers.samples import chat, json_lines, lines, record, stats
 

@@ -5,8 +5,8 @@ import json
 import polars as pl
 import pytest
 
-from llmortem.redact import without_secrets
 from llmortem.settings import Settings
+from llmortem.text.redact import without_secrets
 from tests.ingest.staging import Staging
 from tests.readers.samples import REQUEST, chat, json_lines, lines, record
 

@@ -3,7 +3,7 @@
 from llmortem.lake.announcements import Ledger
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import TABLES
-from llmortem.upkeep import mark_everything
+from llmortem.upkeep.prune import mark_everything
 from tests.lakes import analyse, query
 from tests.telemetry import exchange, save_trace
 

@@ -11,7 +11,7 @@ from llmortem.lake.manifest import FORMAT_VERSION
 from llmortem.lake.staged import PLACEMENTS
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import ENGINE_STATS, INCIDENTS, REQUESTS, RUN_CHANGES, TABLES
-from llmortem.upkeep import mark_everything
+from llmortem.upkeep.prune import mark_everything
 from tests.lake.test_format_1 import FOUND, ROWS, row_counts
 from tests.lakes import analyse, query
 

@@ -18,12 +18,12 @@ from pathlib import Path
 
 import polars as pl
 
-from llmortem import upkeep
 from llmortem.batch import open_batch
 from llmortem.cli.alerts import Alerts
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import INCIDENTS
 from llmortem.settings import Settings
+from llmortem.upkeep.prune import prune
 from tests.operation.telemetry import DAY, EVE
 
 DELIVERED = "delivered.txt"
@@ -68,7 +68,7 @@ def states(incidents):
 _UPKEEP = {
     "announce": announce,
     "backfill": lambda batch: batch.correlate([EVE, DAY]),
-    "prune": lambda batch: upkeep.prune(batch.lake, date.fromisoformat(DAY), is_dry_run=False),
+    "prune": lambda batch: prune(batch.lake, date.fromisoformat(DAY), is_dry_run=False),
 }
 
 

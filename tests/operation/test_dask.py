@@ -5,11 +5,11 @@ import signal
 
 import pytest
 
-from llmortem import executors
 from llmortem.batch import open_batch
 from llmortem.errors import LlmortemError
 from llmortem.lake.store import Lake
 from llmortem.settings import Settings
+from llmortem.workers import executors
 from tests.lakes import analyse, assert_same_contents, command
 from tests.operation.servers import eventually
 from tests.operation.telemetry import MINUTE, across_midnight

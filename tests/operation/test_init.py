@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from llmortem.cli.settings_template import settings_template
 from llmortem.settings import Settings, load_settings, section_type
-from llmortem.settings_template import settings_template
 from tests.lakes import command, query
 from tests.operation.telemetry import EVE, write_noon
 

@@ -9,7 +9,7 @@ import pytest
 from llmortem.cli.alerts import Alerts
 from llmortem.lake.store import Lake
 from llmortem.settings import Settings
-from llmortem.upkeep import mark_everything, prune
+from llmortem.upkeep.prune import mark_everything, prune
 from tests.lakes import analyse, assert_same_contents, command, contents, query
 from tests.operation.killer import run_steps
 from tests.operation.telemetry import (

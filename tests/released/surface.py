@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 
 import llmortem
 from llmortem.cli.app import app
+from llmortem.lake.notes import Notes
 from llmortem.lake.store import Lake
-from llmortem.notes import Notes
-from llmortem.report.model import Report
+from llmortem.present.report.model import Report
 from llmortem.settings import Settings
 
 

@@ -9,9 +9,9 @@ from zoneinfo import ZoneInfo
 from llmortem.lake.schema import INSTANT
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import TABLES
-from llmortem.report.build import measure
-from llmortem.report.model import Report
-from llmortem.report.period import between
+from llmortem.present.report.build import measure
+from llmortem.present.report.model import Report
+from llmortem.present.report.period import between
 from llmortem.settings import Settings
 
 Row = dict[str, Any]

@@ -5,9 +5,9 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from llmortem.render.report import as_html
-from llmortem.report.build import measure
-from llmortem.report.period import iso_week
+from llmortem.present.render.report import as_html
+from llmortem.present.report.build import measure
+from llmortem.present.report.period import iso_week
 from llmortem.settings import Settings
 from tests.report.fleet import MARKUP
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from llmortem.render.report import as_markdown
-from llmortem.report import headline
+from llmortem.present.render.report import as_markdown
+from llmortem.present.report import headline
 from tests.report.lakes import REFUSED, REJECTED, at, incident, make_lake, report_on, request, run
 
 UNSEEN = {"features_version": None}

@@ -5,9 +5,9 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from llmortem.render import charts
-from llmortem.render.report import as_html, as_markdown
-from llmortem.report import fleet, headline
+from llmortem.present.render import charts
+from llmortem.present.render.report import as_html, as_markdown
+from llmortem.present.report import fleet, headline
 from tests.report.lakes import at, incident, make_lake, report_on, request
 
 SOURCES = [{"server": server, "deployment": "a"} for server in ("a", "a-1", "a-2", "a-3")]

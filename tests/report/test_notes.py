@@ -2,8 +2,8 @@ import pytest
 
 from llmortem.catalog import CAUSES
 from llmortem.errors import LlmortemError
-from llmortem.notes import load_notes
-from llmortem.render.report import as_html, as_markdown
+from llmortem.lake.notes import load_notes
+from llmortem.present.render.report import as_html, as_markdown
 from tests.report.lakes import at, incident, make_lake, report_on, request
 
 

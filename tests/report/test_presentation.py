@@ -5,12 +5,12 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from llmortem import words
 from llmortem.catalog import CAUSES
-from llmortem.render import charts
-from llmortem.render.report import as_markdown
-from llmortem.render.report_files import write_run_report
+from llmortem.present.render import charts
+from llmortem.present.render.report import as_markdown
+from llmortem.present.render.report_files import write_run_report
 from llmortem.settings import Settings
+from llmortem.text import words
 from tests.report.lakes import at, incident, make_lake, report_on, request, run
 
 

@@ -7,7 +7,7 @@ from datetime import datetime
 
 import pytest
 
-from llmortem.render.report_files import write_weekly_report
+from llmortem.present.render.report_files import write_weekly_report
 from llmortem.settings import Settings
 from tests.report.fleet import BACK, CRASH, END, SERVERS, SILENCE, WEEK_52, fleet_tables
 from tests.report.lakes import MONDAY

@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from llmortem.analysis.slowdowns.stage import HISTORY_DAYS, search_day
+from llmortem.detect.slowdowns.stage import HISTORY_DAYS, search_day
 from llmortem.lake.tables import SERVER_RUNS, SIGNALS
 from llmortem.settings import Thresholds
 

@@ -4,10 +4,10 @@ from datetime import date, timedelta
 
 import pytest
 
-from llmortem.analysis.slowdowns import stage
-from llmortem.analysis.slowdowns.coverage import why_not_comparable
+from llmortem.detect.slowdowns import stage
+from llmortem.detect.slowdowns.coverage import why_not_comparable
 from llmortem.lake.store import Lake
-from llmortem.upkeep import prune
+from llmortem.upkeep.prune import prune
 from tests.lakes import analyse, assert_same_contents, query
 from tests.telemetry import START, Log, exchange, save_trace
 

@@ -3,8 +3,8 @@
 import polars as pl
 import pytest
 
-from llmortem.rules.slowdowns.speed import fit_speed
-from llmortem.rules.slowdowns.steps import Steps, with_figures
+from llmortem.detect.slowdowns.speed import fit_speed
+from llmortem.detect.slowdowns.steps import Steps, with_figures
 from tests.slowdowns import simulation
 from tests.slowdowns.simulation import DAY, HOUR, MINUTE, Fault, search, simulate, stretches
 

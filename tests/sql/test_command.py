@@ -12,7 +12,7 @@ from llmortem.cli.sql import sql
 from llmortem.cli.sql_prompt import prompt
 from llmortem.cli.sql_session import open_session
 from llmortem.errors import LlmortemError
-from llmortem.render.table import Format, print_rows
+from llmortem.present.render.table import Format, print_rows
 from tests.report.commands import invoke
 from tests.report.lakes import at, make_lake, request
 

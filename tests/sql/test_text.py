@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmortem.text import markdown_block, markdown_text, plain
+from llmortem.text.escaping import markdown_block, markdown_text, plain
 
 markdown = pytest.importorskip("markdown_it").MarkdownIt("commonmark").enable(["table", "strikethrough"])
 TRICKY = st.lists(st.sampled_from([*"\\`*_[]()<>|~&#!-+=.1a \n", "```", "---", "&lt;", "<b>", "http://"])).map("".join)

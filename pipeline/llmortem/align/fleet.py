@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from llmortem.align.names import deployment_of, is_distinctive, names_a_server
 from llmortem.align.streams import Stream
-from llmortem.names import is_same_model, short_model
 from llmortem.settings import Server as ServerSetting
+from llmortem.text.names import is_same_model, short_model
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ import re
 import warnings
 from typing import Any
 
-from llmortem.redact import MASK, SECRET_NAME
+from llmortem.text.redact import MASK, SECRET_NAME
 
 _PIECE = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[(\[{]|[)\]}]|,|[^'"(\[{)\]},]+|.""", re.DOTALL)
 _PAIR = re.compile(r"\s*(?:'(\w+)': |(\w+)=)(.*)", re.DOTALL)

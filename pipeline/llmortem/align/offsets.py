@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import polars as pl
 
 from llmortem.align.streams import HOUR_US, MINUTE_US, Curve, Stream
-from llmortem.instants import EPOCH, micros
+from llmortem.times.instants import EPOCH, micros
 
 QUARTER_US = 15 * MINUTE_US
 # Whole hours first, and the nearer zones among them: that settles ties.

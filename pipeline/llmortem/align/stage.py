@@ -13,13 +13,13 @@ from llmortem.align.strays import split_strays
 from llmortem.align.streams import DATA_KINDS, DAY_US, NO_CURVE, Curve, describe_segments
 from llmortem.align.tokens import model_tokens
 from llmortem.align.years import assign_years
-from llmortem.instants import EPOCH
 from llmortem.lake.days import MARGIN
 from llmortem.lake.manifest import Manifest
 from llmortem.lake.staged import LIFECYCLE, PLACEMENTS, SEGMENTS
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import FILES, MODEL_TOKENS, REJECTS, SERVER_RUNS, SOURCES
 from llmortem.settings import Settings
+from llmortem.times.instants import EPOCH
 
 # Raising this has every lake placed again by its next run.
 _VERSION = 2

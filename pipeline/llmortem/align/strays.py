@@ -9,9 +9,9 @@ from datetime import datetime
 import polars as pl
 
 from llmortem.align.streams import DAY_US
-from llmortem.instants import STAND_IN_YEAR, micros
 from llmortem.lake.staged import REJECTED
 from llmortem.lake.store import Lake
+from llmortem.times.instants import STAND_IN_YEAR, micros
 
 _EARLIEST_US = micros(datetime(2020, 1, 1))
 _GAP_US, _FAR_US = 2 * DAY_US, 30 * DAY_US

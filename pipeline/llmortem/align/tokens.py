@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from llmortem.lake.tables import MODEL_TOKENS
-from llmortem.names import TURN_END
+from llmortem.text.names import TURN_END
 
 
 def model_tokens(files: pl.DataFrame) -> pl.DataFrame:

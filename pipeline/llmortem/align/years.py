@@ -11,8 +11,8 @@ import numpy as np
 import polars as pl
 
 from llmortem.align.streams import DAY_US, HOUR_US
-from llmortem.instants import EPOCH, STAND_IN_YEAR, micros
 from llmortem.settings import Server, Settings
+from llmortem.times.instants import EPOCH, STAND_IN_YEAR, micros
 
 # A zone is at most a day away, and a trace may begin a day after the start-up log.
 _NEAR_US = 2 * DAY_US

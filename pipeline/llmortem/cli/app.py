@@ -10,7 +10,7 @@ import typer
 
 from llmortem.cli import compare, incidents, notify, record, report, run, sql, triage, upkeep
 from llmortem.errors import LlmortemError
-from llmortem.text import one_line, plain
+from llmortem.text.escaping import one_line, plain
 
 # polars and DuckDB report a full disk in errors of their own.
 _NO_ROOM = ("No space left on device", "Disk quota exceeded", "File too large")

@@ -8,11 +8,11 @@ from llmortem.batch import Batch
 from llmortem.catalog import CAUSES
 from llmortem.cli.alerts import Alerts, conditions_met
 from llmortem.errors import LlmortemError
+from llmortem.lake.notes import load_notes
 from llmortem.lake.tables import CHECKS, FILES, INCIDENTS, SOURCES
-from llmortem.notes import load_notes
-from llmortem.views.coverage import blind_spots, file_outcomes, harmless_errors
-from llmortem.views.document import Block, cited
-from llmortem.views.verdict import covered_incidents, verdict
+from llmortem.present.views.coverage import blind_spots, file_outcomes, harmless_errors
+from llmortem.present.views.document import Block, cited
+from llmortem.present.views.summary import covered_incidents, verdict
 
 
 class BatchOutcome:

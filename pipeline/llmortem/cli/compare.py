@@ -65,11 +65,11 @@ def compare(
     """Say whether a change helped. Both sides are compared at like load, and without warm-up."""
     if sides and (len(sides) != 2 or at):
         raise LlmortemError("Give either --at TIME, or two things to compare: periods, servers or folders.")
-    from llmortem.analysis import comparison
     from llmortem.cli.compare_sides import SidesAsked
-    from llmortem.cli.moments import length_of
-    from llmortem.render.terminal import print_blocks
-    from llmortem.views.comparison import comparison_blocks, comparison_json
+    from llmortem.compare import comparison
+    from llmortem.present.render.terminal import print_blocks
+    from llmortem.present.views.comparison import comparison_blocks, comparison_json
+    from llmortem.times.typed import length_of
 
     store, settings = open_project(lake, config)
     judge = partial(comparison.compare, tolerance=tolerance / 100)

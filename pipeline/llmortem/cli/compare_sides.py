@@ -13,18 +13,18 @@ from zoneinfo import ZoneInfo
 
 import polars as pl
 
-from llmortem.analysis.before_after import WINDOWS, Compare, RolloutHistory
-from llmortem.analysis.comparison import Comparison
-from llmortem.analysis.sides import Side
-from llmortem.cli.moments import Span, is_time, moment_in, period_in
 from llmortem.cli.sql_library import suggestion
+from llmortem.compare.before_after import WINDOWS, Compare, RolloutHistory
+from llmortem.compare.comparison import Comparison
+from llmortem.compare.sides import Side
 from llmortem.errors import LlmortemError
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import FILES, SIGNALS
+from llmortem.present.views.document import stretch
 from llmortem.settings import Settings
-from llmortem.text import one_line
-from llmortem.views.document import stretch
-from llmortem.words import some
+from llmortem.text.escaping import one_line
+from llmortem.text.words import some
+from llmortem.times.typed import Span, is_time, moment_in, period_in
 
 # A source's last record may be the start of a request, which ends later.
 _AFTER_LAST = timedelta(minutes=30)

@@ -4,11 +4,11 @@ from datetime import timedelta
 from zoneinfo import ZoneInfo
 
 from llmortem.cli.compare_sides import covered_time, open_history
-from llmortem.cli.moments import moment_in, period_in
 from llmortem.errors import LlmortemError
 from llmortem.lake.store import Lake
-from llmortem.views.document import Block, stretch
-from llmortem.views.moment import explain_moment
+from llmortem.present.views.document import Block, stretch
+from llmortem.present.views.moment import explain_moment
+from llmortem.times.typed import moment_in, period_in
 
 _AROUND = timedelta(minutes=1)
 

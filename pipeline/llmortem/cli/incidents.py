@@ -10,7 +10,7 @@ import typer
 
 from llmortem.cli.options import ConfigOption, LakeOption, open_project
 from llmortem.errors import LlmortemError
-from llmortem.render.table import Format, print_tuples
+from llmortem.present.render.table import Format, print_tuples
 
 _MOST_ATTEMPTS = 3
 
@@ -52,11 +52,11 @@ def incidents(
     """List incidents, oldest first."""
     import polars as pl
 
+    from llmortem.lake.notes import load_notes
     from llmortem.lake.tables import INCIDENTS, SOURCES
-    from llmortem.notes import load_notes
-    from llmortem.report.period import parse_moment
-    from llmortem.views.groups import merge_replicas
-    from llmortem.views.listing import HEADINGS, list_row
+    from llmortem.present.views.groups import merge_replicas
+    from llmortem.present.views.listing import HEADINGS, list_row
+    from llmortem.times.typed import moment_in
 
     store, settings = open_project(lake, config)
     store.require()
@@ -69,9 +69,9 @@ def incidents(
     )
     shown_cause = pl.coalesce("corrected_cause", "cause")
     if since:
-        rows = rows.filter(pl.col("ended_at") >= parse_moment(since, zone).astimezone(ZoneInfo("UTC")))
+        rows = rows.filter(pl.col("ended_at") >= moment_in(since, zone))
     if until:
-        rows = rows.filter(pl.col("started_at") < parse_moment(until, zone).astimezone(ZoneInfo("UTC")))
+        rows = rows.filter(pl.col("started_at") < moment_in(until, zone))
     if cause:
         rows = rows.filter(shown_cause == _known_cause(cause))
     if server:
@@ -109,16 +109,16 @@ def explain(
     """Describe one incident, request or moment. Says what happened and why, with the evidence and the fix."""
     import polars as pl
 
-    from llmortem.cli.moments import is_period, is_time
+    from llmortem.lake.notes import load_notes
     from llmortem.lake.tables import REQUESTS
-    from llmortem.notes import load_notes
+    from llmortem.present.render.markdown import as_markdown
+    from llmortem.present.render.terminal import print_blocks
+    from llmortem.present.views.incident import explain_incident
+    from llmortem.present.views.lookup import find_incident
+    from llmortem.present.views.request import explain_request
+    from llmortem.present.views.rows import rows_of
     from llmortem.readers.request_ids import client_id
-    from llmortem.render.markdown import as_markdown
-    from llmortem.render.terminal import print_blocks
-    from llmortem.views.incident import explain_incident
-    from llmortem.views.lookup import find_incident
-    from llmortem.views.request import explain_request
-    from llmortem.views.rows import rows_of
+    from llmortem.times.typed import is_period, is_time
 
     store, settings = open_project(lake, config)
     store.require()
@@ -157,9 +157,9 @@ def causes(
 ) -> None:
     """List the causes that llmortem knows. Each comes with how it is recognised, confirmed and fixed."""
     from llmortem.catalog import CAUSES
-    from llmortem.render.causes_page import as_page
-    from llmortem.render.terminal import print_blocks
-    from llmortem.views.causes import describe
+    from llmortem.present.render.causes_page import as_page
+    from llmortem.present.render.terminal import print_blocks
+    from llmortem.present.views.causes import describe
 
     # Reading the settings adds the user's own causes.
     open_project(lake, config)

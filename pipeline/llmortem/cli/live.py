@@ -1,20 +1,18 @@
 """The flags of `llmortem run` that look into a live problem without a settings file."""
 
-import re
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Annotated, Any
+from zoneinfo import ZoneInfo
 
 import typer
 
 from llmortem.errors import LlmortemError
+from llmortem.times.typed import LONGEST, moment_in
 
 if TYPE_CHECKING:
     from llmortem.settings import Settings
 
 _DEFAULT_SINCE = "2h"
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-_DURATION_PART = r"(\d+(?:\.\d+)?) ?([smhdw])[a-z]* ?"
-_LONGEST = timedelta(days=366)
 
 PrometheusOption = Annotated[
     str | None, typer.Option("--prometheus", metavar="URL", help="Fetch metrics from here, not the configured sources.")
@@ -78,20 +76,7 @@ def _entries(kind: Any, configured: list[Any], url: str | None, **flags: str | N
 
 
 def _start_of(text: str, zone: str) -> datetime:
-    from zoneinfo import ZoneInfo
-
-    now, spelled = datetime.now(UTC), text.strip().lower().removesuffix("ago")
-    try:
-        if re.fullmatch(f"(?:{_DURATION_PART})+", spelled) and not re.search(r"\d ?m[os]", spelled):
-            parts = (timedelta(**{_UNITS[unit]: float(n)}) for n, unit in re.findall(_DURATION_PART, spelled))
-            start = now - sum(parts, timedelta())
-        else:
-            start = datetime.fromisoformat(text.strip())
-            start = (start if start.tzinfo else start.replace(tzinfo=ZoneInfo(zone))).astimezone(UTC)
-    except (ValueError, OverflowError):
-        raise LlmortemError(
-            f"--since {text!r} is neither a span such as 90m, 2h or 1d, nor a time such as {now:%FT%H:00Z}."
-        ) from None
-    if not now - _LONGEST <= start < now:
-        raise LlmortemError(f"--since {text!r} is {start:%F %T} UTC. Give a time in the last {_LONGEST.days} days.")
+    start, now = moment_in(text, ZoneInfo(zone)), datetime.now(UTC)
+    if not now - LONGEST - timedelta(minutes=1) <= start < now:
+        raise LlmortemError(f"--since {text!r} is {start:%F %T} UTC. Give a time in the last {LONGEST.days} days.")
     return start

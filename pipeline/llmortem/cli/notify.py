@@ -29,8 +29,8 @@ def notify(
     from llmortem.notify.delivery import deliver, deliver_test
     from llmortem.notify.situation import BatchEnd, Situation
     from llmortem.notify.wording import body_of, title_of
-    from llmortem.report.period import iso_week
-    from llmortem.words import count
+    from llmortem.present.report.period import iso_week
+    from llmortem.text.words import count
 
     if not test:
         store.require()

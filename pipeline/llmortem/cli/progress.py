@@ -15,9 +15,9 @@ from llmortem.batch import Batch
 from llmortem.cli.alerts import say
 from llmortem.ingest.discover import Found
 from llmortem.ingest.task import Task
-from llmortem.reading_positions import bytes_read
-from llmortem.text import one_line
-from llmortem.words import duration
+from llmortem.text.escaping import one_line
+from llmortem.text.words import duration
+from llmortem.workers.reading_positions import bytes_read
 
 _QUIET_S = 2
 """A stage that ends sooner gets no bar."""

@@ -51,9 +51,10 @@ def report(
     config: ConfigOption = None,
 ) -> None:
     """Write the reliability report for a week or another period."""
-    from llmortem.render import report_files as files
-    from llmortem.report.build import lake_extent, measure
-    from llmortem.report.period import between, iso_week, parse_moment, week_of
+    from llmortem.present.render import report_files as files
+    from llmortem.present.report.build import lake_extent, measure
+    from llmortem.present.report.period import between, iso_week, week_of
+    from llmortem.times.typed import moment_in
 
     if week and (since or until):
         raise LlmortemError("Give either --week, or --since and --until.")
@@ -64,8 +65,8 @@ def report(
         raise LlmortemError(f"The lake at {store.root} has no data to report on. Add some with `llmortem run PATH`.")
     span = extent.span
     if since or until:
-        start = parse_moment(since, zone) if since else span.since
-        period = between(start, parse_moment(until, zone) if until else span.until, zone)
+        start = moment_in(since, zone, [span]) if since else span.since
+        period = between(start, moment_in(until, zone, [span]) if until else span.until, zone)
     else:
         period = iso_week(week or week_of(extent.latest_at, zone), zone)
     if not period.span.within(span).seconds:

@@ -12,7 +12,7 @@ from llmortem.cli.alerts import CONDITIONS, FOUND_EXIT, Alerts, say, unless_clos
 from llmortem.cli.interrupts import stopping_cleanly
 from llmortem.cli.options import ConfigOption, LakeOption, SchedulerOption, WaitOption, open_project
 from llmortem.errors import LlmortemError
-from llmortem.text import one_line
+from llmortem.text.escaping import one_line
 
 if TYPE_CHECKING:
     from llmortem.batch import Batch
@@ -62,7 +62,7 @@ def run(
         )
     from llmortem.batch import open_batch, require_inputs
     from llmortem.catalog import CAUSES
-    from llmortem.notes import load_notes
+    from llmortem.lake.notes import load_notes
     from llmortem.notify.after_batch import notifying
 
     if unknown := set(fail_on or []) - {*CONDITIONS, *CAUSES}:
@@ -94,7 +94,7 @@ def _analyse(batch: "Batch", fail_on: list[str]) -> "BatchOutcome":
     """Do the batch's work. The verdict is printed as soon as it is known, before the checks and the report."""
     from llmortem.cli.batch_outcome import BatchOutcome
     from llmortem.cli.progress import shown_progress
-    from llmortem.render.terminal import print_blocks
+    from llmortem.present.render.terminal import print_blocks
 
     with shown_progress(batch) as hide_bar:
         if has_work := batch.has_work():
@@ -117,10 +117,10 @@ def _analyse(batch: "Batch", fail_on: list[str]) -> "BatchOutcome":
 
 def _finish(batch: "Batch", outcome: "BatchOutcome") -> set[str]:
     """Print what was read and written, and return the conditions of --fail-on that hold."""
+    from llmortem.present.render.terminal import print_blocks
+    from llmortem.present.views.coverage import closing
+    from llmortem.present.views.document import Block, Item
     from llmortem.quality.freshness import quiet_sources
-    from llmortem.render.terminal import print_blocks
-    from llmortem.views.coverage import closing
-    from llmortem.views.document import Block, Item
 
     quiet = [] if batch.paths else quiet_sources(batch.lake, batch.settings, datetime.now(UTC))
     blocks = outcome.coverage()
@@ -139,9 +139,9 @@ def rebuild(
     from llmortem.batch import open_batch
     from llmortem.cli.progress import shown_progress
     from llmortem.lake.tables import INCIDENTS
-    from llmortem.scrub import scrub
-    from llmortem.upkeep import mark_everything
-    from llmortem.words import count
+    from llmortem.text.words import count
+    from llmortem.upkeep.prune import mark_everything
+    from llmortem.upkeep.scrub import scrub
 
     store, settings = open_project(lake, config)
     store.require()

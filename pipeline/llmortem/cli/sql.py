@@ -9,7 +9,7 @@ import typer
 
 from llmortem.cli.options import ConfigOption, LakeOption, open_lake
 from llmortem.errors import LlmortemError
-from llmortem.render.table import Format, print_rows
+from llmortem.present.render.table import Format, print_rows
 
 
 def sql(

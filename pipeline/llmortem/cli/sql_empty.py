@@ -7,7 +7,7 @@ import duckdb
 
 from llmortem.cli.sql_library import suggestion
 from llmortem.lake.tables import TABLES
-from llmortem.words import some
+from llmortem.text.words import some
 
 _NOTE = re.compile(r"^-- If empty: (.+)", re.MULTILINE)
 _METRIC = re.compile(

@@ -10,7 +10,7 @@ from llmortem.cli import sql_library as library
 from llmortem.cli.sql_session import Session, parse_parameters
 from llmortem.errors import LlmortemError
 from llmortem.lake.tables import TABLES
-from llmortem.render.table import Format, print_rows
+from llmortem.present.render.table import Format, print_rows
 
 _COMMANDS = {
     ".tables": ("", "list the tables"),

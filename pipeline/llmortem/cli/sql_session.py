@@ -17,8 +17,8 @@ from llmortem.lake.catalog import open_views
 from llmortem.lake.engine import literal
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import TABLES
-from llmortem.render.table import Format, print_tuples
-from llmortem.text import one_line, plain
+from llmortem.present.render.table import Format, print_tuples
+from llmortem.text.escaping import one_line, plain
 
 TABLE_ROWS = 1000
 _BATCH_ROWS = 10_000

@@ -29,7 +29,7 @@ def triage(
     from llmortem.cli.batch_outcome import BatchOutcome
     from llmortem.cli.progress import shown_progress
     from llmortem.lake.store import Lake
-    from llmortem.render.terminal import print_blocks
+    from llmortem.present.render.terminal import print_blocks
     from llmortem.settings import load_settings
 
     paths = paths or ["-"]

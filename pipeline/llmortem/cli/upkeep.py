@@ -10,8 +10,8 @@ import typer
 
 from llmortem.cli.options import ConfigOption, LakeOption, WaitOption, open_project
 from llmortem.errors import LlmortemError
-from llmortem.names import expanded
-from llmortem.words import count
+from llmortem.text.names import expanded
+from llmortem.text.words import count
 
 DAGSTER_YAML = """telemetry:
   enabled: false
@@ -44,8 +44,8 @@ def init(
     lake: LakeOption = None,
 ) -> None:
     """Write a commented llmortem.toml and a Dagster home. Files that exist are kept."""
+    from llmortem.cli.settings_template import settings_template
     from llmortem.settings import CONFIG_NAME
-    from llmortem.settings_template import settings_template
 
     folder = folder.absolute()
     text = settings_template(
@@ -78,8 +78,8 @@ def prune(
     config: ConfigOption = None,
 ) -> None:
     """Delete old log records, samples and requests. Incidents, evidence, runs and the timeline stay."""
-    from llmortem import upkeep
     from llmortem.settings import MIB
+    from llmortem.upkeep.prune import prune as prune_lake
 
     store, settings = open_project(lake, config)
     store.require()
@@ -88,6 +88,6 @@ def prune(
         raise LlmortemError("Say how much to keep: pass --days, or set `days` under [retention] in llmortem.toml.")
     keep_from = datetime.now(UTC).date() - timedelta(days=min(days, 20_000))
     with store.writing(wait):
-        pruned = upkeep.prune(store, keep_from, is_dry_run=dry_run)
+        pruned = prune_lake(store, keep_from, is_dry_run=dry_run)
     amount = f"{count(len(pruned.days), 'day')} before {keep_from}, {pruned.size_bytes / MIB:,.1f} MiB"
     print(f"{'Would delete' if dry_run else 'Deleted'} the detail of {amount}.")

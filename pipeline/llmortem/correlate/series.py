@@ -8,7 +8,7 @@ import polars as pl
 from llmortem.catalog.metrics import METRICS
 from llmortem.lake.staged import SERIES
 from llmortem.lake.store import Lake
-from llmortem.redact import MASK
+from llmortem.text.redact import MASK
 
 _PROMETHEUS_NAME = re.compile(r"[A-Za-z_:][\w:.]*")
 

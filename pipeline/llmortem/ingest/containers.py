@@ -20,8 +20,8 @@ from llmortem.errors import RefusedError, SkippedError
 from llmortem.ingest.discover import Found
 from llmortem.ingest.encodings import UNICODE, encoding_of
 from llmortem.lake.store import Lake
-from llmortem.reading_positions import watched
 from llmortem.settings import MIB, Limits
+from llmortem.workers.reading_positions import watched
 
 DAMAGE = (
     EOFError,

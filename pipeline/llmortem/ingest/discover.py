@@ -14,8 +14,8 @@ from typing import IO, Any
 
 from llmortem.errors import LlmortemError
 from llmortem.lake.store import Lake
-from llmortem.names import expanded, public_name
 from llmortem.settings import CONFIG_NAME
+from llmortem.text.names import expanded, public_name
 
 STANDARD_INPUT = "-"
 _HIDDEN = "hidden"

@@ -13,7 +13,7 @@ from llmortem.lake.schema import Table
 from llmortem.lake.staged import SEGMENTS, STAGED
 from llmortem.lake.store import Lake
 from llmortem.readers.base import WALL_TIME, Parsed
-from llmortem.redact import without_secrets
+from llmortem.text.redact import without_secrets
 
 _KEYS = ("origin", "clock", "fold", "hour")
 _AT = pl.col("written_at")

@@ -19,10 +19,10 @@ from llmortem.ingest.task import Outcome, Task, TaskResult, has_other_mapping
 from llmortem.lake.manifest import RETRY, Entry, InputFile, Manifest, Source
 from llmortem.lake.staged import PLACEMENTS, REQUEST_BODIES, SEGMENTS
 from llmortem.lake.store import Lake
-from llmortem.names import public_name
 from llmortem.readers.times import time_in_name
 from llmortem.settings import MIB, Settings
-from llmortem.words import count
+from llmortem.text.names import public_name
+from llmortem.text.words import count
 
 TASK_BYTES = 16 * MIB
 TASK_FILES = 500

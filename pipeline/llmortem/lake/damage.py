@@ -18,8 +18,8 @@ from llmortem.lake.tables import (
     TABLES,
     TIMELINE,
 )
-from llmortem.text import one_line
-from llmortem.words import count
+from llmortem.text.escaping import one_line
+from llmortem.text.words import count
 
 if TYPE_CHECKING:
     from llmortem.lake.store import Lake

@@ -31,7 +31,7 @@ from llmortem.lake.manifest import FORMAT_VERSION, Manifest
 from llmortem.lake.schema import Table
 from llmortem.lake.tables import CHECKS, TABLES
 from llmortem.lake.upgrade import table_widths, upgrade
-from llmortem.names import expanded
+from llmortem.text.names import expanded
 
 if TYPE_CHECKING:
     import polars as pl

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from llmortem.errors import LlmortemError
 from llmortem.lake.store import Lake
 from llmortem.settings import Settings
-from llmortem.words import count
+from llmortem.text.words import count
 
 if TYPE_CHECKING:
     from llmortem.notify.situation import BatchEnd

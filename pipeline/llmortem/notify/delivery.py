@@ -19,8 +19,8 @@ from llmortem.notify.rollouts import rollout_notices
 from llmortem.notify.situation import Situation
 from llmortem.notify.through_apprise import AppriseChannel
 from llmortem.notify.weekly import note_due_week, weekly_notices
+from llmortem.present.views.document import Block, Item
 from llmortem.settings import Notify
-from llmortem.views.document import Block, Item
 
 _MAKERS: dict[str, Callable[[Situation, Notify, Ledger], Iterator[Notice]]] = {
     "failure": failure_notices,

@@ -4,8 +4,8 @@ from dataclasses import replace
 from datetime import datetime
 
 from llmortem.notify.notice import Notice
-from llmortem.views.document import Block, Item
-from llmortem.words import count
+from llmortem.present.views.document import Block, Item
+from llmortem.text.words import count
 
 _TOLD_IN_FULL, _MOST_LISTED = 2, 12
 _NOUNS = {"LlmortemIncident": "incident", "LlmortemRollout": "rollout", "LlmortemSourceQuiet": "quiet source"}

@@ -13,15 +13,15 @@ from llmortem.catalog import CAUSES
 from llmortem.catalog.model import CONFIDENCES
 from llmortem.lake import tables as t
 from llmortem.lake.announcements import Ledger, Standing
-from llmortem.notes import load_notes
+from llmortem.lake.notes import load_notes
 from llmortem.notify.notice import Notice
 from llmortem.notify.situation import Situation
+from llmortem.present.views.document import Block, Item, stretch
+from llmortem.present.views.groups import IncidentGroup, merge_replicas, worst_first
+from llmortem.present.views.rows import rows_of
+from llmortem.present.views.summary import describe_group
 from llmortem.settings import Notify
-from llmortem.views.document import Block, Item, stretch
-from llmortem.views.groups import IncidentGroup, merge_replicas, worst_first
-from llmortem.views.rows import rows_of
-from llmortem.views.verdict import describe_group
-from llmortem.words import duration, some
+from llmortem.text.words import duration, some
 
 # Where the data stops during an incident, its alert stays open for this long after its last sign.
 _OPEN_WITHOUT_DATA = timedelta(hours=3)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from llmortem.lake.announcements import Standing
-from llmortem.views.document import Block
+from llmortem.present.views.document import Block
 
 Phase = Literal["once", "opens", "continues", "closes"]
 """`once` has no end to wait for. `continues` was announced before, and is news only to Alertmanager."""

@@ -9,10 +9,10 @@ import polars as pl
 from llmortem.lake.announcements import Ledger
 from llmortem.notify.notice import Notice
 from llmortem.notify.situation import Situation
+from llmortem.present.views.document import Block, Item
 from llmortem.quality.freshness import quiet_by_source
-from llmortem.redact import without_secrets
 from llmortem.settings import Notify
-from llmortem.views.document import Block, Item
+from llmortem.text.redact import without_secrets
 
 _REMIND_AFTER = timedelta(days=1)
 

@@ -9,9 +9,9 @@ from llmortem.lake.tables import ROLLOUTS
 from llmortem.notify.incidents import is_wanted_deployment
 from llmortem.notify.notice import Notice
 from llmortem.notify.situation import Situation
+from llmortem.present.views.document import Block, Item, stretch
+from llmortem.present.views.rows import Row
 from llmortem.settings import Notify
-from llmortem.views.document import Block, Item, stretch
-from llmortem.views.rows import Row
 
 _HARMFUL = ("worse", "mixed")
 _VERDICTS = {

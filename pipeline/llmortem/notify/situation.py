@@ -8,8 +8,8 @@ from zoneinfo import ZoneInfo
 
 from llmortem.errors import LlmortemError
 from llmortem.lake.store import Lake
-from llmortem.render.report_files import report_path, write_run_report
-from llmortem.report.period import Span, between
+from llmortem.present.render.report_files import report_path, write_run_report
+from llmortem.present.report.period import Span, between
 from llmortem.settings import Notify, Settings
 
 _REPORT_MARGIN = timedelta(minutes=15)

@@ -8,13 +8,13 @@ from zoneinfo import ZoneInfo
 from llmortem.lake.announcements import Ledger
 from llmortem.notify.notice import Notice
 from llmortem.notify.situation import Situation
-from llmortem.render.report_files import write_weekly_report
-from llmortem.report import headline, summary
-from llmortem.report.build import measure
-from llmortem.report.period import iso_week, week_of
-from llmortem.report.tiles import tiles
+from llmortem.present.render.report_files import write_weekly_report
+from llmortem.present.report import headline, summary
+from llmortem.present.report.build import measure
+from llmortem.present.report.period import iso_week, week_of
+from llmortem.present.report.tiles import tiles
+from llmortem.present.views.document import Block, Item
 from llmortem.settings import Notify, Settings
-from llmortem.views.document import Block, Item
 
 _WANTED_WEEK = "wanted_week"
 # A week's last records arrive after its end.

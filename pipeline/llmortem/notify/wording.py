@@ -3,9 +3,9 @@
 import re
 from dataclasses import replace
 
-from llmortem.render.terminal import as_text
-from llmortem.text import one_line
-from llmortem.views.document import Block, Item
+from llmortem.present.render.terminal import as_text
+from llmortem.present.views.document import Block, Item
+from llmortem.text.escaping import one_line
 
 _WORD_JOINER = "\u2060"
 # Escaping differs from service to service, and Alertmanager's templates do none. An invisible character breaks up

@@ -15,9 +15,9 @@ from llmortem.ingest.fetch import server_warnings
 from llmortem.lake import tables as t
 from llmortem.lake.schema import Table
 from llmortem.lake.suites import SUITES
-from llmortem.orchestration import verdict
+from llmortem.orchestration import summary
+from llmortem.present.render.report_files import write_weekly_report
 from llmortem.quality.freshness import quiet_sources
-from llmortem.render.report_files import write_weekly_report
 
 warnings.filterwarnings("ignore", category=dg.BetaWarning)
 
@@ -113,8 +113,8 @@ def caught_up_days(context: dg.AssetExecutionContext, batch: dg.ResourceParam[Ba
 @dg.multi_asset(specs=_specs(_RESOLVED, "resolve", ["findings", "caught_up_days", "server_runs"]))
 def resolve(context: dg.AssetExecutionContext, batch: dg.ResourceParam[Batch]) -> Results:
     batch.resolve()
-    verdict.log_new_incidents(batch, context.log.warning)
-    shown = {"verdict": dg.MetadataValue.md(verdict.latest_verdict(batch))}
+    summary.log_new_incidents(batch, context.log.warning)
+    shown = {"verdict": dg.MetadataValue.md(summary.latest_verdict(batch))}
     for table in _RESOLVED:
         yield _materialized(table.name, _row_count(batch, table), **(shown if table is t.INCIDENTS else {}))
 

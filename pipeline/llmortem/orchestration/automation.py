@@ -17,7 +17,7 @@ from llmortem.lake.manifest import Manifest
 from llmortem.lake.store import Lake
 from llmortem.orchestration import jobs
 from llmortem.orchestration.history import SENSOR_TAGS, fail_abandoned_runs
-from llmortem.report.period import week_of
+from llmortem.present.report.period import week_of
 from llmortem.settings import Settings
 
 # Dagster ends a sensor's tick after 60 s.

@@ -7,9 +7,9 @@ import polars as pl
 
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import SOURCES
-from llmortem.names import public_name
 from llmortem.settings import Settings
-from llmortem.words import duration
+from llmortem.text.names import public_name
+from llmortem.text.words import duration
 
 
 def quiet_sources(lake: Lake, settings: Settings, now: datetime) -> list[str]:

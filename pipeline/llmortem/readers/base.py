@@ -13,8 +13,8 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from llmortem.redact import NAME_COLUMNS, without_secret_names
 from llmortem.settings import MIB, Settings
+from llmortem.text.redact import NAME_COLUMNS, without_secret_names
 
 WALL_TIME = pl.Datetime("us")
 PYTHON_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""

@@ -15,7 +15,7 @@ from llmortem.readers.traces.apis import Json
 from llmortem.readers.traces.exchanges import Exchange
 from llmortem.readers.traces.records import is_request_body
 from llmortem.readers.traces.span_shapes import take_log_events
-from llmortem.words import count
+from llmortem.text.words import count
 
 _MODEL_FILE_KEYS = ("added_tokens_decoder", "eos_token", "eos_token_id", "chat_template")
 Contents = tuple[Parsed, list[Exchange]]

@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta, timezone
 import polars as pl
 from dateutil import parser
 
-from llmortem.instants import EPOCH
 from llmortem.readers.base import WALL_TIME
+from llmortem.times.instants import EPOCH
 
 ISO_TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?"
 ISO_ZONE = r"(?:Z| ?UTC|[+-]\d\d:?\d\d)"

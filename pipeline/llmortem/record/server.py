@@ -21,7 +21,7 @@ from llmortem.record.options import Options
 from llmortem.record.proxy import BUFFER_BYTES, LONGEST_HEADER_BYTES, Proxy, upstream_session
 from llmortem.record.scraper import Scraper
 from llmortem.record.writer import Writer
-from llmortem.words import count
+from llmortem.text.words import count
 
 log = logging.getLogger("llmortem.record")
 

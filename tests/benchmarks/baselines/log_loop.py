@@ -10,8 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from llmortem.instants import STAND_IN_YEAR
 from llmortem.lake.staged import LOGS
+from llmortem.times.instants import STAND_IN_YEAR
 from tests.benchmarks.baselines.parquet import write_rows
 
 Row = dict[str, Any]

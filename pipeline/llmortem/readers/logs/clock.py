@@ -5,8 +5,8 @@ from typing import Any
 
 import polars as pl
 
-from llmortem.instants import EPOCH, STAND_IN_YEAR
 from llmortem.readers.base import WALL_TIME
+from llmortem.times.instants import EPOCH, STAND_IN_YEAR
 
 _AT, _CLOCK = pl.col("written_at"), pl.col("clock")
 _DAY_US = 86_400_000_000

@@ -11,7 +11,7 @@ from typing import Any
 import polars as pl
 
 from llmortem.readers.base import WALL_TIME, valid_text
-from llmortem.redact import without_secret_values
+from llmortem.text.redact import without_secret_values
 
 Launch = dict[str, Any]
 """`engine`, `version`, `flags`, and any other facts about how a server was started."""

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import polars as pl
 
-from llmortem.instants import STAND_IN_YEAR
 from llmortem.readers.base import WALL_TIME, distinct
 from llmortem.readers.logs.wrappers import PROCESS_PREFIX
+from llmortem.times.instants import STAND_IN_YEAR
 
 _LEVELS = "DEBUG|INFO|WARNING|ERROR|CRITICAL"
 _LETTERS = {"V": "DEBUG", "D": "DEBUG", "I": "INFO", "W": "WARNING", "E": "ERROR", "F": "CRITICAL"}

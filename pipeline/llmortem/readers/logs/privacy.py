@@ -8,7 +8,7 @@ import polars as pl
 
 from llmortem.readers.logs.errors import EXCEPTION_LINE, shorten_traceback
 from llmortem.readers.logs.fields import MESSAGE
-from llmortem.redact import MASK, excerpts, without_secrets, without_user_text
+from llmortem.text.redact import MASK, excerpts, without_secrets, without_user_text
 
 # A launch configuration runs to some 10,000 characters. A crash dump can run to millions.
 _MESSAGE_HEAD, _MESSAGE_TAIL = 24_000, 8_000

@@ -18,8 +18,8 @@ from llmortem.readers.logs.outputs import logged_answers
 from llmortem.readers.logs.privacy import safe_messages, without_fragments
 from llmortem.readers.logs.records import REACH_LINES, group_records
 from llmortem.readers.logs.wrappers import COLOUR, FILE_LINES, PROCESS_PREFIX, unwrap
-from llmortem.redact import without_secrets
 from llmortem.settings import Settings
+from llmortem.text.redact import without_secrets
 
 _TEXT = pl.col("text")
 _RAY_REPEATS = r" ?\[repeated (\d+)x across cluster\](?: \(Ray deduplicates.*)?$"

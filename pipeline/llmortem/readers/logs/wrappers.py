@@ -12,10 +12,10 @@ from typing import Any
 
 import polars as pl
 
-from llmortem.instants import STAND_IN_YEAR
 from llmortem.readers.base import WALL_TIME
 from llmortem.readers.json_columns import transform
 from llmortem.readers.times import ISO_TIME, ISO_ZONE, epoch_instant, iso_instant, plausible
+from llmortem.times.instants import STAND_IN_YEAR
 
 # Only the kernel has no pid. Without one, any stamped line that begins `CUDA error:` would pass for a host and a unit.
 _SYSLOG_TAG = r"(?P<origin>[\w.-]+)\ (?P<unit>[\w.@/-]+)\[\d+\]:(?:\ |$)"

@@ -9,7 +9,7 @@ from llmortem.readers.base import Parsed, valid_text
 from llmortem.readers.metrics.series import MetricSeries, add_samples, make_series
 from llmortem.readers.times import epoch_instant
 from llmortem.readers.traces.otlp import attributes
-from llmortem.redact import without_secrets
+from llmortem.text.redact import without_secrets
 
 # A collector marks the points of a failed scrape with this flag.
 _NO_RECORDED_VALUE = 1

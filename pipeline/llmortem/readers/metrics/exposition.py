@@ -7,11 +7,11 @@ from functools import lru_cache
 import numpy as np
 import polars as pl
 
-from llmortem.instants import EPOCH, micros
 from llmortem.readers.base import WALL_TIME, Chunk, Parsed, distinct
 from llmortem.readers.metrics.series import SERIES_TEXT, MetricSeries, add_samples, parse_series
 from llmortem.readers.times import Written, epoch_instant, parse_time, time_in_name
 from llmortem.settings import MIB, Settings
+from llmortem.times.instants import EPOCH, micros
 
 _LONE_SCRAPE_BYTES = MIB
 _TEXT = pl.col("text")

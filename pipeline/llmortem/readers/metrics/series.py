@@ -11,7 +11,7 @@ import polars as pl
 from llmortem.catalog.metrics import METRICS, RUNNING, WAITING, meaning_of
 from llmortem.lake.staged import SERIES
 from llmortem.readers.base import Parsed
-from llmortem.redact import MASK, SECRET_NAME, without_secrets
+from llmortem.text.redact import MASK, SECRET_NAME, without_secrets
 
 QUOTED = r'"(?:[^"\\]|\\.)*"'
 _NAME = r"[A-Za-z_:][\w:.]*"

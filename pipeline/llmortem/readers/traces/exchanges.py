@@ -11,7 +11,7 @@ from llmortem.readers.shapes import columns
 from llmortem.readers.times import Written, epoch_instant, iso_instant
 from llmortem.readers.traces.chat import Row, flat_row, prompt_of
 from llmortem.readers.traces.features import add_features, severity
-from llmortem.redact import excerpts, without_echoes, without_secrets
+from llmortem.text.redact import excerpts, without_echoes, without_secrets
 
 _LONGEST_REQUEST_S = 30 * 86400
 _ERROR_CHARS = 400

@@ -5,10 +5,10 @@ import json
 import polars as pl
 
 from llmortem.lake.request_columns import FEATURES
-from llmortem.names import TURN_END
 from llmortem.readers.traces.repetition import Repetition, measure_repetition
-from llmortem.redact import excerpts, without_secrets
 from llmortem.settings import Settings
+from llmortem.text.names import TURN_END
+from llmortem.text.redact import excerpts, without_secrets
 
 FEATURES_VERSION = 2
 EXCERPT_HEAD, EXCERPT_TAIL = 100, 100

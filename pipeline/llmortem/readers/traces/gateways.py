@@ -12,7 +12,7 @@ from llmortem.readers.base import Chunk, Parsed
 from llmortem.readers.json_columns import transform
 from llmortem.readers.times import epoch_instant, iso_instant
 from llmortem.readers.traces.apis import INFERENCE_ROUTE
-from llmortem.redact import without_secrets
+from llmortem.text.redact import without_secrets
 
 _REQUEST_LINE = r'"(?P<method>[A-Z]+) (?P<path>\S+) [^"]*" (?P<status>\d{1,3}) '
 # Istio adds three fields after the flags.

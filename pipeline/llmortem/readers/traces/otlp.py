@@ -5,13 +5,13 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from llmortem.instants import micros
 from llmortem.readers.base import Parsed
 from llmortem.readers.request_ids import client_ids
 from llmortem.readers.shapes import Decoder, Int, Shape, columns
 from llmortem.readers.times import epoch_instant, parse_time
 from llmortem.readers.traces.records import as_number
 from llmortem.readers.traces.span_shapes import TraceSpan
+from llmortem.times.instants import micros
 
 ENGINE_SPAN = "llm_request"
 _LONGEST_SPAN_S = 30 * 86400

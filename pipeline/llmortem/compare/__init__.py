@@ -1,0 +1,1 @@
+"""Before against after: a rollout, a canary or two benchmark runs."""

@@ -1,0 +1,217 @@
+"""Both sides' figures at like load, each with an interval for its change."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+import numpy as np
+import polars as pl
+
+from llmortem.catalog import CAUSES
+from llmortem.catalog.symptoms import UNSERVED
+from llmortem.compare.blocks import Blocks
+from llmortem.compare.intervals import Array, Estimate, Weights, even_weights, matching_weights, quantiles
+from llmortem.compare.sides import Side
+from llmortem.detect.rules.terms import OVERLOAD_STATUSES
+from llmortem.incidents.analyses.load import relative_risk
+from llmortem.lake.tables import LOG_EVENTS
+from llmortem.measures.definitions import IN_FLIGHT, LOADS, MEASURES, OUTPUT_RATE, REQUEST_RATE, STEP_S, Measure
+
+FAILURES = Measure("failure_ratio", "Failed requests", "failures", "ratio", 0.005)
+CALLERS_FAILURES = Measure("caller_failure_ratio", "Failed by the caller's fault", "failures", "ratio", 0.01)
+# Loads within about 7% are alike. With few requests in a block, chance alone moves its load by more.
+_ALIKE = 0.07
+_LEAST_SHARED = 0.3
+# The most that the loads may still differ after weighting.
+_BALANCED = 1.15
+_FEWEST_REQUESTS = 10
+# A quantile is shown only where this many requests lie beyond it.
+_BEYOND = 5
+_TURNED_AWAY = (*OVERLOAD_STATUSES, 503)
+
+
+@dataclass(frozen=True)
+class Figure:
+    measure: Measure
+    before: float
+    after: float
+    change: Estimate
+    is_rough: bool = False
+    """Whether it was interpolated in a histogram's wide buckets, where a small shift can look like a large one."""
+    is_inferred: bool = False
+    """Whether it rests on a log's gauges."""
+    follows_load: bool = True
+    """Whether more traffic could explain a rise."""
+
+    def moved(self, by: float, *, explained: tuple[float, float] = (1, 1)) -> int:
+        """1 or -1 if it rose or fell by that share beyond the `explained` ratios, and surely by half of it. Else 0."""
+        ratio, low, high = self.change
+        if abs(self.after - self.before) < self.measure.smallest:
+            return 0
+        if ratio >= explained[1] * (1 + by) and low > explained[1] * (1 + by / 2):
+            return 1
+        return -1 if ratio <= explained[0] / (1 + by) and high < explained[0] / (1 + by / 2) else 0
+
+    def is_within(self, share: float) -> bool:
+        """Whether its whole interval is within that share, or too small a difference to matter."""
+        _, low, high = self.change
+        reach = max(1 + share, 1 + self.measure.smallest / max(self.before, 1e-12))
+        return bool(1 / reach <= low and high <= reach)
+
+
+@dataclass(frozen=True)
+class Matching:
+    weights: Weights
+    load: Measure | None
+    """What the sides were matched on. None if they have too little load in common, and are compared as they are."""
+
+
+def match_load(before: Blocks, after: Blocks, *, per_replica: bool) -> Matching:
+    """Traffic that arrives at its own pace keeps its throughput when a server slows down. Clients that wait for each
+    answer keep their number in flight. Whichever of the two the sides share more of is the load.
+    """
+    requests = np.median(np.concatenate([side.load(REQUEST_RATE, per_replica=False)[0] for side in (before, after)]))
+    tolerance = max(_ALIKE, 0.5 / float(np.sqrt(max(requests, 4)))) if requests else _ALIKE
+    options = []
+    for measures in ((OUTPUT_RATE, REQUEST_RATE), (IN_FLIGHT,)):
+        for measure in measures:
+            old, new = (_load(side, measure, per_replica=per_replica) for side in (before, after))
+            if old is not None and new is not None:
+                weights = matching_weights(old, new, tolerance)
+                options += [Matching(weights, measure)] if _are_alike(old, new, weights) else []
+                break
+    unmatched = Matching(even_weights(before.sums.height, after.sums.height), None)
+    return max(options, key=lambda option: option.weights.shared, default=unmatched)
+
+
+def _are_alike(before: Array, after: Array, weights: Weights) -> bool:
+    if weights.shared < _LEAST_SHARED:
+        return False
+    gap = np.average(np.log(before), weights=weights.before[0]) - np.average(np.log(after), weights=weights.after[0])
+    return bool(abs(gap) <= np.log(_BALANCED))
+
+
+def _load(blocks: Blocks, measure: Measure, *, per_replica: bool) -> Array | None:
+    amount, seconds = blocks.load(measure, per_replica=per_replica)
+    if not amount.any():
+        return None
+    mean = amount.sum() / seconds.sum()
+    # A gauge that happened to read 0 beside traffic does not mean that there was no load.
+    return np.asarray(np.maximum(np.nan_to_num(_divided(amount, seconds), nan=mean), mean / 20))
+
+
+def load_figures(before: Blocks, after: Blocks, *, per_replica: bool) -> Iterator[Figure]:
+    """The traffic as it was, unweighted."""
+    weights = even_weights(before.sums.height, after.sums.height)
+    for measure in LOADS:
+        first, second = (side.load(measure, per_replica=per_replica) for side in (before, after))
+        if first[0].any() and second[0].any():
+            yield _figure(measure, weights, _ratios(weights.before, *first), _ratios(weights.after, *second))
+
+
+def matched_figures(before: Blocks, after: Blocks, weights: Weights, *, with_histograms: bool) -> Iterator[Figure]:
+    buckets = {}
+    for column in ("latency_s", "ttft_s"):
+        pair, is_rough = (before.traced_buckets(column), after.traced_buckets(column)), False
+        if with_histograms and not all(pair):
+            pair, is_rough = (before.scraped_buckets(column), after.scraped_buckets(column)), True
+        buckets[column] = (*pair, is_rough)
+    for measure in MEASURES:
+        for way in range(len(measure.fractions)):
+            first, second = before.fraction(measure, way), after.fraction(measure, way)
+            if weights.before[0] @ first[1] > 0 and weights.after[0] @ second[1] > 0:
+                is_inferred, least = way == measure.inferred_way, (0.0, 0.0)
+                if is_inferred and measure.kind == "latency":
+                    least = _gauge_variance(weights.before[0], first[0]), _gauge_variance(weights.after[0], second[0])
+                values = _ratios(weights.before, *first), _ratios(weights.after, *second)
+                yield replace(_figure(measure, weights, *values, least), is_inferred=is_inferred)
+                break
+        if measure.quantile:
+            column, share = measure.quantile
+            old, new, is_rough = buckets[column]
+            if old and new and min(old.counts.sum(), new.counts.sum()) * (1 - share) >= _BEYOND:
+                old_values = quantiles(weights.before @ old.counts, old.lower, old.upper, share)
+                new_values = quantiles(weights.after @ new.counts, new.lower, new.upper, share)
+                yield replace(_figure(measure, weights, old_values, new_values), is_rough=is_rough)
+
+
+def _gauge_variance(weights: Array, request_seconds: Array) -> float:
+    """A gauge is read at an instant, so the requests that it happens to catch vary as a Poisson count does."""
+    caught = request_seconds / STEP_S
+    return float(weights**2 @ caught / (weights @ caught) ** 2) if weights @ caught else 1
+
+
+def _ratios(weights: Array, top: Array, bottom: Array) -> Array:
+    return _divided(weights @ top, weights @ bottom)
+
+
+def _divided(top: Array, bottom: Array) -> Array:
+    return top / np.where(bottom > 0, bottom, np.nan)
+
+
+def _figure(
+    measure: Measure, weights: Weights, before: Array, after: Array, variances: tuple[float, float] = (0, 0)
+) -> Figure:
+    # A rise from nothing has no ratio, so values are taken as no less than a tenth of what matters.
+    least = measure.smallest / 10 or 1e-9
+    change = weights.estimate(np.maximum(before, least), np.maximum(after, least), variances)
+    return Figure(measure, max(float(before[0]), 0), max(float(after[0]), 0), change)
+
+
+@dataclass(frozen=True)
+class _Outcomes:
+    requests: int
+    failures: Counter[str]
+    by_caller: set[str]
+    """The kinds of failure that are the caller's fault."""
+    unserved: int = 0
+    """Failures that an overload could explain."""
+
+
+def failure_figures(before: Side, after: Side) -> Iterator[Figure]:
+    """From the best source that both sides have: the totals, then each cause."""
+    for count_outcomes in (_client_outcomes, _access_outcomes, _counted_outcomes):
+        old = count_outcomes(before)
+        if old.requests >= _FEWEST_REQUESTS and (new := count_outcomes(after)).requests >= _FEWEST_REQUESTS:
+            break
+    else:
+        return
+    by_caller, kinds = old.by_caller | new.by_caller, [kind for kind, _ in (old.failures + new.failures).most_common()]
+
+    def figure(measure: Measure, of: set[str], *, follows_load: bool = False) -> Figure:
+        old_count, new_count = (sum(side.failures[kind] for kind in of) for side in (old, new))
+        change = Estimate(*relative_risk(new_count, new.requests, old_count, old.requests))
+        return Figure(measure, old_count / old.requests, new_count / new.requests, change, follows_load=follows_load)
+
+    failed = sum(count for side in (old, new) for kind, count in side.failures.items() if kind not in by_caller)
+    yield figure(FAILURES, set(kinds) - by_caller, follows_load=2 * (old.unserved + new.unserved) >= failed)
+    if by_caller & set(kinds):
+        yield figure(CALLERS_FAILURES, by_caller)
+    for kind in sorted(kinds):
+        yield figure(Measure(f"failure_ratio.{kind}", kind, "failures", "ratio", FAILURES.smallest), {kind})
+
+
+def _client_outcomes(side: Side) -> _Outcomes:
+    rows = side.requests.filter("has_client_record")
+    failures = Counter(dict(rows["cause"].drop_nulls().value_counts().iter_rows()))
+    by_caller = {cause for cause in failures if cause in CAUSES and CAUSES[cause].is_callers_fault}
+    is_unserved = pl.col("symptom").is_in(UNSERVED) | pl.col("http_status").is_in(_TURNED_AWAY)
+    return _Outcomes(
+        rows.height, failures, by_caller, rows.filter(is_unserved, ~pl.col("cause").is_in(by_caller)).height
+    )
+
+
+def _access_outcomes(side: Side) -> _Outcomes:
+    lines = side.rows(LOG_EVENTS, pl.col("logged_at")).filter("is_inference", "is_dated")
+    statuses = dict(lines.group_by("http_status").len().drop_nulls().collect().iter_rows())
+    failures = Counter({f"HTTP {status}": count for status, count in statuses.items() if status >= 400})
+    by_caller = {f"HTTP {status}" for status in statuses if 400 <= status < 500 and status not in OVERLOAD_STATUSES}
+    return _Outcomes(sum(statuses.values()), failures, by_caller, sum(statuses.get(s, 0) for s in _TURNED_AWAY))
+
+
+def _counted_outcomes(side: Side) -> _Outcomes:
+    rises = side.counter_rises("request_success_total", "finished_reason", timedelta(minutes=10)).drop_nulls()
+    reasons = {reason: round(rise) for reason, rise in rises.group_by("label").agg(pl.sum("rise")).iter_rows()}
+    failures = +Counter({f"finish reason {reason}": reasons.get(reason, 0) for reason in ("abort", "error")})
+    return _Outcomes(sum(reasons.values()), failures, set(), reasons.get("abort", 0))

@@ -1,0 +1,142 @@
+"""One side of a comparison: some servers over some time, and their rows without warm-up."""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from functools import cached_property
+
+import polars as pl
+
+from llmortem.compare.rollouts import Row, best_known, has_failed
+from llmortem.lake.days import MARGIN, days_between
+from llmortem.lake.schema import Table
+from llmortem.lake.store import Lake
+from llmortem.lake.tables import INCIDENTS, METRIC_SAMPLES, REQUESTS, SIGNALS
+from llmortem.measures.definitions import STEP_S
+
+# After a start the prefix cache is empty and kernels are still being compiled. A short run gives up only a share.
+WARM_UP, WARM_UP_SHARE = timedelta(minutes=5), 0.15
+IS_BUSY = (pl.col("output_tokens") > 0) | (pl.col("requests") > 0)
+_STEP = timedelta(seconds=STEP_S)
+_AT = pl.col("started_at")
+
+
+@dataclass(frozen=True)
+class Side:
+    lake: Lake
+    runs: pl.DataFrame = field(repr=False)
+    """The lake's `serving_runs`."""
+    deployment: str
+    since: datetime
+    until: datetime
+    name: str = ""
+    """What the user called it, where its times do not say."""
+    servers: tuple[str, ...] | None = None
+    """None is the whole deployment."""
+    starts_cold: bool = False
+    """Whether its first traffic is warm-up even where no start is seen, as a benchmark's is."""
+    own_runs: tuple[Row, ...] | None = None
+    """The runs that it stands for, where its times do not say: a rollout's new replicas may fail before they serve."""
+
+    def rows(self, table: Table, at: pl.Expr = _AT) -> pl.LazyFrame:
+        rows = self.lake.scan(table, days_between(self.since - MARGIN, self.until), published=True)
+        if self.servers is not None:
+            is_member = pl.col("server").is_in(self.servers)
+        elif "deployment" in table.names:
+            is_member = pl.col("deployment") == self.deployment
+        else:
+            is_member = pl.col("server").is_in(self.runs.filter(deployment=self.deployment)["server"].to_list())
+        return rows.filter(is_member, at.is_between(self.since, self.until, closed="left"))
+
+    @cached_property
+    def served_by(self) -> list[Row]:
+        if self.own_runs is not None:
+            return list(self.own_runs)
+        runs = self.runs.filter(self.until > _AT, pl.col("down_at") >= self.since, deployment=self.deployment)
+        return [run for run in runs.to_dicts() if self.servers is None or run["server"] in self.servers]
+
+    @property
+    def run(self) -> Row | None:
+        return best_known(self.served_by) if self.served_by else None
+
+    @property
+    def crashes(self) -> int:
+        """Failed starts included."""
+        return sum(
+            has_failed(run) and (self.own_runs is not None or run["down_at"] <= self.until) for run in self.served_by
+        )
+
+    @cached_property
+    def incidents(self) -> list[Row]:
+        is_member = pl.col("server").is_in(self.servers) if self.servers else pl.col("deployment") == self.deployment
+        rows = self.lake.scan(INCIDENTS, published=True)
+        return (
+            rows.filter(is_member, "is_dated", self.until > _AT, pl.col("ended_at") >= self.since).collect().to_dicts()
+        )
+
+    @cached_property
+    def steps(self) -> pl.DataFrame:
+        """Its rows of `signals` from the first traffic to the last, with `is_warm`."""
+        steps = self.rows(SIGNALS).filter(self.until >= _AT + _STEP).collect()
+        first, last = _AT.filter(IS_BUSY).min(), _AT.filter(IS_BUSY).max()
+        steps = steps.filter(_AT.is_between(first, last)).sort("started_at")
+        # Traffic ended somewhere within the last step, unless the side did.
+        steps = steps.filter((_AT.max() > _AT) | (_AT.min() == _AT) | (self.until < _AT + 2 * _STEP))
+        return self.with_warmth(steps, IS_BUSY)
+
+    def with_warmth(self, rows: pl.DataFrame, is_busy: pl.Expr) -> pl.DataFrame:
+        """Warm-up runs from a run's first traffic. `rows` are in the order of `started_at`."""
+        starts = self.runs.filter(pl.col("up_at") > self.since - WARM_UP, deployment=self.deployment)
+        starts = starts.select("server", "up_at", run_at="started_at").sort("run_at")
+        if starts["server"].n_unique() == 1 and self.runs.filter(deployment=self.deployment)["server"].n_unique() == 1:
+            rows = rows.with_columns(pl.col("server").fill_null(starts["server"][0]))
+        rows = rows.join_asof(starts, left_on="started_at", right_on="run_at", by="server", check_sortedness=False)
+        run, up_at = ("server", "run_at"), pl.col("up_at")
+        first = _AT.filter(is_busy).min().over(run)
+        began = pl.when(up_at < self.since).then(up_at).when(up_at.is_not_null() | self.starts_cold).then(first)
+        warm_up = pl.min_horizontal((_AT.max().over(run) - began) * WARM_UP_SHARE, WARM_UP)
+        return rows.with_columns(is_warm=(began + warm_up <= _AT).fill_null(True)).drop("run_at", "up_at")
+
+    @cached_property
+    def requests(self) -> pl.DataFrame:
+        """The traced requests that ended in it, without warm-up. `started_at` is replaced by their end."""
+        ended = pl.coalesce("ended_at", "started_at")
+        rows = (
+            self.rows(REQUESTS, ended)
+            .filter("is_dated", self.since <= _AT, pl.col("has_client_record") | pl.col("has_span"))
+            .select(
+                "server", "cause", "symptom", "has_client_record", "http_status", "latency_s", "ttft_s",
+                "prompt_tokens", "completion_tokens", started_at=ended,
+            )
+            .sort("started_at")
+            .collect()
+        )  # fmt: skip
+        return self.with_warmth(rows, _AT.is_not_null()).filter("is_warm")
+
+    @property
+    def has_client_records(self) -> bool:
+        return bool(self.requests["has_client_record"].any())
+
+    @property
+    def timed_requests(self) -> pl.DataFrame:
+        """A quick refusal would flatter the server. A timeout stays in, at the time that it took to give up."""
+        is_answered = (pl.col("http_status").fill_null(200) < 400) & pl.col("symptom").ne_missing("connection_refused")
+        return self.requests.filter(pl.col("latency_s") > 0, is_answered | (pl.col("symptom") == "timeout"))
+
+    def counter_rises(self, meaning: str, label: str, every: timedelta) -> pl.DataFrame:
+        """How far a metric rose in each stretch of warm steps: `started_at`, `label`, `rise`."""
+        warm = self.steps.lazy().filter("is_warm").select("server", step="started_at")
+        value, series = pl.col("value"), ("server", "name", "labels")
+        return (
+            self.rows(METRIC_SAMPLES, pl.col("sampled_at"))
+            .filter(pl.col("meaning") == meaning, value.is_finite())
+            .select(*series, "sampled_at", "value", step=pl.col("sampled_at").dt.truncate(_STEP))
+            .join(warm, on=["server", "step"], how="semi")
+            .group_by(*series, started_at=pl.col("sampled_at").dt.truncate(every))
+            .agg(first=value.min_by("sampled_at"), value=value.max_by("sampled_at"))
+            .sort("started_at")
+            .with_columns(rise=value - value.shift().over(series).fill_null(pl.col("first")))
+            .filter(pl.col("rise") >= 0)
+            .group_by("started_at", label=pl.col("labels").str.json_path_match(f"$.{label}"))
+            .agg(pl.col("rise").sum())
+            .collect(engine="streaming")
+        )

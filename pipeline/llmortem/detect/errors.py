@@ -1,0 +1,158 @@
+"""Decides what one error means: by the user's signatures, then the catalogue's, then by its form alone.
+
+The symptom is the `Effect` of the signature that it matched, or one of:
+
+    logged_error    an error that matches nothing, and that the server outlived
+    harmless        an error that is known to do no harm, or that a start outlived
+"""
+
+import json
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import regex
+
+from llmortem.catalog import CAUSES, Cause
+from llmortem.catalog.matcher import QUOTE_CHARS, Match, Matcher, SeenError
+from llmortem.catalog.reading import message_pattern, says, stage_shown
+from llmortem.detect.rules import functions_named
+from llmortem.errors import LlmortemError
+from llmortem.settings import Settings
+
+HARMLESS = "harmless"
+CHANGING_PARTS = r"""'[^']*'|"[^"]*"|`[^`]*`|\S*/\S+|[\w-]*\d[\w.-]*"""
+TEMPLATE_CHARS = 100
+
+
+class ErrorMeaning(NamedTuple):
+    cause: str | None
+    symptom: str
+    confidence: str
+    statement: str
+    needs_support: bool = False
+    rule: str | None = None
+    parameters: str | None = None
+    template: str | None = None
+
+
+class LogError(NamedTuple):
+    seen: SeenError
+    kind: str
+    has_level: bool
+    came_up: bool
+    """Whether it was logged during a start that went on to succeed."""
+    literals: Collection[str]
+
+
+def template_of(text: str) -> str:
+    """A message without the parts that change from one occurrence to the next."""
+    return re.sub(CHANGING_PARTS, "#", text)[:TEMPLATE_CHARS]
+
+
+def with_derived(cause: Cause, parameters: dict[str, Any]) -> str:
+    """The parameters as JSON, with those that the cause's module in rules/ works out from them."""
+    derive = dict(functions_named("more_parameters", cause.id)).get(cause.id)
+    return json.dumps(parameters | (derive(parameters) if derive else {}))
+
+
+def meaning_of(error: LogError, matcher: Matcher, settings: Settings) -> ErrorMeaning | None:
+    if by_user := _by_users_signature(error.seen, settings):
+        return by_user
+    match = next((match for match in matcher.matches(error.seen, error.literals) if _applies(match, error)), None)
+    is_error = error.kind in ("error", "engine_death")
+    if match and match.cause is None:
+        return _harmless(match.quote, match.signature.reason) if is_error else None
+    if error.came_up and error.kind in ("error", "other"):
+        return _harmless(error.seen.quote(), "The server came up afterwards.") if is_error else None
+    if match and match.cause:
+        return _by_signature(match, match.cause, error)
+    return _unrecognised(error) if is_error else None
+
+
+def _harmless(quote: str, reason: str) -> ErrorMeaning:
+    return ErrorMeaning(
+        None, HARMLESS, "likely", quote, parameters=json.dumps({"reason": reason}), template=template_of(quote)
+    )
+
+
+def _applies(match: Match, error: LogError) -> bool:
+    signature, cause, seen = match.signature, match.cause, error.seen
+    if cause is None:
+        return error.kind != "engine_death"
+    is_named = signature.tier in ("root", "specific")
+    if error.kind == "warning" or (error.kind == "other" and error.has_level):
+        return signature.at_any_level and error.kind == "warning"
+    if error.kind in ("other", "host"):
+        # Drivers, NCCL and shells print without a level, and so does all of SGLang.
+        return signature.at_any_level or (cause.takes_server_down and (is_named or signature.effect == "loss"))
+    if signature.effect == "refusal" and _has_failed(match, error):
+        # A bad request that gets past validation and kills the engine is a crash.
+        return not (cause.is_callers_fault or cause.needs_live_server)
+    if signature.effect == "exception" or (signature.tier == "fallback" and signature.effect == "fault"):
+        return seen.is_fatal or seen.stage is None or stage_shown(seen.error) == "serving"
+    return True
+
+
+def _has_failed(match: Match, error: LogError) -> bool:
+    """Whether the error is a process's, and not one request's."""
+    if match.cause and match.cause.is_callers_fault and match.signature.tier == "specific":
+        # A pasted log may leave out the line that says the server was ready.
+        return error.kind == "engine_death" or stage_shown(error.seen.error) == "starting"
+    return error.kind == "engine_death" or error.seen.best_stage == "starting"
+
+
+def _by_signature(match: Match, cause: Cause, error: LogError) -> ErrorMeaning:
+    signature, seen, effect = match.signature, error.seen, match.signature.effect
+    if effect == "refusal" and _has_failed(match, error) and error.kind != "warning":
+        effect = "fault"
+    elif effect == "fault" and seen.best_stage == "handling_request" and not says(seen.error.text, "engine_is_gone"):
+        effect = "refusal"
+    # Bare output and the host's log may be anybody's, so they count only beside a failure of the server.
+    is_anybodys = error.kind == "other" or (error.kind == "host" and effect == "fault")
+    is_hint = signature.needs_support and not (error.kind in ("error", "engine_death") and signature.at_any_level)
+    needs_support = is_hint or (is_anybodys and not signature.at_any_level)
+    parameters = with_derived(cause, match.parameters)
+    return ErrorMeaning(cause.id, effect, signature.confidence, match.quote, needs_support, match.rule, parameters)
+
+
+def _unrecognised(error: LogError) -> ErrorMeaning | None:
+    seen, raised = error.seen, error.seen.exception
+    quote, text = seen.quote(), seen.error.text
+    if raised:
+        symptom = "exception" if seen.is_fatal else "logged_error"
+    elif aftermath := re.search(message_pattern("engine_is_gone", "follows_a_death"), text):
+        symptom, quote = "death", seen.quote(text.count("\n", 0, aftermath.start()))
+    elif error.kind == "engine_death":
+        symptom = "death"
+    elif says(text, "exception_group", "no_failure") or not text:
+        return None
+    else:
+        symptom = "logged_error"
+    if symptom == "logged_error" and seen.stage == "starting" and not seen.is_fatal:
+        return None
+    cause = CAUSES.blamed_for(symptom)
+    # The place where an exception was raised stays the same, whatever names and numbers its message holds.
+    template = f"{raised.type} {raised.frames[0].place}" if raised and raised.frames else template_of(quote)
+    return ErrorMeaning(
+        cause, symptom, "suspected", quote, rule=f"{cause}.{symptom}", parameters=json.dumps(seen.parameters(quote)),
+        template=template if symptom != "death" else None,
+    )  # fmt: skip
+
+
+def _by_users_signature(seen: SeenError, settings: Settings) -> ErrorMeaning | None:
+    limit, text = settings.thresholds.signature_timeout_s, seen.error.text if settings.signatures else ""
+    for signature in settings.signatures:
+        try:
+            found = regex.search(signature.pattern, text, timeout=limit)
+        except TimeoutError:
+            raise LlmortemError(
+                f"The signature {signature.pattern!r} ran for more than {limit} s on one log message. Simplify it "
+                "under [[signatures]] in llmortem.toml, and run again; nothing was lost."
+            ) from None
+        if found:
+            cause = CAUSES[signature.cause]
+            effect = "fault" if cause.takes_server_down else "refusal" if cause.is_callers_fault else "notice"
+            quote = text.split("\n")[text.count("\n", 0, found.start())][:QUOTE_CHARS]
+            return ErrorMeaning(cause.id, effect, "likely", ": ".join(filter(None, (signature.note, quote))))
+    return None

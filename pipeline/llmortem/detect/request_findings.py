@@ -1,0 +1,174 @@
+"""Applies the causes' rules to a day's requests."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from llmortem.catalog import CAUSES
+from llmortem.catalog.reading import message_pattern
+from llmortem.catalog.symptoms import SYMPTOMS
+from llmortem.detect.client_errors import SHAPE, client_errors
+from llmortem.detect.errors import CHANGING_PARTS, TEMPLATE_CHARS
+from llmortem.detect.rules import functions_named
+from llmortem.detect.rules.kv_quantization import points_to_the_cache
+from llmortem.detect.rules.terms import ERROR, HOW_IT_FAILED, IS_CLIENT_ERROR, STATUS, RequestRule, as_parameters, say
+from llmortem.detect.run import with_runs
+from llmortem.settings import Thresholds
+
+# Behind a load balancer it is the failures that lack an id, and so a server. They count among the whole deployment.
+_IS_UNPLACED = pl.col("server").is_null()
+_BATCH_ROWS = 300_000
+
+
+def _rules(thresholds: Thresholds) -> list[tuple[str | None, RequestRule]]:
+    """Each rule with its cause. The two without one stand for whichever signature fits the request's error."""
+    has_signature = pl.col("error_cause").is_not_null()
+    is_refusal = pl.col("error_is_refusal") & ((STATUS < 500) | (STATUS == 503)).fill_null(True)
+    rules: list[tuple[str | None, RequestRule]] = [
+        (None, RequestRule("refused", has_signature & is_refusal, "likely", say("was refused: {}", HOW_IT_FAILED))),
+        (None, RequestRule("server_error", has_signature, "likely", say("failed: {}", HOW_IT_FAILED))),
+        *((cause_id, rule) for cause_id, rules_of in functions_named("request_rules") for rule in rules_of(thresholds)),
+    ]
+    order = list(SYMPTOMS)
+    # An error that names its cause says more than the timeout or the lost connection that it mentions.
+    return sorted(rules, key=lambda pair: order.index(pair[1].symptom if pair[0] else "refused"))
+
+
+def _batches(requests: pl.LazyFrame) -> Iterator[pl.LazyFrame]:
+    """The day's requests with their `position`, a stretch of time at once. There is always at least one batch."""
+    requests = requests.drop("excerpt", "prompt").with_columns(server="recorded_server")
+    order = (
+        requests.select("started_at", "request_key", "server", "deployment").collect().sort("started_at", "request_key")
+    )
+    count = pl.int_range(pl.len())
+    order = order.with_columns(
+        position=pl.when(_IS_UNPLACED).then(count.over("deployment")).otherwise(count.over("server"))
+    )
+    for part in order.iter_slices(_BATCH_ROWS) if order.height else [order]:
+        is_then = (
+            pl.col("started_at").is_between(part["started_at"][0], part["started_at"][-1])
+            if part.height
+            else pl.lit(False)
+        )
+        yield requests.filter(is_then).join(
+            part.lazy().select("request_key", "position"), on="request_key", maintain_order="right"
+        )
+
+
+def request_findings(
+    requests: pl.LazyFrame, across_midnight: pl.LazyFrame, runs: pl.DataFrame, thresholds: Thresholds
+) -> pl.DataFrame:
+    """A request's first firm rule, and a weaker one that would come before it if its neighbours bear that out.
+
+    Aborts that share one deadline may straddle midnight, so the rules also see those of `across_midnight`. They have
+    no `position`, and get no finding here.
+    """
+    aborts = across_midnight.filter(finish_reason="abort").drop("excerpt", "prompt")
+    aborts = aborts.with_columns(server="recorded_server", error_shape=SHAPE, is_client_error=IS_CLIENT_ERROR)
+    rules = _rules(thresholds)
+    requests = requests.with_columns(error_shape=SHAPE, is_client_error=IS_CLIENT_ERROR)
+    errors = client_errors(requests).lazy()
+
+    def first(*, needs_support: bool) -> pl.Expr:
+        chosen = ((n, rule) for n, (_, rule) in enumerate(rules) if rule.needs_support == needs_support)
+        return pl.coalesce(pl.when(rule.when).then(pl.lit(n, pl.Int32)) for n, rule in chosen)
+
+    runs = runs.with_columns(has_frozen_scales=pl.col("args").str.contains('"calculate_kv_scales": true', literal=True))
+    babble = [n for n, (_, rule) in enumerate(rules) if rule.symptom in ("loop", "script_salad")]
+    firm, weak = pl.col("firm"), pl.col("weak")
+    rows = pl.concat(
+        with_runs(
+            pl.concat([batch, aborts], how="diagonal"),
+            runs,
+            "started_at",
+            "kv_cache_dtype",
+            "reasoning_parser",
+            "has_frozen_scales",
+        )
+        .join(errors, on=["error_shape", "is_client_error"], how="left", maintain_order="left")
+        .with_columns(firm=first(needs_support=False), weak=first(needs_support=True))
+        .with_columns(blames_cache=points_to_the_cache(firm.is_in(babble).fill_null(False)).fill_null(False))
+        .filter(firm.is_not_null() | weak.is_not_null(), pl.col("position").is_not_null())
+        # A batch is small, and the streaming engine takes twice as long over the rules' windows.
+        .collect(engine="in-memory")
+        for batch in _batches(requests)
+    )
+    rows = pl.concat(
+        [
+            rows.filter((weak < firm).fill_null(weak.is_not_null())).with_columns(rule=weak),
+            rows.filter(firm.is_not_null()).with_columns(rule=firm),
+        ]
+    )
+    parts = []
+    for (number,), matched in rows.partition_by("rule", as_dict=True).items():
+        cause_id, rule = rules[int(str(number))]
+        by_rule = {
+            "cause": pl.lit(cause_id),
+            "confidence": pl.lit(rule.confidence),
+            "rule": pl.lit(f"{cause_id}.{rule.id or rule.symptom}"),
+            "parameters": as_parameters(rule.parameters),
+        }
+        found = by_rule if cause_id else {name: pl.col(f"error_{name}") for name in by_rule}
+        parts.append(
+            matched.select(
+                "server",
+                "deployment",
+                "started_at",
+                "is_dated",
+                "request_key",
+                "request_id",
+                "position",
+                "path",
+                "line",
+                scope=pl.lit("request"),
+                cause=pl.when("blames_cache")
+                .then(pl.lit(CAUSES.blamed_for("garbage_with_quantized_cache")))
+                .otherwise(found["cause"]),
+                symptom=pl.lit(rule.symptom),
+                weight=1.0,
+                confidence=pl.when("blames_cache").then(pl.lit("suspected")).otherwise(found["confidence"]),
+                needs_support=rule.needs_support,
+                statement=rule.statement,
+                ended_at=pl.coalesce("ended_at", "started_at"),
+                template=_template(rule.symptom)
+                if cause_id and CAUSES[cause_id].is_unexplained
+                else pl.lit(None, pl.String),
+                rule=found["rule"],
+                parameters=found["parameters"],
+            )
+        )
+    return pl.concat(parts) if parts else pl.DataFrame()
+
+
+def _template(symptom: str) -> pl.Expr:
+    """Unexplained failures are grouped by their message. A server that is gone has many ways of saying so."""
+    is_gone = ERROR.str.contains(message_pattern("engine_is_gone")) | pl.lit(
+        symptom in ("connection_refused", "connection_lost")
+    )
+    template = ERROR.str.replace_all(CHANGING_PARTS, "#").str.head(TEMPLATE_CHARS)
+    return pl.when(is_gone).then(pl.lit("unreachable")).otherwise(pl.coalesce(template, pl.lit(symptom)))
+
+
+def request_traffic(requests: pl.LazyFrame, runs: pl.DataFrame) -> pl.DataFrame:
+    """How many requests, and how many examined answers, each run had."""
+    rows = with_runs(
+        requests.select("deployment", "started_at", "features_version", server="recorded_server"),
+        runs,
+        "started_at",
+        "started_at",
+    )
+    counts = rows.group_by("server", "deployment", "run_started_at").agg(
+        pl.col("started_at").min(),
+        ended_at=pl.col("started_at").max(),
+        requests=pl.len(),
+        answers=pl.col("features_version").count(),
+    )
+    counts = counts.with_columns(
+        requests=pl.when(_IS_UNPLACED).then(pl.col("requests").sum().over("deployment")).otherwise("requests")
+    )
+    index = ["server", "deployment", "started_at", "ended_at"]
+    return (
+        counts.collect()
+        .unpivot(["requests", "answers"], index=index, variable_name="symptom", value_name="weight")
+        .with_columns(scope=pl.lit("traffic"))
+    )

@@ -1,0 +1,131 @@
+"""Merges findings into incidents, and incidents on several replicas into groups."""
+
+import hashlib
+
+import polars as pl
+
+from llmortem.catalog.model import CONFIDENCES
+from llmortem.incidents.crashes import FATAL
+from llmortem.incidents.spans import END, SECOND, START, clustered, opens_cluster, touching
+from llmortem.settings import Thresholds
+
+_SCOPE, _SYMPTOM = pl.col("scope"), pl.col("symptom")
+_KEYS = ("place", "cause", "template")
+# In sparse traffic, failures an hour apart may be next to each other, and nothing shows that the fault had gone.
+_FEW_REQUESTS, _SPARSE_GAP_US = 50, 6 * 3600 * SECOND
+_TOGETHER_S, _PAUSE_S = 60, 30
+_FEWEST_WORDS = 5
+
+
+def number_episodes(findings: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
+    """Add `incident_id`, which is null for background."""
+    rows = findings.filter(~pl.col("is_background"))
+    is_placed = pl.col("server").is_not_null() | pl.col("is_claimed")
+    placed, unplaced = rows.filter(is_placed), rows.filter(~is_placed)
+    owner = touching(unplaced, clustered(placed, _TOGETHER_S), _TOGETHER_S, same_cause=True)
+    rows = pl.concat([placed, unplaced.with_columns(place=pl.coalesce(owner, "place"))])
+    rows = _join_similar_templates(rows.with_columns(pl.col("template").fill_null(""))).sort(
+        *_KEYS, "start", "is_claimed", "id"
+    )
+    is_crash = _SYMPTOM.is_in(FATAL)
+    position = pl.when(_SCOPE == "request").then("position")
+    is_sparse = (position - position.forward_fill().shift().over(_KEYS)).is_between(0, _FEW_REQUESTS)
+    gap = (
+        pl.when(pl.col("is_claimed") & (_SYMPTOM == "connection_refused")).then(_SPARSE_GAP_US)
+        .when(is_crash).then(thresholds.crash_loop_gap_s * SECOND)
+        .when(is_sparse).then(_SPARSE_GAP_US)
+        .otherwise(thresholds.merge_gap_s * SECOND)
+    )  # fmt: skip
+    rows = rows.with_columns(episode=opens_cluster(gap, *_KEYS).cum_sum())
+    # What a background failure claimed is background too, and gets no id.
+    episodes = rows.filter(~pl.col("is_claimed") | is_crash).group_by("episode").agg(pl.col(_KEYS).first(), START.min())
+    ids = pl.Series([_digest(*key) for key in episodes.select(*_KEYS, "start").iter_rows()], dtype=pl.String)
+    rows = rows.join(episodes.select("episode", incident_id=ids), on="episode", how="left")
+    return pl.concat([rows.drop("episode"), findings.filter("is_background")], how="diagonal_relaxed")
+
+
+def _join_similar_templates(rows: pl.DataFrame) -> pl.DataFrame:
+    """Messages that differ in one word, such as a name, take the template of the earliest of them."""
+    first_with: dict[tuple[str, ...], str] = {}
+    joined = {}
+    for template in rows.sort("start", "template")["template"].unique(maintain_order=True):
+        words = template.split()
+        # The first word is the type of the exception.
+        forms = [(*words[:n], "", *words[n + 1 :]) for n in range(1, len(words)) if len(words) >= _FEWEST_WORDS]
+        joined[template] = next((first_with[form] for form in forms if form in first_with), template)
+        first_with |= {form: joined[template] for form in forms if form not in first_with}
+    return rows.with_columns(pl.col("template").replace(joined))
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=5).hexdigest()
+
+
+def summarise(findings: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame:
+    """One row per incident, with its times, counts and group."""
+    is_own, is_request = ~pl.col("is_claimed"), _SCOPE == "request"
+    # A queue lasts as long as its gauges say. An outage lasts until its last victim.
+    is_outage = _SYMPTOM.is_in([*FATAL, "shutdown"]).any()
+    has_window = (is_own & (_SCOPE == "window") & (_SYMPTOM != "nan_count")).any()
+    is_failed_line = (_SCOPE == "event") & _SYMPTOM.is_in(["http_error", "http_refusal"])
+    weight = pl.col("weight")
+    logged = pl.max_horizontal(weight.filter(is_failed_line).sum(), weight.filter(_SYMPTOM == "refusal").sum()).cast(
+        pl.Int64
+    )
+    rank = pl.col("confidence").replace_strict(CONFIDENCES, range(len(CONFIDENCES)), return_dtype=pl.Int8)
+    is_window = is_own & (_SCOPE == "window")
+    pause = START - pl.when(is_window).then(END).cum_max().forward_fill().shift().over("incident_id")
+    rows = findings.drop_nulls("incident_id").sort("start", "id")
+    rows = rows.with_columns(is_new_stretch=is_window & (pause > _PAUSE_S * SECOND).fill_null(True))
+    incidents = rows.group_by("incident_id").agg(
+        pl.col("place", "cause").first(),
+        pl.col("deployment").drop_nulls().first(),
+        is_dated=pl.col("is_dated").any(),
+        run=pl.col("run").sort_by("is_claimed", maintain_order=True).drop_nulls().first(),
+        confidence=pl.col("confidence").sort_by("is_claimed", rank).first(),
+        start=pl.coalesce(START.filter(is_own).min(), START.min()),
+        end=pl.when(has_window & ~is_outage).then(END.filter(is_own).max()).otherwise(END.max()),
+        error=pl.col("rule").filter(pl.col("is_root") & _SYMPTOM.is_in(["fault", "exception"])).first(),
+        error_place=pl.col("parameters")
+        .filter(pl.col("is_root") & (_SYMPTOM == "exception"))
+        .first()
+        .str.json_path_match("$.function"),
+        failed=is_request.sum(),
+        logged=logged,
+        occurrences=pl.max_horizontal(pl.col("is_root").sum(), pl.col("is_new_stretch").sum(), 1),
+    )
+    incidents = incidents.with_columns(
+        pl.col("place").fill_null("host"), deployment=pl.coalesce("deployment", "place", pl.lit("host"))
+    )
+    return _with_groups(incidents, sources)
+
+
+def _with_groups(incidents: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame:
+    # Replicas that die of different errors at one time have different problems.
+    keys = ("deployment", "cause", "error", "error_place")
+    incidents = incidents.sort(*keys, "start", "place")
+    group = opens_cluster(_TOGETHER_S * SECOND, *keys).cum_sum()
+    # Two unknown errors on one server are two things.
+    incidents = incidents.with_columns(group=group).with_columns(nth=pl.int_range(pl.len()).over("group", "place"))
+    incidents = incidents.with_columns(
+        group_id=pl.col("incident_id").first().over("group", "nth"), replicas_hit=pl.len().over("group", "nth")
+    )
+    slack = _TOGETHER_S * SECOND
+    covers = (pl.col("first") - slack <= END) & (pl.col("last") + slack >= START)
+    covering = (
+        incidents.select("incident_id", "deployment", "start", "end").join(sources, on="deployment").filter(covers)
+    )
+    kind_on_server = pl.col("kind").filter((pl.col("server") == pl.col("place")).fill_null(True))
+    seen = (
+        covering.join(incidents.select("incident_id", "place"), on="incident_id")
+        .group_by("incident_id")
+        .agg(replicas=pl.col("server").drop_nulls().n_unique(), kinds=kind_on_server.unique())
+    )
+    incidents = incidents.join(seen, on="incident_id", how="left").with_columns(pl.col("kinds").fill_null([]))
+    shows_requests = pl.col("kinds").list.contains("requests") | (pl.col("failed") + pl.col("logged") > 0)
+    return incidents.with_columns(
+        replicas=pl.max_horizontal("replicas", "replicas_hit"),
+        affected_requests=pl.when(shows_requests).then(
+            pl.when(pl.col("failed") > 0).then("failed").otherwise("logged")
+        ),
+    ).sort("start", "cause", "place")

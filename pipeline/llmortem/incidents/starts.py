@@ -1,0 +1,217 @@
+"""Starts that hung or kept being stopped, probes that stopped a server, and exits that no log explains.
+
+An error of the server's own always comes first: a probe that kills a dead engine has only done its job.
+"""
+
+import json
+import statistics
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+
+import polars as pl
+
+from llmortem.catalog import CAUSES
+from llmortem.catalog.model import Confidence
+from llmortem.catalog.reading import doing
+from llmortem.incidents.history import ERRORS, NEAR_US, History, Row, Verdict, last_of
+from llmortem.incidents.probes import (
+    busy_health_checks,
+    probe_figures,
+    probe_kill,
+    silent_health_checks,
+    systemd_timeout,
+)
+from llmortem.incidents.spans import END, SECOND, SPAN_SCHEMA, START
+from llmortem.text.words import count
+
+_KILLS = ["loss", "death"]
+_POD_SIGNS = ("probe_killed", "probe_failed", "container_exit", "clean_exit", "crash_loop", "cannot_start", "running")
+# An operator may well change their mind twice.
+_STOPPED_STARTS = 3
+_SAME_TROUBLE_US = 3600 * SECOND
+# Fetching and loading weights may print nothing for a long time.
+_HUNG_S, _HUNG_ON_WEIGHTS_S = 600, 1800
+_WEIGHT_PHASES = ("downloading", "loading")
+
+
+def explain_starts(findings: pl.DataFrame, runs: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame]:
+    """The findings that this leaves open, those that it makes or explains, and the spans in which a server was down."""
+    is_sign = pl.col("scope") == "sign"
+    signs, findings = findings.filter(is_sign).sort("start", "line"), findings.filter(~is_sign)
+    related = findings.filter(
+        pl.col("place").is_in(signs["place"].implode()),
+        pl.col("symptom").is_in([*ERRORS, *_KILLS, "frozen", "connection_refused"]),
+    ).rows_by_key("place", named=True)
+    runs_of = runs.rows_by_key("server", named=True)
+    made, explained, spans = [], [], []
+    for place, rows in signs.rows_by_key("place", named=True, include_key=True).items():
+        parsed = [row | json.loads(row["parameters"] or "{}") for row in rows]
+        for verdict in _verdicts(History(runs_of.get(place, []), parsed, related.get(place, []))):
+            cause = CAUSES.blamed_for(verdict.symptom)
+            made += _rows(verdict, cause, rows[0])
+            spans.append((place, rows[0]["deployment"], cause, verdict.start, verdict.end + NEAR_US // 2))
+            is_explained = (pl.col("place") == place) & _follows_from(verdict)
+            explained.append(_claimed(findings.filter(is_explained), cause, verdict))
+            findings = findings.filter(~is_explained)
+    new = pl.concat([pl.DataFrame(made, schema=findings.schema), *explained], how="vertical_relaxed")
+    return findings, new, pl.DataFrame(spans, schema=SPAN_SCHEMA, orient="row")
+
+
+def _follows_from(verdict: Verdict) -> pl.Expr:
+    is_then = ((verdict.start - NEAR_US <= END) & (verdict.end + NEAR_US >= START)) | ~pl.col("is_dated")
+    is_silence = pl.col("cause") == CAUSES.blamed_for("frozen")
+    is_result = pl.col("symptom").is_in([*_KILLS, "logged_error"]) | is_silence
+    return ((pl.col("scope") == "event") & is_result & is_then).fill_null(False)
+
+
+def _claimed(rows: pl.DataFrame, cause: str, verdict: Verdict) -> pl.DataFrame:
+    """A line that the verdict quotes itself is not told twice."""
+    rows = rows.filter(~pl.col("statement").is_in([quote["statement"] for quote in verdict.quotes]))
+    at = START.clip(verdict.start, verdict.end)
+    return rows.with_columns(cause=pl.lit(cause), is_claimed=True, needs_support=False, template=None, start=at, end=at)
+
+
+def _rows(verdict: Verdict, cause: str, sign: Row) -> list[Row]:
+    cited = verdict.quotes[0] if verdict.quotes else sign
+    shared = {
+        **{key: sign[key] for key in ("server", "deployment", "place")},
+        "cause": cause, "confidence": verdict.confidence, "start": verdict.start, "end": verdict.end, "weight": 1.0,
+        "run": verdict.run and verdict.run["start"], "is_dated": cited["is_dated"], "needs_support": False,
+        "is_claimed": False, "is_root": False,
+    }  # fmt: skip
+    fact = {
+        "scope": "fact", "symptom": "fault", "is_root": True, "statement": verdict.statement,
+        "rule": f"{cause}.{verdict.rule}", "parameters": json.dumps(verdict.parameters),
+    }  # fmt: skip
+    quotes = [{"scope": "event"} | {key: row[key] for key in ("symptom", "statement", "path", "line")}
+              for row in verdict.quotes]  # fmt: skip
+    return [shared | fact | {"path": cited["path"], "line": cited["line"]}, *(shared | quote for quote in quotes)]
+
+
+def _verdicts(server: History) -> Iterator[Verdict]:
+    """The most direct evidence goes first, and what it covers is not told again."""
+    told: list[Verdict] = []
+    troubles = _episodes(server, *_POD_SIGNS)
+    candidates = [
+        *(_hung_start(server, run) for run in server.runs),
+        *(busy_health_checks(server, signs) for signs in _episodes(server, "busy_health_check")),
+        *(silent_health_checks(server, signs) for signs in _episodes(server, "silent_health_check")),
+        *(systemd_timeout(server, signs) for signs in _episodes(server, "start_timed_out")),
+        *(probe_kill(server, signs) for signs in troubles),
+        *_stopped_starts(server),
+        *(_unexplained_exit(server, signs) for signs in troubles),
+    ]
+    for verdict in filter(None, candidates):
+        if not any(_is_same_trouble(verdict, other) for other in told):
+            told.append(verdict)
+            yield verdict
+
+
+def _is_same_trouble(verdict: Verdict, earlier: Verdict) -> bool:
+    if verdict.rule == earlier.rule == "hung":
+        return False
+    is_undated = not all(quote["is_dated"] for quote in (*verdict.quotes, *earlier.quotes))
+    return is_undated or (
+        verdict.start <= earlier.end + _SAME_TROUBLE_US and earlier.start <= verdict.end + _SAME_TROUBLE_US
+    )
+
+
+def _episodes(server: History, *symptoms: str) -> list[list[Row]]:
+    episodes: list[list[Row]] = []
+    for sign in (sign for sign in server.signs if sign["symptom"] in symptoms):
+        if not episodes or (sign["is_dated"] and sign["start"] - episodes[-1][-1]["start"] > _SAME_TROUBLE_US):
+            episodes.append([])
+        episodes[-1].append(sign)
+    return episodes
+
+
+def _stopped_starts(server: History) -> Iterator[Verdict]:
+    """Starts in a row that were stopped or vanished, and a SIGTERM in the start of a server that never came up."""
+    never_served = all(run["ready"] is None for run in server.runs)
+    for is_stopped, group in groupby(server.runs, server.unfinished):
+        runs = [run for run in group if "interrupted" not in server.signs_of(run)]
+        if not is_stopped or not runs:
+            continue
+        stops = [stop for run in runs if (stop := server.signs_of(run).get("terminated"))]
+        is_loop = len(runs) >= _STOPPED_STARTS and all(
+            later["start"] - run["start"] <= _SAME_TROUBLE_US for run, later in pairwise(runs)
+        )
+        is_explained = not stops and any(row["symptom"] == "outside_proof" for row in server.findings)
+        if is_explained or not (is_loop or (stops and never_served and runs[0]["end"] is not None)):
+            continue
+        # The last start may still be under way.
+        starts, runs = len(runs), [run for run in runs if run["end"] is not None]
+        ends = [max(run["end"], server.signs_of(run).get("progress", run)["start"]) for run in runs]
+        lives = [(end - run["start"]) / SECOND for run, end in zip(runs, ends, strict=True)]
+        lived_s, last = round(statistics.median(lives)), runs[-1]
+        were_told = 2 * len(stops) >= len(runs)
+        ending = "got SIGTERM" if were_told else "left off without an error or a shutdown"
+        starts = len(runs) if were_told else starts
+        subject = "A start" if starts == 1 else f"{starts} starts in a row"
+        after = f", after about {lived_s:,} s{' each' * (len(runs) > 1)}" if lived_s else ""
+        statement = f"{subject} {ending} {server.doing_in(last)}{after}."
+        is_regular = is_loop and max(lives) - min(lives) <= max(lived_s / 4, 30)
+        quotes = stops[-1:] or [sign for sign in (server.signs_of(last).get("progress"),) if sign]
+        rule, figures = "starting" if were_told else "vanishing", probe_figures(server.runs, last, "liveness", lived_s)
+        confidence: Confidence = "likely" if were_told and is_regular else "suspected"
+        yield Verdict("stopped_by_probe", rule, confidence, statement, ends[0], ends[-1], last, quotes, figures)
+
+
+def _hung_start(server: History, run: Row) -> Verdict | None:
+    """A log that merely ends proves nothing. Something later must show that the server was still not up."""
+    signs = server.signs_of(run)
+    progress, phase = signs.get("progress"), server.phase_of(run)
+    if progress is None and "waiting" in signs:
+        progress = signs["waiting"] | {"start": run["start"]}
+    if progress is None or not progress["is_dated"] or not server.unfinished(run):
+        return None
+    witnesses = [
+        *(sign for name in ("waiting", "terminated", "interrupted") if (sign := signs.get(name))),
+        *(sign for sign in server.signs if sign["symptom"] == "probe_failed" and _is_same_start(server, sign, run)),
+        *(row for row in server.findings if row["symptom"] == "connection_refused" and row["run"] == run["start"]),
+    ]
+    # The times of other sources are often a time zone apart, so they must also begin early in the start.
+    outside = [row["start"] for row in witnesses if row["symptom"] == "connection_refused"]
+    if outside and min(outside) - progress["start"] > _HUNG_ON_WEIGHTS_S * SECOND:
+        witnesses = [row for row in witnesses if row["symptom"] != "connection_refused"]
+    latest = max((row for row in witnesses if row["is_dated"]), key=lambda row: row["start"], default=progress)
+    silent_s = (latest["start"] - progress["start"]) // SECOND
+    if silent_s < (_HUNG_ON_WEIGHTS_S if phase in _WEIGHT_PHASES else _HUNG_S):
+        return None
+    statement = f"The start made no progress for at least {silent_s // 60:,} minutes, {server.doing_in(run)}."
+    quotes = [progress, *([latest] if latest["scope"] == "sign" and latest["line"] != progress["line"] else [])]
+    parameters = {"phase": phase, "doing": doing(phase) or "starting", "minutes": silent_s // 60}
+    return Verdict(
+        "start_hung", "hung", "likely", statement, progress["start"], latest["start"], run, quotes, parameters
+    )
+
+
+def _is_same_start(server: History, failure: Row, run: Row) -> bool:
+    """Whether a failed probe is about this start, and not about a later container whose log is not here."""
+    exits = [sign for sign in server.signs if sign["symptom"] == "container_exit" and sign["start"] > run["start"]]
+    began = [sign["start"] - (sign.get("lived_s") or 0) * SECOND for sign in exits]
+    is_first = all(at <= run["start"] + NEAR_US for at in began) and not any(
+        sign["symptom"] == "probe_killed" for sign in server.signs if not exits
+    )
+    return bool(failure["run"] == run["start"] and is_first)
+
+
+def _unexplained_exit(server: History, signs: list[Row]) -> Verdict | None:
+    exit_ = last_of(signs, "container_exit") or last_of(signs, "crash_loop")
+    has_run = exit_ or last_of(signs, "running") or any(run["ready"] or run["is_start_seen"] for run in server.runs)
+    cited = exit_ or (None if has_run else last_of(signs, "cannot_start"))
+    if cited is None:
+        return None
+    run = server.run_at(cited)
+    is_killed = any(row["symptom"] in _KILLS and not row["needs_support"] for row in server.findings)
+    # 143 is an orderly stop.
+    if is_killed or cited.get("code") == 143 or server.has_failed(run, signs[0]["start"], signs[-1]["start"]):
+        return None
+    restarts = max(sign.get("restarts") or 0 for sign in signs)
+    at = cited["start"]
+    if exit_:
+        again = f" and has been restarted {count(restarts, 'time')}" if restarts else ""
+        rule, statement = "container_exit", f"The container failed{again}, and no log here says why."
+    else:
+        rule, statement = "pod_not_started", "Kubernetes could not start the container, so the server never ran."
+    return Verdict("logged_error", rule, "suspected", statement, at, at, run, [cited], {"event": cited["statement"]})

@@ -1,0 +1,1 @@
+"""What is said (`views`, `report`), and how it looks (`render`)."""

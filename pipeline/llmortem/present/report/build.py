@@ -1,0 +1,117 @@
+"""From a lake to a report's figures."""
+
+import tempfile
+from datetime import datetime
+from typing import NamedTuple
+
+import duckdb
+
+from llmortem.lake.catalog import open_views
+from llmortem.lake.engine import literal
+from llmortem.lake.notes import NOTES_NAME, Notes, load_notes
+from llmortem.lake.store import Lake
+from llmortem.present.report.causes import Failures, background_rates, rank_causes
+from llmortem.present.report.latency import Latency
+from llmortem.present.report.load import deployment_loads
+from llmortem.present.report.model import (
+    SCHEMA_VERSION,
+    Caller,
+    Coverage,
+    DataFault,
+    Report,
+    RolloutSummary,
+    ServerCoverage,
+)
+from llmortem.present.report.period import Period, Span
+from llmortem.present.report.problems import group_problems
+from llmortem.present.report.scope import Scope, fetch
+from llmortem.present.report.services import describe_services
+from llmortem.present.report.traffic import Tally
+from llmortem.present.report.uptime import Uptime
+from llmortem.present.views.groups import known_sum
+from llmortem.settings import Settings
+
+_MOST_CALLERS = 100
+
+
+class Extent(NamedTuple):
+    span: Span
+    """From the lake's first record to its last."""
+    latest_at: datetime
+    """The last record that has a time of its own, if any has."""
+
+
+def lake_extent(lake: Lake) -> Extent | None:
+    with open_views(lake, snapshot=True) as connection:
+        (row,) = fetch(connection, "data_span")
+    if row["first_at"] is None:
+        return None
+    return Extent(Span(row["first_at"], row["last_at"]).in_whole_buckets(), row["last_dated_at"] or row["last_at"])
+
+
+def measure(lake: Lake, settings: Settings, period: Period) -> Report:
+    with tempfile.TemporaryDirectory(prefix="llmortem-") as spill, open_views(lake, snapshot=True) as connection:
+        connection.execute(f"set temp_directory = {literal(spill)}")
+        return build_report(connection, period, settings, load_notes(lake))
+
+
+def build_report(connection: duckdb.DuckDBPyConnection, period: Period, settings: Settings, notes: Notes) -> Report:
+    """The connection gains temporary tables, so it serves for one report."""
+    scope = Scope(connection, period, settings, notes)
+    latency, uptime = Latency(scope), Uptime(scope)
+    tally = Tally(scope, latency)
+    stops = uptime.stops(period.span)
+    failures = Failures(scope, period.span, stops)
+    earlier: Failures | None = Failures(scope, period.previous, [])
+    if not (tally.previous or (earlier and earlier.causes) or scope.rows("has_data", **period.previous._asdict())):
+        earlier = None
+    coverage = _coverage(scope)
+    # Without data, last period's causes are not gone: they are unobserved.
+    causes = rank_causes(failures, earlier) if coverage.servers or failures.causes else []
+    return Report(
+        schema_version=SCHEMA_VERSION,
+        week=period.week,
+        since=period.span.since,
+        until=period.span.until,
+        previous_since=period.previous.since,
+        timezone=period.zone.key,
+        current=tally.reliability(period.span, uptime.outages(period.span)),
+        previous=tally.reliability(period.previous, uptime.outages(period.previous)) if earlier else None,
+        step_s=scope.step_s,
+        steps=tally.steps(),
+        causes=causes,
+        background=background_rates(failures, earlier, tally),
+        problems=group_problems(scope, failures.episodes, causes),
+        services=describe_services(scope, tally, latency),
+        stops=stops,
+        changes=uptime.changes(period.span),
+        coverage=coverage,
+        excluded=failures.excluded(),
+        latency_steps=latency.steps(),
+        fleets=latency.fleets(),
+        rollouts=[RolloutSummary(**row) for row in scope.rows("rollouts")],
+        callers=[Caller(**row) for row in scope.rows("callers", most=_MOST_CALLERS)],
+        loads=deployment_loads(scope),
+    )
+
+
+def _coverage(scope: Scope) -> Coverage:
+    rows = scope.rows("coverage")
+    logged_requests = known_sum([row.pop("logged_requests") for row in rows])
+    servers = [ServerCoverage(**row) for row in rows]
+    faults = scope.rows("data_faults")
+    orphans = scope.rows("unknown_incidents", ids=[note.id for note in scope.notes.incident])
+    return Coverage(
+        first_at=min((server.first_at for server in servers), default=None),
+        last_at=max((server.last_at for server in servers), default=None),
+        logged_requests=logged_requests,
+        servers=servers,
+        checks_passed=scope.rows("checks_passed")[0]["checks"],
+        faults=[
+            *(DataFault(**row) for row in faults),
+            *(
+                DataFault("note", NOTES_NAME, f"No incident has the id {row['id']}, so its note is unused.")
+                for row in orphans
+            ),
+        ],
+    )

@@ -1,0 +1,175 @@
+"""What `run` prints after the verdict: what was read, what was not, and what the data cannot show."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from llmortem.lake import tables as t
+from llmortem.lake.store import Lake
+from llmortem.present.views.document import Block, Item, cited
+from llmortem.present.views.rows import SLACK, rows_of, span_of
+from llmortem.text.words import count
+
+_MOST_LISTED = 10
+_QUOTED_CHARS = 100
+_CLOCKS = {
+    "request_ids": "by shared request ids",
+    "curves": "by matching load curves",
+    "process_start": "by the process's start time",
+    "setting": "as set",
+    "overlap": "a guess",
+}
+_BLIND_SPOTS = {
+    "requests": "No response bodies: empty, garbled and looping answers have HTTP 200, and are not logged. To see "
+    "them, add a gateway's trace, or put `llmortem record` in front of a replica.",
+    "logs": "No server log: crashes, launch flags and grammar errors cannot be seen.",
+    "samples": "No Prometheus metrics: latency percentiles, preemptions and the length of a stall cannot be seen.",
+}
+
+
+def unread_files(lake: Lake, paths: list[str]) -> int:
+    """How many of these files gave nothing, or lost most of their records. Hidden files were not asked for."""
+    is_hidden = pl.col("path").str.contains(r"/\.[^/]*$") & (pl.col("status") == "skipped")
+    is_unread = (pl.col("status") != "read") | (pl.col("rejected") > pl.col("records"))
+    return lake.read(t.FILES).filter(pl.col("path").is_in(paths), is_unread, ~is_hidden).height
+
+
+def file_outcomes(lake: Lake, paths: list[str], sources: pl.DataFrame, *, names_tables: bool) -> list[Block]:
+    """What became of these files. With `names_tables`, a list that is cut short says where the rest is."""
+    files = lake.read(t.FILES).filter(pl.col("path").is_in(paths))
+    is_read = pl.col("status") == "read"
+    read = (
+        files.filter(is_read)
+        .group_by("format")
+        .agg(pl.col("path").min(), pl.col("records").sum(), files=pl.len())
+        .sort("path")
+    )
+    unread = [
+        item for row in files.filter(~is_read).sort("status", "path").iter_rows(named=True) for item in _why_unread(row)
+    ]
+    rejects = lake.read(t.REJECTS).filter(pl.col("path").is_in([*paths, *sources["path"]]))
+    for row in rejects.group_by("path", maintain_order=True).agg(pl.all().first(), pl.len()).iter_rows(named=True):
+        unread.append(Item(f"{count(row['len'], 'record')}; the first: {row['reason']}", "rejected", cited(row)))
+    blocks = [
+        Block(
+            "Read",
+            [
+                Item(
+                    f"{count(row['records'], 'record')} from {cited(row)}"
+                    + (f" and {count(row['files'] - 1, 'more file')}" if row["files"] > 1 else ""),
+                    row["format"],
+                )
+                for row in read.iter_rows(named=True)
+            ],
+        ),
+        Block("Not read", _shortened(unread, " in the `files` and `rejects` tables" * names_tables), "warning"),
+        Block(
+            "Warnings",
+            _shortened(
+                list(_warnings(lake, files.filter(is_read), sources)),
+                " in the `files`, `sources` and `checks` tables" * names_tables,
+            ),
+            "warning",
+        ),
+    ]
+    return [block for block in blocks if block.items]
+
+
+def _shortened(items: list[Item], where: str) -> list[Item]:
+    return (
+        items
+        if len(items) <= _MOST_LISTED
+        else [*items[:_MOST_LISTED], Item(f"There are {len(items) - _MOST_LISTED} more{where}.", "")]
+    )
+
+
+def _warnings(lake: Lake, files: pl.DataFrame, sources: pl.DataFrame) -> Iterator[Item]:
+    failed = lake.read(t.CHECKS).filter(~pl.col("passed"), pl.col("path").is_in(files["path"].implode()))
+    offset, basis = pl.col("utc_offset_s"), pl.col("clock_basis")
+    zones = sources.filter((offset != 0) & ~basis.is_in(["setting", "assumed_utc"])).select(
+        "path",
+        text=pl.format(
+            "Its times were read as UTC{}{} h, {}.",
+            pl.when(offset > 0).then(pl.lit("+")).otherwise(pl.lit("")),
+            (offset / 3600).cast(pl.String).str.strip_suffix(".0"),
+            basis.replace(_CLOCKS),
+        ),
+    )
+    assumed = sources.filter(basis == "assumed_utc").select(
+        "path",
+        text=pl.lit(
+            "This file's times have no zone, and are read as UTC. If they are not, set `timezone` in llmortem.toml."
+        ),
+    )
+    said = (
+        pl.concat(
+            [
+                files.select("path", text="reason"),
+                sources.select("path", text="warning"),
+                zones,
+                assumed,
+                failed.select(
+                    "path", text=pl.format("The check {}.{} failed. {}", "table_name", "check_name", "detail")
+                ),
+            ]
+        )
+        .drop_nulls()
+        .unique(maintain_order=True)
+    )
+    for row in said.group_by("text", maintain_order=True).agg(pl.col("path").first(), pl.len()).iter_rows(named=True):
+        yield Item(row["text"], source=cited(row) + (f" and {row['len'] - 1} more" if row["len"] > 1 else ""))
+
+
+def harmless_errors(lake: Lake, covered: pl.DataFrame, *, names_tables: bool) -> list[Block]:
+    """The errors on these sources' servers, in their time, that look alarming and are not. One line per reason."""
+    if covered.is_empty():
+        return []
+    first, last = span_of(covered)
+    is_then = (pl.col("first_at") <= last + SLACK) & (pl.col("last_at") >= first - SLACK)
+    is_theirs = pl.col("server").is_in(covered["server"].implode(), nulls_equal=True)
+    reasons = (
+        lake.read(t.HARMLESS_ERRORS)
+        .filter(is_then, is_theirs)
+        .sort("first_at", "path", "line")
+        .group_by("reason", maintain_order=True)
+        .agg(pl.col("message", "path", "line").first(), pl.col("records").sum())
+    )
+    items = []
+    for row in reasons.iter_rows(named=True):
+        quoted = row["message"][:_QUOTED_CHARS] + "…" * (len(row["message"]) > _QUOTED_CHARS)
+        times = f" ({row['records']:,} times)" * (row["records"] > 1)
+        items.append(Item(f"“{quoted}”{times}: {row['reason']}", source=cited(row)))
+    where = " in the `harmless_errors` table" * names_tables
+    return [Block("Errors judged harmless", _shortened(items, where))] if items else []
+
+
+def blind_spots(lake: Lake, sources: pl.DataFrame) -> list[Block]:
+    items = list(_missing_kinds(lake, sources))
+    return [Block("Not covered", items)] if items else []
+
+
+def _missing_kinds(lake: Lake, sources: pl.DataFrame) -> Iterator[Item]:
+    """Sources that the lake got in earlier runs count too, and so do answers that a server logged."""
+    if sources.is_empty():
+        return
+    first, last = span_of(sources)
+    is_then = (pl.col("first_at") <= last + SLACK) & (pl.col("last_at") >= first - SLACK)
+    earlier = lake.read(t.SOURCES).filter(is_then, pl.col("deployment").is_in(sources["deployment"].implode()))
+    kinds = {*earlier["kind"], *sources["kind"]}
+    has_answers = (pl.col("answers_seen") > 0) & pl.col("started_at").is_between(first - SLACK, last)
+    if not rows_of(lake, t.TIMELINE, has_answers, during=(first, last)).head(1).collect().is_empty():
+        kinds.add("requests")
+    yield from (Item(text) for kind, text in _BLIND_SPOTS.items() if kind not in kinds)
+
+
+def closing(lake: Lake, report: Path | None) -> Block:
+    items = [Item(cited({"path": lake.root}), "Lake"), *([Item(cited({"path": report}), "Report")] if report else [])]
+    return Block("Written", items)
+
+
+def _why_unread(file: dict[str, Any]) -> list[Item]:
+    """A reason's further lines are settings to copy."""
+    reason, _, settings = (file["reason"] or "").partition("\n")
+    return [Item(reason, file["status"], cited(file)), *([Item(settings, "", kind="verbatim")] if settings else [])]

@@ -1,0 +1,130 @@
+"""What `run` prints first: each incident with its time, its main facts and the next step."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import polars as pl
+
+from llmortem.catalog import CAUSES
+from llmortem.lake import tables as t
+from llmortem.lake.notes import Notes
+from llmortem.lake.store import Lake
+from llmortem.present.views.coverage import unread_files
+from llmortem.present.views.document import Block, Item, cited, stretch, with_text
+from llmortem.present.views.groups import IncidentGroup, merge_replicas, worst_first
+from llmortem.present.views.incident import note_items, whole_account
+from llmortem.present.views.latency import latency_items
+from llmortem.present.views.rows import SLACK, rows_of, span_of
+from llmortem.text.words import count
+
+_MOST_TOLD, _MOST_FACTS = 8, 3
+
+
+def covered_incidents(lake: Lake, covered: pl.DataFrame) -> pl.DataFrame:
+    """The incidents on the servers and in the times that these rows of `sources` cover."""
+    spans = covered.group_by("server", "deployment").agg(pl.col("first_at").min(), pl.col("last_at").max())
+    is_shared = pl.col("server_right").is_null() & (pl.col("deployment") == pl.col("deployment_right")).fill_null(True)
+    is_theirs = is_shared | (pl.col("server") == pl.col("server_right"))
+    is_then = (pl.col("started_at") <= pl.col("last_at") + SLACK) & (pl.col("ended_at") >= pl.col("first_at") - SLACK)
+    incidents = lake.read(t.INCIDENTS)
+    return incidents.join(
+        incidents.join(spans, how="cross").filter(is_theirs, is_then), on="incident_id", how="semi"
+    ).sort("started_at", "cause")
+
+
+def verdict(
+    lake: Lake,
+    incidents: pl.DataFrame,
+    covered: pl.DataFrame,
+    notes: Notes,
+    zone: str,
+    *,
+    paths: list[str] | None = None,
+    in_full: bool = False,
+) -> list[Block]:
+    """`paths` are the files that were given. `in_full` is for a reader who cannot ask `explain` afterwards."""
+    groups = worst_first(merge_replicas(incidents.to_dicts(), notes))
+    # The only server of a paste has no name worth showing: it is named after a file or a folder.
+    names_server = not in_full or covered["server"].drop_nulls().n_unique() > 1
+    unread = unread_files(lake, paths) if paths else 0
+    blocks = [_headline(len(groups), unread, covered, zone, names_server=names_server)]
+    blocks[0].items += [*([] if groups else latency_items(lake, covered)), *_background(lake, covered)]
+    for number, group in enumerate(groups[:_MOST_TOLD], 1):
+        block = describe_group(lake, group, zone, f"{number}. ")
+        if in_full:
+            block.items = whole_account(lake, group, zone, names_server=names_server)
+        blocks.append(block)
+    if rest := groups[_MOST_TOLD:]:
+        causes = ", ".join(f"{n:,} {cause}" for cause, n in Counter(group.cause for group in rest).items())
+        remedy = "`llmortem run` keeps them for `llmortem explain`." if in_full else "`llmortem incidents` lists all."
+        blocks.append(Block(f"{count(len(rest), 'smaller incident')} not shown: {causes}. {remedy}", tone="aside"))
+    return blocks
+
+
+def _headline(incidents: int, unread: int, covered: pl.DataFrame, zone: str, *, names_server: bool) -> Block:
+    servers = covered["server"].drop_nulls().unique().sort()
+    where = f" on {servers[0]}" if len(servers) == 1 else f" on {len(servers)} servers" if len(servers) else ""
+    where = where if names_server else ""
+    dated = covered.filter(pl.col("clock_basis") != "file_date")
+    when = "" if dated.is_empty() else ", " + stretch(*span_of(dated), zone)
+    if incidents:
+        return Block(f"{count(incidents, 'incident')}{where}{when}")
+    if unread:
+        rest = Item(f"The rest shows no incident{where}{when}.")
+        return Block(f"Incomplete: {count(unread, 'file')} could not be read, as listed below", [rest], "warning")
+    return Block(f"No incidents in what was read{where}{when}", tone="good")
+
+
+def describe_group(lake: Lake, group: IncidentGroup, zone: str, prefix: str = "") -> Block:
+    """An incident in a few lines: its cause, when and where, the main facts, and the next step."""
+    lead = group.lead
+    evidence = rows_of(lake, t.EVIDENCE, pl.col("incident_id") == lead["incident_id"]).collect()
+    # A consequence is what the user noticed, so one is always among the facts.
+    facts = evidence.filter(pl.col("role") == "consequence").head(1)
+    facts = pl.concat(
+        [evidence.filter(pl.col("role") == "for").head(_MOST_FACTS + group.is_slowdown - facts.height), facts]
+    )
+    when = stretch(group.started_at, group.ended_at, zone, is_dated=lead["is_dated"])
+    # A slowdown's summary repeats its first facts.
+    summary = (
+        f"{CAUSES[lead['cause']].title}{group.spread and ', ' + group.spread}." if group.is_slowdown else group.summary
+    )
+    where = f"On {lead['server']}: " * (len(group.members) > 1 and not group.is_slowdown)
+    return Block(
+        f"{prefix}{lead['cause']} ({lead['confidence']}). {summary}",
+        [
+            Item(f"{when} on {', '.join(group.servers[:4])}{' and more' * (len(group.servers) > 4)}", "When"),
+            *with_text(Item(group.cost, "Cost")),
+            *(
+                Item(where * (n == 0) + row["statement"], "" if n else "Why", cited(row))
+                for n, row in enumerate(facts.iter_rows(named=True))
+            ),
+            *(item for note in group.notes[:1] for item in note_items(note)),
+            Item(lead["next_step"], "Next"),
+            Item(f"llmortem explain {lead['incident_id']}", "More"),
+        ],
+        "bad",
+    )
+
+
+def _background(lake: Lake, covered: pl.DataFrame) -> Iterator[Item]:
+    if covered.is_empty():
+        return
+    during = span_of(covered)
+    rows = rows_of(
+        lake,
+        t.REQUESTS,
+        pl.col("started_at").is_between(*during),
+        pl.col("deployment").is_in(covered["deployment"].implode()),
+        during=during,
+    )
+    counts = (
+        rows.group_by(cause=pl.when(pl.col("incident_id").is_null()).then("cause")).len().collect(engine="streaming")
+    )
+    steady = counts.drop_nulls().sort("len", "cause", descending=[True, False])
+    if not steady.is_empty():
+        total = sum(counts["len"])
+        causes = ", ".join(f"{number:,} {cause}" for cause, number in steady.iter_rows())
+        share = sum(steady["len"]) / total
+        text = f"{share:.1%} of {total:,} requests failed at a low, steady rate, outside any incident: {causes}."
+        yield Item(text, "Background")

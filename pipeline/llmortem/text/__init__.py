@@ -1,0 +1,1 @@
+"""Text that every stage handles alike: names, numbers in words, escaping and redaction."""

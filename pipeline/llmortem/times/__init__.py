@@ -1,0 +1,1 @@
+"""Times as people type them, and as the stages compare them."""

@@ -1,0 +1,1 @@
+"""Changes to a lake that only a user asks for."""

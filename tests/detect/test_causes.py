@@ -1,0 +1,54 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from llmortem.catalog import CAUSES, Run
+from llmortem.cli.settings_template import settings_template
+from llmortem.present.render.causes_page import as_page
+from llmortem.settings import Thresholds
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.mark.parametrize("cause", CAUSES.values(), ids=CAUSES)
+def test_a_cause_names_only_causes_that_exist_and_advises_without_a_log(cause):
+    assert {*(other.cause for other in cause.look_alikes), *cause.yields_to} <= set(CAUSES) - {cause.id}
+    assert cause.next_step(Run())
+    assert "None" not in cause.next_step(Run())
+
+
+def test_the_page_of_causes_is_current():
+    assert (DOCS / "causes.md").read_text() == as_page(list(CAUSES.values())), "llmortem causes --format markdown"
+
+
+def test_the_page_of_settings_is_current():
+    shown = re.search(r"(?s)```toml\n(# llmortem's settings.*?)```", (DOCS / "settings.md").read_text())[1]
+    assert shown == settings_template([]), "copy the llmortem.toml that `llmortem init` writes"
+
+
+def test_every_threshold_gives_its_reason():
+    assert all(len(field.description) > 40 for field in Thresholds.model_fields.values())
+
+
+@pytest.mark.parametrize(
+    ("version", "architecture", "pulls"),
+    [
+        ("0.11.2", "KimiLinearForCausalLM", ["43961"]),
+        ("0.32.0", "KimiLinearForCausalLM", []),
+        ("0.11.2", "LlamaForCausalLM", []),
+    ],
+)
+def test_a_known_issue_needs_its_architecture_and_version(version, architecture, pulls):
+    run = Run({"engine": "vllm", "version": version, "architecture": architecture})
+    assert [issue.url.rpartition("/")[2] for issue in CAUSES["numerical_corruption"].known_issues_for(run)] == pulls
+
+
+def test_advice_is_in_the_servers_own_flags_and_version():
+    def advice(cause, **row):
+        return CAUSES[cause].next_step(Run({"engine": "vllm", **row}))
+
+    assert "--max-num-seqs (now 4)" in advice("concurrency_cap", max_num_seqs=4)
+    assert "--dtype bfloat16" in advice("numerical_corruption", args='{"dtype": "float16"}')
+    assert "--structured-outputs-config" in advice("grammar_whitespace_runaway", version="0.15.0")
+    assert "--guided-decoding-backend" in advice("grammar_whitespace_runaway", version="0.9.1")
