@@ -288,15 +288,8 @@ summed as (
     select
         label,
         round(sum(requests))::bigint as requests,
-        coalesce(
-            sum(latency_sum_s) / nullif(sum(latency_count), 0),
-            -- By Little's law.
-            10 * sum(running + coalesce(waiting, 0)) / nullif(sum(requests) filter (running is not null), 0)
-        ) as latency_mean_s,
-        coalesce(
-            sum(decoding_s) / nullif(sum(output_tokens) filter (decoding_s is not null), 0),
-            10 * sum(running) / nullif(sum(output_tokens), 0)
-        ) as time_per_token_s,
+        latency_mean_s(signals) as latency_mean_s,
+        time_per_token_s(signals) as time_per_token_s,
         avg(running) as running,
         avg(waiting) as waiting
     from stretch

@@ -10,21 +10,6 @@ create temp macro bin_of(_seconds) as floor(ln(_seconds + 1e-6) * 200)::integer;
 create temp macro percentile(_share, _low_s, _end_s, _requests, _up_to, _total) as
 arg_min(_end_s - (_end_s - _low_s) * (_up_to - _share * _total) / _requests, _up_to) filter (_up_to / _total >= _share);
 
--- Aggregates over `signals`. A log times no request, but the requests present over those served give the mean time
--- (Little's law).
-create temp macro mean_latency_s(_sum_s, _count, _running, _waiting, _requests) as
-coalesce(
-    sum(_sum_s) / nullif(sum(_count), 0),
-    10 * nullif(sum(_running + coalesce(_waiting, 0)) filter (_requests is not null), 0)
-        / nullif(sum(_requests) filter (_running is not null), 0)
-);
-
-create temp macro mean_token_s(_decoding_s, _tokens, _running) as
-coalesce(
-    sum(_decoding_s) / nullif(sum(_tokens) filter (_decoding_s is not null), 0),
-    10 * nullif(sum(_running) filter (_tokens is not null), 0) / nullif(sum(_tokens) filter (_running is not null), 0)
-);
-
 -- noted_signals: the signals of both periods, less what the notes exclude.
 create temp view noted_signals as
 from signals

@@ -5,8 +5,8 @@ select
     deployment,
     server,
     sum(requests) as requests,
-    mean_latency_s(latency_sum_s, latency_count, running, waiting, requests) as latency_s,
-    mean_token_s(decoding_s, output_tokens, running) as token_s
+    latency_mean_s(noted_signals) as latency_s,
+    time_per_token_s(noted_signals) as token_s
 from noted_signals
 group by is_current, grouping sets ((), (step), (step, deployment, server))
 order by step, deployment, server

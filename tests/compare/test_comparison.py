@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from llmortem.compare.intervals import even_weights, quantiles
+from llmortem.measures.change import even_weights, quantiles
 from tests.compare.fleets import Fleet
 from tests.report.lakes import at, request
 

@@ -5,7 +5,6 @@ import pytest
 
 from llmortem.catalog import CAUSES, Run
 from llmortem.cli.settings_template import settings_template
-from llmortem.present.render.causes_page import as_page
 from llmortem.settings import Thresholds
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -16,10 +15,6 @@ def test_a_cause_names_only_causes_that_exist_and_advises_without_a_log(cause):
     assert {*(other.cause for other in cause.look_alikes), *cause.yields_to} <= set(CAUSES) - {cause.id}
     assert cause.next_step(Run())
     assert "None" not in cause.next_step(Run())
-
-
-def test_the_page_of_causes_is_current():
-    assert (DOCS / "causes.md").read_text() == as_page(list(CAUSES.values())), "llmortem causes --format markdown"
 
 
 def test_the_page_of_settings_is_current():

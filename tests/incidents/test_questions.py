@@ -1,6 +1,6 @@
 import pytest
 
-from llmortem.incidents.analyses.load import relative_risk
+from llmortem.measures.change import relative_risk
 from tests.lakes import analyse
 from tests.telemetry import PROSE, Log, exchange, failure, save_trace
 

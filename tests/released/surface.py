@@ -1,6 +1,7 @@
 """Every name that users' scripts, queries and settings can depend on, one per line.
 
-At a release, record them with `python -m tests.released.surface > tests/released/VERSION.txt`.
+At a release, record them with `python -m tests.released.surface > tests/released/VERSION.txt`, and keep
+those that the user docs show.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""What a release offered is still offered. Names may be added; the recorded lists never change."""
+"""What a release's user docs show is still offered. A name leaves only with an upgrade step in CHANGELOG.md."""
 
 from pathlib import Path
 

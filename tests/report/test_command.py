@@ -31,7 +31,7 @@ def test_the_period(lake, options, week, since, until, requests):
     result = invoke(report, "--lake", lake.root, "--format", "json", *options.split())
     data = json.loads(result.stdout)
     assert (data["schema_version"], data["week"], data["since"], data["until"]) == (
-        1,
+        2,
         week,
         f"{since}+00:00",
         f"{until}+00:00",

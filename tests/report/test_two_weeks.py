@@ -125,15 +125,11 @@ def test_replicas_and_repeats_are_grouped(report):
     ]
 
 
-def test_the_crash_its_downtime_and_the_upgrade(report):
+def test_the_crash_and_its_downtime(report):
     (stop,) = report["stops"]
     assert (stop["server"], stop["stopped_at"], stop["back_at"]) == ("coder", CRASH.isoformat(), BACK.isoformat())
     assert (report["current"]["outage_s"], report["previous"]["outage_s"]) == (1200, 0)
     assert report["current"]["missed_requests"] == 0, "the trace holds the refused connections"
-    assert [(c["setting"], c["before"], c["after"]) for c in report["changes"]] == [
-        ("max_num_seqs", "64", "32"),
-        ("version", "0.11.2", "0.12.0"),
-    ]
 
 
 def test_coverage_names_the_gap_and_this_weeks_failed_check(report):

@@ -71,7 +71,7 @@ def test_listings_describe_what_there_is(ask):
     assert listed("--tables")["rejects"]["description"] == "One row per record that could not be read."
     assert listed("--columns", "requests")["ttft_s"]["type"] == "DOUBLE"
     assert listed("--queries")["slowest_requests"]["parameters"] == "server since until limit=20"
-    assert len(listed("--macros")) == 5
+    assert {"counter_rate(metric, step)", "latency_mean_s(s)"} <= listed("--macros").keys()
     assert "order by latency_s desc" in ask("--show", "slowest_requests").stdout
 
 

@@ -34,13 +34,15 @@ LOGS = [
 SAMPLES = [
     {"server": "a", "sampled_at": at(minutes=minute), "meaning": meaning, "labels": labels, "value": value}
     for meaning, labels, values in [
-        ("prefix_cache_queries_total", "{}", (1000, 1300, 100)),
-        ("prefix_cache_hits_total", "{}", (900, 990, 10)),
         ("time_to_first_token_seconds_bucket", '{"le": "1.0"}', (100, 110, 120)),
         ("time_to_first_token_seconds_bucket", '{"le": "3.0"}', (100, 120, 140)),
         ("time_to_first_token_seconds_bucket", '{"le": "+Inf"}', (100, 120, 140)),
     ]
     for minute, value in enumerate(values, 1)
+]
+SIGNALS = [
+    {"server": "a", "started_at": at(minutes=minute), "prefix_queries": queries, "prefix_hits": hits}
+    for minute, queries, hits in [(2, 300, 90), (3, 100, 10)]
 ]
 TIMELINE = [
     {"server": "a", "started_at": at(seconds=s), "waiting": n, "preemptions": 1}
@@ -49,8 +51,6 @@ TIMELINE = [
 
 # A query with its parameters, the columns to look at, and their rows.
 ANSWERS = {
-    "before_after_restart": ("side requests failed", [("before", 3, 1), ("after", 1, 0)]),
-    "before_after_restart minutes=35": ("side requests failed", [("before", 1, 0), ("after", 1, 0)]),
     "busiest_minutes limit=2": ("peak_waiting preemptions", [(9, 2), (2, 1)]),
     "data_gaps": ("since gap_s", [(at(seconds=80).isoformat(), 600)]),
     "failure_rate_by_hour": ("requests failed top_cause", [(3, 1, "repetition_loop"), (2, 1, "engine_bug")]),
@@ -78,7 +78,7 @@ ANSWERS = {
 def lake(tmp_path_factory):
     runs = [run(at(), at(hours=1), "crash"), run(at(minutes=64), at(hours=2))]
     tables = {"requests": REQUESTS, "log_events": LOGS, "metric_samples": SAMPLES, "timeline": TIMELINE}
-    return make_lake(tmp_path_factory.mktemp("lake"), server_runs=runs, **tables)
+    return make_lake(tmp_path_factory.mktemp("lake"), server_runs=runs, signals=SIGNALS, **tables)
 
 
 @pytest.mark.parametrize("call", ANSWERS)

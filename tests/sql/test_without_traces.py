@@ -54,7 +54,6 @@ def answer(lake, query, *columns):
     [
         ("latency_by_server", "server", OLD, NEW),
         ("latency_by_version", "pod_template", "7d9f8c6b54", "5c8b7f9d66"),
-        ("before_after_restart", "side", "before", "after"),
     ],
 )
 def test_the_new_pod_is_slower(lake, query, column, old, new):

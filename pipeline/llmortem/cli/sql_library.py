@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from llmortem.errors import LlmortemError
-from llmortem.lake.engine import SQL_FOLDER, sql_text
+from llmortem.lake.engine import SQL_FOLDER, all_macros, sql_text
 from llmortem.lake.schema import FLAG, FLOAT, INSTANT, INT, TEXT
 from llmortem.lake.tables import TABLES
 
@@ -76,5 +76,5 @@ def list_queries() -> pa.Table:
 
 
 def list_macros() -> pa.Table:
-    macros = _MACRO.findall(sql_text("macros"))
+    macros = _MACRO.findall(all_macros())
     return pa.Table.from_pylist([{"macro": call, "description": description} for description, call in macros])

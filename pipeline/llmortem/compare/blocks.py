@@ -7,10 +7,11 @@ from datetime import datetime, timedelta
 import numpy as np
 import polars as pl
 
-from llmortem.compare.intervals import Array
 from llmortem.compare.sides import IS_BUSY, Side
 from llmortem.lake.tables import SIGNALS
-from llmortem.measures.definitions import IN_FLIGHT, LOADS, MEASURES, STEP_S, Measure, known_sums
+from llmortem.measures.change import Array
+from llmortem.measures.definitions import MEASURES, STEP_S, Measure, known_sums
+from llmortem.measures.load import IN_FLIGHT, LOADS
 
 # A block should outlast a request, and hold enough of them for its load to mean something.
 _LATENCIES, _REQUESTS = 3, 20

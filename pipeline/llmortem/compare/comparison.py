@@ -18,22 +18,20 @@ from llmortem.compare.figures import (
     match_load,
     matched_figures,
 )
-from llmortem.compare.intervals import FEWEST_BLOCKS
 from llmortem.compare.sides import Side
+from llmortem.measures.change import FEWEST_BLOCKS
 from llmortem.measures.definitions import (
     ANSWER_LENGTH,
     CLIENT_LATENCY,
     LATENCY,
-    OUTPUT_RATE,
     PREFIX_HITS,
     PROMPT_LENGTH,
-    REQUEST_RATE,
     TOKEN_TIME,
     TTFT,
     WAITING,
     Measure,
-    value_of,
 )
+from llmortem.measures.load import OUTPUT_RATE, REQUEST_RATE, value_of
 from llmortem.text.words import count
 
 Verdict = Literal["better", "worse", "mixed", "no_change", "inconclusive"]

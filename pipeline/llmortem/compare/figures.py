@@ -11,12 +11,21 @@ import polars as pl
 from llmortem.catalog import CAUSES
 from llmortem.catalog.symptoms import UNSERVED
 from llmortem.compare.blocks import Blocks
-from llmortem.compare.intervals import Array, Estimate, Weights, even_weights, matching_weights, quantiles
 from llmortem.compare.sides import Side
 from llmortem.detect.rules.terms import OVERLOAD_STATUSES
-from llmortem.incidents.analyses.load import relative_risk
 from llmortem.lake.tables import LOG_EVENTS
-from llmortem.measures.definitions import IN_FLIGHT, LOADS, MEASURES, OUTPUT_RATE, REQUEST_RATE, STEP_S, Measure
+from llmortem.measures.change import (
+    Array,
+    Estimate,
+    Weights,
+    even_weights,
+    matching_weights,
+    quantiles,
+    ratios,
+    relative_risk,
+)
+from llmortem.measures.definitions import MEASURES, STEP_S, Measure
+from llmortem.measures.load import IN_FLIGHT, LOADS, OUTPUT_RATE, REQUEST_RATE
 
 FAILURES = Measure("failure_ratio", "Failed requests", "failures", "ratio", 0.005)
 CALLERS_FAILURES = Measure("caller_failure_ratio", "Failed by the caller's fault", "failures", "ratio", 0.01)
@@ -45,13 +54,9 @@ class Figure:
     """Whether more traffic could explain a rise."""
 
     def moved(self, by: float, *, explained: tuple[float, float] = (1, 1)) -> int:
-        """1 or -1 if it rose or fell by that share beyond the `explained` ratios, and surely by half of it. Else 0."""
-        ratio, low, high = self.change
-        if abs(self.after - self.before) < self.measure.smallest:
-            return 0
-        if ratio >= explained[1] * (1 + by) and low > explained[1] * (1 + by / 2):
-            return 1
-        return -1 if ratio <= explained[0] / (1 + by) and high < explained[0] / (1 + by / 2) else 0
+        """As `Estimate.moved`, but 0 for a difference too small to matter."""
+        matters = abs(self.after - self.before) >= self.measure.smallest
+        return self.change.moved(by, explained=explained) if matters else 0
 
     def is_within(self, share: float) -> bool:
         """Whether its whole interval is within that share, or too small a difference to matter."""
@@ -107,7 +112,7 @@ def load_figures(before: Blocks, after: Blocks, *, per_replica: bool) -> Iterato
     for measure in LOADS:
         first, second = (side.load(measure, per_replica=per_replica) for side in (before, after))
         if first[0].any() and second[0].any():
-            yield _figure(measure, weights, _ratios(weights.before, *first), _ratios(weights.after, *second))
+            yield _figure(measure, weights, ratios(weights.before, *first), ratios(weights.after, *second))
 
 
 def matched_figures(before: Blocks, after: Blocks, weights: Weights, *, with_histograms: bool) -> Iterator[Figure]:
@@ -124,7 +129,7 @@ def matched_figures(before: Blocks, after: Blocks, weights: Weights, *, with_his
                 is_inferred, least = way == measure.inferred_way, (0.0, 0.0)
                 if is_inferred and measure.kind == "latency":
                     least = _gauge_variance(weights.before[0], first[0]), _gauge_variance(weights.after[0], second[0])
-                values = _ratios(weights.before, *first), _ratios(weights.after, *second)
+                values = ratios(weights.before, *first), ratios(weights.after, *second)
                 yield replace(_figure(measure, weights, *values, least), is_inferred=is_inferred)
                 break
         if measure.quantile:
@@ -140,10 +145,6 @@ def _gauge_variance(weights: Array, request_seconds: Array) -> float:
     """A gauge is read at an instant, so the requests that it happens to catch vary as a Poisson count does."""
     caught = request_seconds / STEP_S
     return float(weights**2 @ caught / (weights @ caught) ** 2) if weights @ caught else 1
-
-
-def _ratios(weights: Array, top: Array, bottom: Array) -> Array:
-    return _divided(weights @ top, weights @ bottom)
 
 
 def _divided(top: Array, bottom: Array) -> Array:
@@ -181,7 +182,7 @@ def failure_figures(before: Side, after: Side) -> Iterator[Figure]:
 
     def figure(measure: Measure, of: set[str], *, follows_load: bool = False) -> Figure:
         old_count, new_count = (sum(side.failures[kind] for kind in of) for side in (old, new))
-        change = Estimate(*relative_risk(new_count, new.requests, old_count, old.requests))
+        change = relative_risk(new_count, new.requests, old_count, old.requests)
         return Figure(measure, old_count / old.requests, new_count / new.requests, change, follows_load=follows_load)
 
     failed = sum(count for side in (old, new) for kind, count in side.failures.items() if kind not in by_caller)

@@ -7,7 +7,7 @@ from typing import IO
 
 import duckdb
 
-from llmortem.lake.engine import glob_escaped, literal, no_rows, open_database, parquet_rows, sql_text
+from llmortem.lake.engine import all_macros, glob_escaped, literal, no_rows, open_database, parquet_rows
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import TABLES
 
@@ -41,7 +41,7 @@ def open_views(lake: Lake, *, snapshot: bool = False) -> duckdb.DuckDBPyConnecti
             weakref.finalize(connection, stack.pop_all().close)
     views = _views(lake, literal(glob_escaped(lake.root)), pinned if snapshot else None)
     # Day files are replaced under the same name, so nothing read from them may be remembered.
-    connection.execute(";".join(["set enable_external_file_cache = false", *views, sql_text("macros")])).fetchall()
+    connection.execute(";".join(["set enable_external_file_cache = false", *views, all_macros()])).fetchall()
     return connection
 
 
@@ -59,7 +59,7 @@ def export_catalog(lake: Lake) -> None:
         for column in table.columns
     )
     views = _views(lake, rf"regexp_replace({folder}, '[*?\[]', '[\0]', 'g')")
-    script = ";".join(["begin", *views, *comments, sql_text("macros"), "commit"])
+    script = ";".join(["begin", *views, *comments, all_macros(), "commit"])
     digest = hashlib.sha256(script.encode()).hexdigest()
     target, stamp = lake.root / CATALOG_NAME, lake.root / ".catalog"
     if target.exists() and stamp.exists() and stamp.read_text() == digest:

@@ -7,6 +7,7 @@ import duckdb
 import pyarrow as pa
 
 from llmortem.lake.schema import Table
+from llmortem.measures.definitions import signal_macros
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries sql/ inside the package; a checkout has it at the top.
@@ -24,6 +25,10 @@ _SQL_TYPES = {
 @cache
 def sql_text(name: str) -> str:
     return (SQL_FOLDER / f"{name}.sql").read_text(encoding="utf-8")
+
+
+def all_macros() -> str:
+    return signal_macros() + sql_text("macros")
 
 
 def one_macro(name: str) -> str:

@@ -1,9 +1,15 @@
-"""The figures that a comparison shows. Each is a ratio of two sums over the steps of `signals`."""
+"""The figures of `signals`. Each is a ratio of two sums over steps, so any set of steps gives it a value.
 
+A figure's terms are written once, in SQL over a row `s`. DuckDB reads them as macros, and polars as expressions.
+"""
+
+import re
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
 
-import polars as pl
+if TYPE_CHECKING:
+    import polars as pl
 
 STEP_S = 10
 Kind = Literal["latency", "failures", "traffic", "signal"]
@@ -18,40 +24,76 @@ class Measure:
     unit: Unit
     smallest: float = 0
     """The least difference that matters, in its unit."""
-    fractions: tuple[tuple[pl.Expr, pl.Expr], ...] = ()
-    """Ways to work it out, best first. The first that both sides allow is used for both."""
+    terms: tuple[tuple[str, str], ...] = ()
+    """Ways to work it out, best first. Each is a numerator and a denominator, summed over the steps that have both."""
     inferred_way: int | None = None
-    """The index of the fraction that rests on a log's gauges."""
+    """The index of the way that rests on a log's gauges. Gauges that read 0 throughout give no value."""
     quantile: tuple[str, float] | None = None
-    """Instead of fractions: a column of `requests`, and the share."""
+    """Instead of terms: a column of `requests`, and the share."""
+
+    @cached_property
+    def fractions(self) -> tuple[tuple["pl.Expr", "pl.Expr"], ...]:
+        """The terms, for polars."""
+        return tuple((expression(top), expression(bottom)) for top, bottom in self.terms)
+
+    @property
+    def value(self) -> "pl.Expr":
+        """An aggregate over rows of `signals`, by the best way that they allow. Null where they allow none."""
+        import polars as pl
+
+        sums = (known_sums(top, bottom) for top, bottom in self.fractions)
+        return pl.coalesce(
+            pl.when(bottom > 0, top > 0 if way == self.inferred_way else top >= 0).then(top / bottom)
+            for way, (top, bottom) in enumerate(sums)
+        )
+
+    @property
+    def macro(self) -> str:
+        """`value`, for DuckDB."""
+        ways = []
+        for way, (top, bottom) in enumerate(self.terms):
+            top_sum, bottom_sum = (f"sum({term}) filter (isfinite(({top}) + ({bottom})))" for term in (top, bottom))
+            ways.append(f"if({bottom_sum} > 0 and {top_sum} {'>' if way == self.inferred_way else '>='} 0, "
+                        f"{top_sum} / {bottom_sum}, null)")  # fmt: skip
+        return (
+            f"-- {self.label}, as an aggregate over rows of `signals`.\n"
+            f"create macro {self.name}(s) as coalesce({', '.join(ways)});\n"
+        )
 
 
-def known_sums(top: pl.Expr, bottom: pl.Expr) -> tuple[pl.Expr, pl.Expr]:
+def expression(term: str) -> "pl.Expr":
+    import polars as pl
+
+    return pl.sql_expr(re.sub(r"\bs\.", "", term)).cast(pl.Float64)
+
+
+def known_sums(top: "pl.Expr", bottom: "pl.Expr") -> tuple["pl.Expr", "pl.Expr"]:
     """The two sums of a fraction, over the steps that have both."""
+    import polars as pl
+
     is_known = (top + bottom).is_finite()
     return pl.when(is_known).then(top).sum(), pl.when(is_known).then(bottom).sum()
 
 
-def _total(amount: pl.Expr) -> pl.Expr:
-    return pl.when(amount.count() > 0).then(amount.sum())
+def _over(top: str, bottom: str) -> tuple[str, str]:
+    return f"s.{top}", f"s.{bottom}"
 
 
-def _over(top: str, bottom: str) -> tuple[pl.Expr, pl.Expr]:
-    return pl.col(top), pl.col(bottom)
+def _mean(gauge: str) -> tuple[str, str]:
+    return f"s.{gauge}", "1"
 
 
-def _mean(gauge: str) -> tuple[pl.Expr, pl.Expr]:
-    return pl.col(gauge), pl.lit(1.0)
-
-
-_REQUESTS, _OUTPUT = pl.col("requests"), pl.col("output_tokens")
+_REQUESTS, _OUTPUT = "s.requests", "s.output_tokens"
 # Logs hold no latencies. By Little's law, the time spent by all of them is the running and waiting counts added up.
-_RUNNING_S = pl.col("running") * STEP_S
-_IN_FLIGHT_S = _RUNNING_S + pl.col("waiting").fill_null(0) * STEP_S
-_LOGGED_PROMPT_TOKENS = pl.col("computed_tokens") / (1 - pl.col("reported_hit_ratio").clip(0, 0.99))
+_RUNNING_S = f"s.running * {STEP_S}"
+IN_FLIGHT_S = f"(s.running + coalesce(s.waiting, 0)) * {STEP_S}"
+_REPORTED_MISSES = "case when s.reported_hit_ratio > 0.99 then 0.01 else 1 - s.reported_hit_ratio end"
+_LOGGED_PROMPT_TOKENS = f"s.computed_tokens / {_REPORTED_MISSES}"
+# With prefix caching off nothing is looked up, which is a hit rate of 0.
+_LOOKED_UP = "case when s.prefix_queries = 0 then coalesce(s.prompt_tokens, 0) else s.prefix_queries end"
 
 LATENCY = Measure("latency_mean_s", "Mean latency", "latency", "s", 0.02, (
-    _over("latency_sum_s", "latency_count"), (_IN_FLIGHT_S, _REQUESTS),
+    _over("latency_sum_s", "latency_count"), (IN_FLIGHT_S, _REQUESTS),
 ), inferred_way=1)  # fmt: skip
 CLIENT_LATENCY = Measure("client_latency_mean_s", "Mean latency at the client", "latency", "s", 0.02, (
     _over("client_sum_s", "client_count"),
@@ -67,23 +109,15 @@ ANSWER_LENGTH = Measure("answer_tokens", "Answer length", "traffic", "tokens", 1
     _over("output_sum_tokens", "size_count"), (_OUTPUT, _REQUESTS),
 ))  # fmt: skip
 PREFIX_HITS = Measure("prefix_hit_ratio", "Prefix cache hits", "signal", "ratio", 0.05, (
-    _over("prefix_hits", "prefix_queries"),
-    # With prefix caching off, nothing is looked up.
-    (pl.col("prompt_tokens") - pl.col("computed_tokens"), pl.col("prompt_tokens")),
+    ("s.prefix_hits", _LOOKED_UP),
+    ("s.prompt_tokens - s.computed_tokens", "s.prompt_tokens"),
     _mean("reported_hit_ratio"),
 ))  # fmt: skip
 RUNNING = Measure("running", "Requests running", "signal", "requests", 0.5, (_mean("running"),))
 WAITING = Measure("waiting", "Requests waiting", "signal", "requests", 0.5, (_mean("waiting"),))
-REQUEST_RATE = Measure("requests_per_s", "Requests finished", "traffic", "per_s")
-OUTPUT_RATE = Measure("output_tokens_per_s", "Output tokens", "traffic", "per_s")
-IN_FLIGHT = Measure("requests_in_flight", "Requests in flight", "traffic", "requests")
-LOADS = {
-    REQUEST_RATE: _total(_REQUESTS),
-    OUTPUT_RATE: _total(_OUTPUT),
-    # A gauge is blind between its readings, and the engine does not time a request that was aborted.
-    IN_FLIGHT: pl.max_horizontal(_total(_IN_FLIGHT_S), _total(pl.col("latency_sum_s"))),
-}
-"""Totals over some steps, warm or not, to be divided by their seconds. Null where no step has the figure."""
+DRAFT_ACCEPTANCE = Measure("draft_acceptance_ratio", "Draft acceptance", "signal", "ratio", 0.05, (
+    _over("accepted_tokens", "draft_tokens"), _mean("reported_acceptance_ratio"),
+))  # fmt: skip
 
 MEASURES = (
     LATENCY,
@@ -103,9 +137,7 @@ MEASURES = (
         _over("computed_tokens", "requests"),
     )),
     PREFIX_HITS,
-    Measure("draft_acceptance_ratio", "Draft acceptance", "signal", "ratio", 0.05, (
-        _over("accepted_tokens", "draft_tokens"), _mean("reported_acceptance_ratio"),
-    )),
+    DRAFT_ACCEPTANCE,
     Measure("kv_usage_ratio", "KV cache usage", "signal", "ratio", 0.05, (_mean("kv_usage_ratio"),)),
     WAITING,
     Measure("preemptions_ratio", "Preemptions per request", "signal", "ratio", 0.005, (
@@ -120,12 +152,8 @@ MEASURES = (
     )),
 )  # fmt: skip
 
+BY_NAME = {measure.name: measure for measure in MEASURES}
 
-def value_of(measure: Measure, steps: pl.DataFrame) -> float | None:
-    """Over some rows of `signals`, unweighted. None for a quantile, and where they do not show it."""
-    if measure in LOADS:
-        ways = [(LOADS[measure], pl.col("started_at").n_unique() * STEP_S)]
-    else:
-        ways = [known_sums(top, bottom) for top, bottom in measure.fractions]
-    sums = (steps.select(top=top, bottom=bottom).row(0) for top, bottom in ways)
-    return next((max(top / bottom, 0) for top, bottom in sums if bottom and top is not None), None)
+
+def signal_macros() -> str:
+    return "".join(measure.macro for measure in MEASURES if measure.terms)

@@ -1,6 +1,5 @@
 """Is it the load, the model, or both? Each symptom's rate with and without load."""
 
-import math
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from llmortem.catalog.symptoms import DEGENERATE, SYMPTOMS
+from llmortem.measures.change import relative_risk
 from llmortem.settings import Thresholds
 from llmortem.text.words import count, duration
 
@@ -18,15 +18,6 @@ _QUEUE = 3
 _STRAY_SHARE = 0.05
 _ONSET = timedelta(minutes=10)
 _BUCKET_S = 10
-_Z95 = 1.96
-
-
-def relative_risk(hit: int, exposed: int, base_hit: int, unexposed: int) -> tuple[float, float, float]:
-    """With its 95% interval by Katz's method. Half a request is added to each cell when one of them is empty."""
-    half = 0.5 if 0 in (hit, base_hit) else 0
-    a, n, b, m = hit + half, exposed + 2 * half, base_hit + half, unexposed + 2 * half
-    ratio, spread = (a / n) / (b / m), _Z95 * math.sqrt(max(1 / a - 1 / n + 1 / b - 1 / m, 0))
-    return ratio, ratio * math.exp(-spread), ratio * math.exp(spread)
 
 
 def load_effects(

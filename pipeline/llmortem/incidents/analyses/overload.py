@@ -6,7 +6,8 @@ from typing import Any
 
 import polars as pl
 
-from llmortem.measures.definitions import STEP_S, TOKEN_TIME, value_of
+from llmortem.measures.definitions import STEP_S, TOKEN_TIME
+from llmortem.measures.load import value_of
 
 # Answers differ in length, so their mean time must stay this far inside the deadline.
 DEADLINE_SHARE = 0.8

@@ -1,19 +1,13 @@
-"""The page docs/causes.md."""
+"""Causes in full, as a Markdown page."""
 
 from itertools import groupby
 
 from llmortem.catalog import Cause
 from llmortem.present.views.causes import describe
 
-_INTRODUCTION = """# Causes
-
-Generated from `pipeline/llmortem/catalog/causes/` by `llmortem causes --format markdown`.
-[diagnosis.md](diagnosis.md) tells how findings become incidents.
-"""
-
 
 def as_page(causes: list[Cause]) -> str:
-    blocks = [_INTRODUCTION]
+    blocks = ["# Causes\n"]
     for family, members in groupby(causes, lambda cause: cause.family):
         blocks.append(f"## {family}\n")
         for cause in members:

@@ -84,7 +84,6 @@ def build_report(connection: duckdb.DuckDBPyConnection, period: Period, settings
         problems=group_problems(scope, failures.episodes, causes),
         services=describe_services(scope, tally, latency),
         stops=stops,
-        changes=uptime.changes(period.span),
         coverage=coverage,
         excluded=failures.excluded(),
         latency_steps=latency.steps(),

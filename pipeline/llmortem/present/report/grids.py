@@ -12,7 +12,6 @@ from llmortem.text.words import MISSING, count, duration, number, percent, point
 _MOST_ROWS = 12
 _MOST_SERVERS = 40
 _MOST_EPISODES = 5
-_VALUE_CHARS = 80
 _STOPS = {"crash": "Crash", "shutdown": "Shutdown", "startup_failure": "Failed to start", "unknown": "End not logged"}
 
 
@@ -189,23 +188,6 @@ def stops(report: Report, clock: Clock) -> Grid:
         for (server, reason), down in sorted(groups.items(), key=lambda group: -sum(group[1]))
     ]
     return _grid("Server|Reason|>Stops|>Down for", rows)
-
-
-def changes(report: Report, clock: Clock) -> Grid:
-    def value(text: str | None) -> str:
-        return "default" if text is None else text if len(text) <= _VALUE_CHARS else f"{text[:_VALUE_CHARS]}…"
-
-    rows = [
-        [
-            clock.moment(change.changed_at),
-            some(change.servers),
-            change.setting,
-            value(change.before),
-            value(change.after),
-        ]
-        for change in report.changes
-    ]
-    return _grid("When|Servers|Setting|Before|After", rows)
 
 
 def rollouts(report: Report, clock: Clock) -> Grid:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 """Raised when a field is removed or changes its meaning. Fields may be added without that."""
 Trend = Literal["new", "recurring", "gone"]
 
@@ -251,16 +251,6 @@ class Stop:
 
 
 @dataclass(frozen=True)
-class ChangedSetting:
-    deployment: str
-    servers: list[str]
-    changed_at: datetime
-    setting: str
-    before: str | None
-    after: str | None
-
-
-@dataclass(frozen=True)
 class RolloutSummary:
     deployment: str
     started_at: datetime
@@ -361,7 +351,6 @@ class Report:
     problems: list[Problem]
     services: list[Service]
     stops: list[Stop]
-    changes: list[ChangedSetting]
     coverage: Coverage
     excluded: list[Excluded]
     latency_steps: list[LatencyStep]

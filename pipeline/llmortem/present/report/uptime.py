@@ -1,17 +1,13 @@
-"""Stops, downtime and configuration changes, from the list of server runs."""
+"""Stops and downtime, from the list of server runs."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import timedelta
 
-from llmortem.catalog.settings_diff import SettingChange, changed_settings
-from llmortem.present.report.model import ChangedSetting, Stop
+from llmortem.present.report.model import Stop
 from llmortem.present.report.period import Span
 from llmortem.present.report.scope import Row, Scope
-
-_ROLLOUT = timedelta(hours=6)
 
 
 @dataclass(frozen=True)
@@ -51,21 +47,6 @@ class Uptime:
                 counted_until = max(counted_until, piece.until)
         return outages
 
-    def changes(self, span: Span) -> list[ChangedSetting]:
-        """Settings that differ from the run before. One change that rolls over several replicas is listed once."""
-        changes: list[ChangedSetting] = []
-        for deployment, runs in self._runs.items():
-            latest: dict[SettingChange, ChangedSetting] = {}
-            for run, key in _differences(runs):
-                if not span.since <= run["started_at"] < span.until:
-                    continue
-                if key not in latest or run["started_at"] - latest[key].changed_at > _ROLLOUT:
-                    latest[key] = ChangedSetting(deployment, [], run["started_at"], *key)
-                    changes.append(latest[key])
-                if run["server"] not in latest[key].servers:
-                    latest[key].servers.append(run["server"])
-        return sorted(changes, key=lambda change: (change.changed_at, change.setting))
-
     def _find_breaks(self) -> Iterator[_Break]:
         for row in self._scope.rows("stops"):
             stop = Stop(row["server"], row["deployment"], row["end_reason"], row["stopped_at"], row["back_at"], 0)
@@ -84,18 +65,3 @@ def _joined(spans: list[Span]) -> list[Span]:
         else:
             joined.append(span)
     return joined
-
-
-def _differences(runs: list[Row]) -> Iterator[tuple[Row, SettingChange]]:
-    """A run is compared with its server's run before, and a new server with the deployment's."""
-    last: dict[str | None, Row] = {}
-    for run in runs:
-        if not (run["args"] or run["version"]):
-            continue
-        if before := last.get(run["server"]) or last.get(None):
-            is_replacement = (
-                before["down_at"] <= run["started_at"] or before["started_at"] < run["started_at"] - _ROLLOUT
-            )
-            if before["server"] == run["server"] or is_replacement:
-                yield from ((run, difference) for difference in changed_settings(before, run))
-        last[run["server"]] = last[None] = run

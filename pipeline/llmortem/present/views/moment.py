@@ -11,17 +11,8 @@ from llmortem.compare.before_after import RolloutHistory
 from llmortem.compare.figure_words import amount
 from llmortem.compare.sides import Side
 from llmortem.lake.tables import INCIDENTS, LOG_EVENTS, REQUESTS, ROLLOUTS, SIGNALS
-from llmortem.measures.definitions import (
-    CLIENT_LATENCY,
-    LATENCY,
-    LOADS,
-    MEASURES,
-    REQUEST_RATE,
-    RUNNING,
-    TOKEN_TIME,
-    WAITING,
-    value_of,
-)
+from llmortem.measures.definitions import CLIENT_LATENCY, LATENCY, MEASURES, RUNNING, TOKEN_TIME, WAITING
+from llmortem.measures.load import LOADS, REQUEST_RATE, value_of
 from llmortem.present.views.document import Block, Item, cited, stretch
 from llmortem.present.views.rows import Row, rows_of
 from llmortem.text.words import count, duration, seconds, share

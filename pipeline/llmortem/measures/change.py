@@ -1,10 +1,11 @@
-"""The statistics of a comparison: weights that give two sides the same load, and intervals for what differs.
+"""Did it change? Weights that give two samples the same load, and intervals for the ratio of their figures.
 
 Each side is a series of blocks of time. Neighbouring requests share a batch and a queue, so they are not independent
 and an interval from their count would be far too narrow. It comes from a jackknife instead, which leaves out one
 stretch of blocks at a time.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 Array = NDArray[np.float64]
 _STRETCHES = 8
 FEWEST_BLOCKS = 3
+_Z95 = 1.96
 
 
 class Estimate(NamedTuple):
@@ -21,6 +23,12 @@ class Estimate(NamedTuple):
     low: float
     high: float
     """After over before, with its 95% interval."""
+
+    def moved(self, by: float, *, explained: tuple[float, float] = (1, 1)) -> int:
+        """1 or -1 if it rose or fell by that share beyond the `explained` ratios, and surely by half of it. Else 0."""
+        if self.ratio >= explained[1] * (1 + by) and self.low > explained[1] * (1 + by / 2):
+            return 1
+        return -1 if self.ratio <= explained[0] / (1 + by) and self.high < explained[0] / (1 + by / 2) else 0
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,14 @@ def _variance(replicates: Array) -> float:
     return (number - 1) / number * squares * (1 + alike) / (1 - alike)
 
 
+def relative_risk(hit: int, exposed: int, base_hit: int, unexposed: int) -> Estimate:
+    """The ratio of two shares, by Katz's method. Half a request is added to each cell when one of them is empty."""
+    half = 0.5 if 0 in (hit, base_hit) else 0
+    a, n, b, m = hit + half, exposed + 2 * half, base_hit + half, unexposed + 2 * half
+    ratio, spread = (a / n) / (b / m), _Z95 * math.sqrt(max(1 / a - 1 / n + 1 / b - 1 / m, 0))
+    return Estimate(ratio, ratio * math.exp(-spread), ratio * math.exp(spread))
+
+
 def even_weights(before_blocks: int, after_blocks: int) -> Weights:
     return matching_weights(np.ones(before_blocks), np.ones(after_blocks), 1)
 
@@ -95,6 +111,19 @@ def _stretches(weights: Array) -> NDArray[np.intp]:
     weights = weights + 1e-9
     middles = (np.cumsum(weights) - weights / 2) / weights.sum()
     return np.unique((middles * _STRETCHES).astype(int), return_inverse=True)[1]
+
+
+def ratio_change(before: tuple[Array, Array], after: tuple[Array, Array]) -> Estimate:
+    """Of a figure whose numerator and denominator are given for each block, whatever the blocks' loads."""
+    weights = even_weights(len(before[0]), len(after[0]))
+    old, new = np.maximum(ratios(weights.before, *before), 1e-9), np.maximum(ratios(weights.after, *after), 1e-9)
+    return weights.estimate(old, new)
+
+
+def ratios(weights: Array, top: Array, bottom: Array) -> Array:
+    """The figure in each replicate. NaN where it has no denominator."""
+    bottom = weights @ bottom
+    return np.asarray(weights @ top / np.where(bottom > 0, bottom, np.nan))
 
 
 def quantiles(counts: Array, lower: Array, upper: Array, share: float) -> Array:
