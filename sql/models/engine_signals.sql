@@ -1,9 +1,5 @@
 -- engine_signals: what each server's metrics and log say about each 10 s. Metrics win where both have a figure.
 -- A count belongs to the time since the reading before, and is shared out evenly over the steps of that time.
-create macro steps_of(since_s, until_s) as generate_series(floor(since_s / 10)::bigint, ceil(until_s / 10)::bigint - 1);
-
-create macro overlap_s(step, since_s, until_s) as least(until_s, step * 10 + 10) - greatest(since_s, step * 10);
-
 create table counted as
 with scrapes as (
     select
@@ -220,31 +216,23 @@ group by server, step;
 -- Interpolated within a bucket, as PromQL does, and put in the step in which the scrape was taken.
 create table quantiles as
 with buckets as (
-    select server, measure, bucket(sampled_at - interval 1 microsecond) as step, upper_bound, sum(increase) as upto
-    from measures
-    join measured_series using (series_id)
-    where is_dated and upper_bound is not null and increase > 0
-    group by server, measure, step, upper_bound
-),
-
-bounds as (
-    select *, coalesce(lag(upper_bound) over (partition by server, measure order by upper_bound), 0) as lower_bound
-    from (select distinct server, measure, upper_bound from measures join measured_series using (series_id) where upper_bound is not null)
+    select server, measure, ceil(until_s / 10)::bigint - 1 as step, lower, upper, sum(count) as inside
+    from scraped_buckets
+    where measure in ('latency_s', 'ttft_s')
+    group by server, measure, step, lower, upper
 ),
 
 filled as (
     select
         server,
         step,
-        measure like 'e2e%' as is_latency,
-        coalesce(lag(upto) over (partition by server, measure, step order by upper_bound), 0) as below,
-        upto - below as inside,
-        max(upto) over (partition by server, measure, step) as total,
-        lower_bound,
-        if(isinf(upper_bound), 0, upper_bound - lower_bound) as width
+        measure = 'latency_s' as is_latency,
+        inside,
+        sum(inside) over (partition by server, measure, step order by upper nulls last, lower) - inside as below,
+        sum(inside) over (partition by server, measure, step) as total,
+        lower as lower_bound,
+        coalesce(upper - lower, 0) as width
     from buckets
-    join bounds using (server, measure, upper_bound)
-    qualify inside > 0
 ),
 
 interpolated as (

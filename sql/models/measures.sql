@@ -31,9 +31,9 @@ where
         || '|avg_(prompt|generation)_throughput_toks_per_s|gpu_prefix_cache_hit_rate|spec_decode_draft_acceptance_rate'
         || '|(prompt_tokens|prompt_tokens_cached|generation_tokens|realtime_tokens|num_preemptions|corrupted_requests'
         || '|request_success|prefix_cache_(queries|hits)|spec_decode_num_(draft|accepted)_tokens)_total'
-        || '|(e2e_request_latency|time_to_first_token)_seconds_(sum|count|bucket)'
-        || '|(inter_token_latency_seconds|request_(queue|prefill|decode)_time_seconds|request_(prompt|generation)_tokens'
-        || '|nixl_xfer_time_seconds|kv_transfer_latency_ms)_(sum|count)'
+        || '|((e2e_request_latency|time_to_first_token|inter_token_latency|request_queue_time)_seconds'
+        || '|request_(prompt|generation)_tokens)_(sum|count|bucket)'
+        || '|(request_(prefill|decode)_time_seconds|nixl_xfer_time_seconds|kv_transfer_latency_ms)_(sum|count)'
         || '|gpu_(sm_clock_mhz|temperature_c|utilization_percent|throttle_reasons)|cpu_(throttled_)?periods_total'
     );
 

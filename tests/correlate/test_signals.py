@@ -129,6 +129,20 @@ def test_each_source_gives_its_figures(lake, server, figure, value):
     assert query(lake, f"select {figure} from signals where server = '{server}'") == [(pytest.approx(value),)]
 
 
+@pytest.mark.parametrize(
+    ("server", "measure", "buckets"),
+    [
+        ("llm-0", "latency_s", [(2, 4, 180, "metrics")]),
+        ("buckets", "ttft_s", [(0, 0.5, 120, "metrics")]),
+        ("traced", "latency_s", [(19, 20, 1, "traces")]),
+        ("traced", "output_tokens", [(99, 100, 1, "traces")]),
+    ],
+)
+def test_histograms_hold_the_buckets_that_are_not_empty(lake, server, measure, buckets):
+    rows = f"from histograms where server = '{server}' and measure = '{measure}' group by all"
+    assert query(lake, f"select lower, upper, round(sum(count), 3), source {rows}") == buckets
+
+
 def test_bad_gauges_give_no_incident(lake):
     assert query(lake, "select server, cause from incidents") == []
 

@@ -1,4 +1,4 @@
-"""Builds a day of `signals`: first from the engines' metrics and logs, then with the day's joined requests."""
+"""Builds a day of `signals` and `histograms`: from the engines' metrics and logs, then with the joined requests."""
 
 from datetime import datetime
 from pathlib import Path
@@ -8,8 +8,10 @@ import pyarrow as pa
 
 from llmortem.lake.days import DayDatabase, open_day
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import REQUESTS, SIGNALS
+from llmortem.lake.tables import HISTOGRAMS, REQUESTS, SIGNALS
 
+SIGNAL_TABLES = (SIGNALS, HISTOGRAMS)
+_FROM_ENGINES = ("engine_signals", "engine_histograms")
 _FIRST_TO_LOG_COMPUTED_TOKENS = 16
 
 
@@ -23,18 +25,26 @@ def log_versions(runs: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def engine_signals(database: DayDatabase, versions: pl.DataFrame) -> pa.Table:
+def engine_signals(database: DayDatabase, versions: pl.DataFrame) -> dict[str, pa.Table]:
+    """What the engines say of themselves, by the name under which `write_signals` gives it to the models."""
     database.connection.from_arrow(versions.to_arrow()).create("versions")
-    database.run("engine_signals")
-    return database.connection.table("engine_signals").to_arrow_table()
+    database.run("engine_histograms", "engine_signals")
+    return {name: database.connection.table(name).to_arrow_table() for name in _FROM_ENGINES}
 
 
 def write_signals(
-    lake: Lake, bounds: tuple[datetime, datetime], engines: pa.Table, placed: pl.DataFrame, requests: Path, tasks: int
-) -> tuple[Path, int]:
+    lake: Lake,
+    bounds: tuple[datetime, datetime],
+    engines: dict[str, pa.Table],
+    placed: pl.DataFrame,
+    requests: Path,
+    tasks: int,
+) -> dict[str, tuple[Path, int]]:
+    """The file and the number of rows of each of `SIGNAL_TABLES`."""
     deployments = placed.drop_nulls("server").group_by("server").agg(pl.col("deployment").min())
     with open_day(lake, bounds, tasks) as database:
-        database.connection.from_arrow(engines).create("engine_signals")
-        database.connection.from_arrow(deployments.to_arrow()).create("deployments")
+        for name, rows in (engines | {"deployments": deployments.to_arrow()}).items():
+            database.connection.from_arrow(rows).create(name)
         database.attach(REQUESTS.name, REQUESTS, [requests])
-        return database.write(SIGNALS)
+        database.run("timed_requests")
+        return {table.name: database.write(table) for table in SIGNAL_TABLES}

@@ -13,15 +13,15 @@ from llmortem.catalog.metrics import METRICS
 from llmortem.correlate.parts import Part, cut
 from llmortem.correlate.requests import join_requests
 from llmortem.correlate.series import described_series
-from llmortem.correlate.signals import engine_signals, log_versions, write_signals
+from llmortem.correlate.signals import SIGNAL_TABLES, engine_signals, log_versions, write_signals
 from llmortem.lake.days import MARGIN, ROW_GROUP_ROWS, DayDatabase, day_bounds, open_day
 from llmortem.lake.staged import LOGS, PLACEMENTS, RECORDS, REQUEST_BODIES, SAMPLES, SEGMENTS, SERIES, SPANS
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, METRIC_SAMPLES, REQUESTS, SERVER_RUNS, SIGNALS
+from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, METRIC_SAMPLES, REQUESTS, SERVER_RUNS
 
 _FIRST, _LAST = pl.col("first_at"), pl.col("last_at")
 # Raise this when a change to sql/models must reach the days of existing lakes.
-_MODELS_VERSION = 2
+_MODELS_VERSION = 3
 
 
 def correlate_key() -> str:
@@ -51,7 +51,7 @@ class CorrelateDay:
             requests = join_requests(database) if len(parts) == 1 else None
         requests = requests or self._join_in_parts(parts)
         signals = write_signals(self.lake, whole.bounds, engines, self.placed, requests[0], self.tasks)
-        return written | {REQUESTS.name: requests, SIGNALS.name: signals}
+        return written | signals | {REQUESTS.name: requests}
 
     def _join_in_parts(self, parts: list[Part]) -> tuple[Path, int]:
         drafts = []
@@ -115,7 +115,7 @@ def correlate(lake: Lake, days: list[str], executor: Executor) -> dict[str, int]
         for day in days
     ]
     results = dict(zip(days, [future.result() for future in [executor.submit(task) for task in tasks]], strict=True))
-    for table in (LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, SIGNALS):
+    for table in (LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, *SIGNAL_TABLES):
         lake.publish(table, {day: written[table.name][0] for day, written in results.items()})
     rows: Counter[str] = Counter()
     for day, written in results.items():

@@ -1,6 +1,6 @@
 """The columns of `signals`. Counts and sums add up over steps and servers, so a period's mean is a ratio of sums."""
 
-from llmortem.lake.schema import FLAG, FLOAT, INT, Column
+from llmortem.lake.schema import FLAG, FLOAT, INT, TEXT, Column
 
 SUMS = (
     Column("requests", FLOAT, "Requests that ended; from a log, its access lines or `Finished`."),
@@ -57,4 +57,13 @@ OTHERS = (
     Column("resolution_s", FLOAT, "The time between the readings behind the row. Above 10, counts are shared out "
            "evenly over several steps, and so are fractions."),
     Column("is_counter_reset", FLAG, "Whether the server's counters began again from 0, as they do at a restart."),
+)  # fmt: skip
+
+BUCKETS = (
+    Column("measure", TEXT, "`latency_s`, `ttft_s`, `token_time_s`, `queue_s`, `prompt_tokens` or `output_tokens`."),
+    Column("lower", FLOAT, "The bucket holds values above this."),
+    Column("upper", FLOAT, "It holds values up to and including this; null is no bound."),
+    Column("count", FLOAT, "Requests; for `token_time_s`, gaps between tokens. Counts add up over steps and servers. "
+           "A scrape's count is shared out evenly over the steps since the one before."),
+    Column("source", TEXT, "`traces`, whose buckets have two significant digits, or `metrics`, whose are wide."),
 )  # fmt: skip

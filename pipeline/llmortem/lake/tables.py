@@ -197,6 +197,13 @@ SIGNALS = Table("signals", "One row per server and 10 seconds: its work and its 
     *signal_columns.SUMS, *signal_columns.GAUGES, *signal_columns.OTHERS,
 ), is_daily=True, key=("deployment", "server", "started_at"))  # fmt: skip
 
+HISTOGRAMS = Table("histograms", "One row per server, 10 seconds, measure and bucket that is not empty.", (
+    Column("server", TEXT, "The server; null for requests whose replica is unknown."),
+    DEPLOYMENT,
+    Column("started_at", INSTANT, "The start of the 10 seconds."),
+    *signal_columns.BUCKETS,
+), is_daily=True)  # fmt: skip
+
 INCIDENTS = Table("incidents", "One row per cause, on one server, over one stretch of time.", (
     Column("incident_id", TEXT, "Made from its server, cause and first finding, so a rerun keeps it."),
     Column("group_id", TEXT, "Shared by incidents of one cause at one time on replicas of one deployment."),
@@ -341,6 +348,7 @@ TABLES = {
     table.name: table
     for table in (
         FILES, REJECTS, SOURCES, SERVER_RUNS, MODEL_TOKENS, LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, REQUESTS,
-        TIMELINE, SIGNALS, INCIDENTS, REPLACED_INCIDENTS, EVIDENCE, HARMLESS_ERRORS, *ANALYSES, ROLLOUTS, CHECKS,
+        TIMELINE, SIGNALS, HISTOGRAMS, INCIDENTS, REPLACED_INCIDENTS, EVIDENCE, HARMLESS_ERRORS, *ANALYSES,
+        ROLLOUTS, CHECKS,
     )
 }  # fmt: skip
