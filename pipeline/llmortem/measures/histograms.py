@@ -70,4 +70,5 @@ def _parts_up_to(buckets: _Buckets, limits: NDArray[np.float64]) -> NDArray[np.f
 
 def _first_to_reach(edges: NDArray[np.float64], shares: NDArray[np.float64], share: float) -> float:
     order = np.argsort(edges)
-    return float(edges[order][min(np.searchsorted(shares[order].cumsum(), share - 1e-12), len(edges) - 1)])
+    index = int(np.searchsorted(shares[order].cumsum(), share - 1e-12))
+    return float(edges[order][min(index, len(edges) - 1)])
