@@ -12,9 +12,10 @@ from llmortem.lake.staged import PLACEMENTS
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import ENGINE_STATS, INCIDENTS, REQUESTS, RUN_CHANGES, TABLES
 from llmortem.upkeep.prune import mark_everything
-from tests.lake.test_format_1 import FOUND, ROWS, row_counts
+from tests.lake.old_lakes import FIRST, row_counts
 from tests.lakes import analyse, query
 
+FOUND, ROWS = FIRST.incidents, FIRST.rows
 LACKING = {
     "tables/requests/*": "top_p",
     "tables/incidents/*": "next_step",
@@ -69,7 +70,7 @@ def test_such_a_lake_is_rebuilt_with_the_same_incidents(lake):
     with Lake(lake).writing():
         mark_everything(Lake(lake))
     assert analyse(lake)("select incident_id, cause, affected_requests from incidents order by started_at") == FOUND
-    assert row_counts(lake)["requests"] == ROWS["requests"]
+    assert row_counts(lake, ROWS)["requests"] == ROWS["requests"]
 
 
 def test_an_upgrade_that_dies_is_finished_by_the_next_writer(lake, monkeypatch):
@@ -84,9 +85,9 @@ def test_an_upgrade_that_dies_is_finished_by_the_next_writer(lake, monkeypatch):
         patch.setattr(Lake, "publish", die_after_one)
         with store.writing():
             pass
-    assert (store.manifest().format_version, row_counts(lake)) == (1, ROWS)
+    assert (store.manifest().format_version, row_counts(lake, ROWS)) == (1, ROWS)
     with store.writing():
-        assert (store.manifest().format_version, row_counts(lake)) == (FORMAT_VERSION, ROWS)
+        assert (store.manifest().format_version, row_counts(lake, ROWS)) == (FORMAT_VERSION, ROWS)
     for name, table in TABLES.items():
         assert pl.read_parquet(lake / f"tables/{name}/*.parquet").columns == table.names
     with duckdb.connect(lake / "catalog.duckdb", read_only=True) as connection:
