@@ -1,0 +1,1 @@
+"""What a deployment can take, and what a change would do."""
