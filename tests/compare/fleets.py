@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from llmortem.align.rollouts import find_rollouts
 from llmortem.compare.before_after import RolloutHistory
+from llmortem.lake.tables import SERVER_RUNS, SOURCES
 from tests.report.lakes import at, make_lake
 
 STEP_S, PER_REQUEST_S = 0.010, 0.0005
@@ -70,4 +72,5 @@ class Fleet:
              "last_at": max(seen)}
             for server, seen in times.items()
         ]  # fmt: skip
+        tables["rollout_runs"] = find_rollouts(SERVER_RUNS.frame(self.runs), SOURCES.frame(sources)).to_dicts()
         return RolloutHistory(make_lake(folder, signals=self.signals, server_runs=self.runs, sources=sources, **tables))

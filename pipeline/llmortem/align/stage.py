@@ -8,6 +8,7 @@ import polars as pl
 from llmortem.align import inventory
 from llmortem.align.id_matches import match_ids
 from llmortem.align.placing import place
+from llmortem.align.rollouts import find_rollouts
 from llmortem.align.runs import LifecycleRecord, Seen, build_runs
 from llmortem.align.strays import split_strays
 from llmortem.align.streams import DATA_KINDS, DAY_US, NO_CURVE, Curve, describe_segments
@@ -17,7 +18,7 @@ from llmortem.lake.days import MARGIN
 from llmortem.lake.manifest import Manifest
 from llmortem.lake.staged import LIFECYCLE, PLACEMENTS, SEGMENTS
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import FILES, MODEL_TOKENS, REJECTS, SERVER_RUNS, SOURCES
+from llmortem.lake.tables import FILES, MODEL_TOKENS, REJECTS, ROLLOUT_RUNS, SERVER_RUNS, SOURCES
 from llmortem.settings import Settings
 from llmortem.times.instants import EPOCH
 
@@ -59,6 +60,7 @@ def align(lake: Lake, settings: Settings) -> dict[str, int]:
         REJECTS: inventory.rejects(lake, manifest, index, strays),
         SOURCES: sources,
         SERVER_RUNS: runs,
+        ROLLOUT_RUNS: find_rollouts(runs, SOURCES.conform(sources)),
         MODEL_TOKENS: model_tokens(records.filter(is_model_file)),
     }
     placements = PLACEMENTS.conform(

@@ -10,11 +10,12 @@ import polars as pl
 
 from llmortem.catalog.settings_diff import SettingChange
 from llmortem.compare.comparison import Comparison, compare
-from llmortem.compare.rollouts import Rollout, Row, best_known, find_rollouts, serving_runs
+from llmortem.compare.rollouts import Rollout, best_known, read_rollouts
 from llmortem.compare.sides import WARM_UP_SHARE, Side
 from llmortem.lake.days import days_between
+from llmortem.lake.serving import Row, serving_runs
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import ROLLOUTS, SERVER_RUNS, SOURCES
+from llmortem.lake.tables import ROLLOUT_RUNS, ROLLOUTS, SERVER_RUNS, SOURCES
 from llmortem.measures.definitions import LATENCY
 
 WINDOWS = (timedelta(hours=1), timedelta(hours=24))
@@ -32,14 +33,12 @@ class RolloutHistory:
 
     @cached_property
     def runs(self) -> pl.DataFrame:
-        return serving_runs(self.lake)
+        return serving_runs(self.lake.read(SERVER_RUNS), self.lake.read(SOURCES))
 
     @cached_property
     def rollouts(self) -> list[Rollout]:
-        # A rollout takes two runs.
-        if self.lake.read(SERVER_RUNS).height < 2 and self.sources["server"].drop_nulls().n_unique() < 2:
-            return []
-        return find_rollouts(self.runs)
+        found = self.lake.read(ROLLOUT_RUNS)
+        return read_rollouts(found, self.runs) if found.height else []
 
     @cached_property
     def sources(self) -> pl.DataFrame:

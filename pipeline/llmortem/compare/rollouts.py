@@ -1,126 +1,31 @@
-"""Finding rollouts: starts that replace a deployment's replicas, under the same names or new ones."""
+"""The rollouts that alignment found, each with its old and new runs."""
 
-import hashlib
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime, timedelta
-from itertools import pairwise
-from typing import Any
+from datetime import datetime
 
 import polars as pl
 
 from llmortem.catalog.settings_diff import SettingChange, changed_settings
-from llmortem.lake.engine import one_macro, open_database
-from llmortem.lake.store import Lake
-from llmortem.lake.tables import SERVER_RUNS, SOURCES
-
-Row = dict[str, Any]
-# The longest pause between one new replica being ready and the next one starting.
-_PAUSE = timedelta(minutes=15)
-# An old replica may stop this long before its replacement's first record.
-_HANDOVER = timedelta(minutes=2)
-# Without a visible change, a start this long after the last stop is a new day's work and no rollout.
-_LONGEST_STOP = timedelta(hours=1)
-# The sources of replicas that are still running end within a scrape of each other.
-_SCRAPE = timedelta(seconds=60)
-_REPLICA_SET = re.compile(r".+-([a-z0-9]{5,10})-[a-z0-9]{5}")
+from llmortem.lake.serving import Row
 
 
-def serving_runs(lake: Lake) -> pl.DataFrame:
-    """Every run, with `up_at` and `down_at`. A server that is known only from its metrics counts as one run."""
-    with open_database() as connection:
-        for table in (SOURCES, SERVER_RUNS):
-            connection.from_arrow(lake.read(table).to_arrow()).create(table.name)
-        connection.execute(one_macro("_serving_runs"))
-        runs: pl.DataFrame = connection.sql(
-            "from _serving_runs() where server is not null order by started_at, server"
-        ).pl()
-    return runs.with_columns(pl.col(pl.Datetime).dt.convert_time_zone("UTC"))
-
-
-def has_failed(run: Row) -> bool:
-    return run["end_reason"] in ("crash", "startup_failure")
-
-
-@dataclass
+@dataclass(frozen=True)
 class Rollout:
+    """The columns of `rollout_runs` say what the times mean. Runs are rows of `serving_runs`, oldest first."""
+
+    id: str
+    deployment: str
+    started_at: datetime
+    disturbed_at: datetime
+    ended_at: datetime
     old: list[Row]
     new: list[Row]
-    """Runs, in the order of their starts."""
-    is_first_of_its_kind: bool
-    """Whether it brought in a version, settings or a pod template that no running replica had."""
-
-    @property
-    def deployment(self) -> str:
-        return str(self.new[0]["deployment"])
-
-    @property
-    def id(self) -> str:
-        return hashlib.sha256(f"{self.new[0]['server']} {self.started_at:%FT%T}".encode()).hexdigest()[:10]
-
-    @property
-    def started_at(self) -> datetime:
-        started: datetime = self.new[0]["started_at"]
-        return started
-
-    @property
-    def disturbed_at(self) -> datetime:
-        """When the old replicas last served undisturbed: the first new start, or an old one's stop before it."""
-        return min(self.started_at, *(run["down_at"] for run in self.old))
-
-    @property
-    def ended_at(self) -> datetime:
-        """When the last new replica was first ready. Later starts are the restarts of one that crashed."""
-        ready = {run["server"]: run["up_at"] for run in reversed(self.new) if run["up_at"]}
-        return max(ready.values(), default=self.started_at)
-
-    @property
-    def survivors(self) -> list[Row]:
-        """The old replicas that went on serving beside the new ones."""
-        last_heard = max(run["down_at"] for run in self.new)
-        restarted = {run["server"] for run in self.new}
-        return [
-            run
-            for run in self.old
-            if run["server"] not in restarted
-            and run["down_at"] > self.ended_at
-            and run["down_at"] >= min(self.ended_at + _PAUSE, last_heard - _SCRAPE)
-        ]
+    survivors: list[Row]
+    """The old replicas that went on serving beside the new ones."""
 
     @property
     def changes(self) -> list[SettingChange]:
         return changed_settings(best_known(self.old), best_known(self.new))
-
-    def takes_in(self, run: Row) -> bool:
-        if _differs(self.new[0], run):
-            return False
-        earlier = next((other for other in reversed(self.new) if other["server"] == run["server"]), None)
-        if earlier:
-            is_retry = has_failed(earlier) or earlier["down_at"] - (earlier["up_at"] or earlier["down_at"]) < _SCRAPE
-            return bool(is_retry and run["started_at"] - earlier["started_at"] <= _PAUSE)
-        is_unfinished = len({other["server"] for other in self.new}) < len(self.old) or any(
-            other["down_at"] + _HANDOVER >= run["started_at"] for other in self.old
-        )
-        return bool(is_unfinished and run["started_at"] - (self.new[-1]["up_at"] or self.started_at) <= _PAUSE)
-
-    def is_real(self) -> bool:
-        """Autoscaling, and one replica's restart or recovery from a crash, are no rollouts."""
-        if self.is_first_of_its_kind:
-            return True
-        if self.survivors or all(map(has_failed, self.old)) or self.started_at - self.disturbed_at > _LONGEST_STOP:
-            return False
-        if _differs(self.old[0], self.new[0]) or {run["server"] for run in self.old} <= {r["server"] for r in self.new}:
-            return True
-        # Kubernetes gives even a restart a new ReplicaSet. Elsewhere, short lives point to an autoscaler.
-        is_long_lived = all(self.started_at - run["started_at"] >= _PAUSE for run in self.old)
-        return is_long_lived and not _REPLICA_SET.fullmatch(self.new[0]["server"])
-
-    def repeats(self, earlier: "Rollout | None") -> bool:
-        """Whether it is one more turn of a loop of restarts that change nothing, as under a failing probe."""
-        if earlier is None or self.started_at - earlier.started_at >= _PAUSE:
-            return False
-        return not any(_differs(each.old[0], each.new[0]) for each in (earlier, self))
 
 
 def best_known(runs: list[Row]) -> Row:
@@ -128,55 +33,23 @@ def best_known(runs: list[Row]) -> Row:
     return max(runs, key=lambda run: (bool(run["args"]), bool(run["ready_at"]), run["started_at"]))
 
 
-def find_rollouts(runs: pl.DataFrame) -> list[Rollout]:
+def read_rollouts(rollout_runs: pl.DataFrame, runs: pl.DataFrame) -> list[Rollout]:
     """`runs` are those of `serving_runs`. Oldest first."""
-    found = [
-        rollout
-        for _, rows in runs.group_by("deployment")
-        for earlier, rollout in pairwise([None, *_candidates(rows.to_dicts())])
-        if rollout and rollout.is_real() and not rollout.repeats(earlier)
-    ]
-    return sorted(found, key=lambda rollout: (rollout.started_at, rollout.deployment))
-
-
-def _candidates(runs: list[Row]) -> Iterator[Rollout]:
-    latest: dict[str, Row] = {}
-    recent: list[Rollout] = []
-    for run in runs:
-        if joined := next((rollout for rollout in reversed(recent) if rollout.takes_in(run)), None):
-            joined.new.append(run)
-        elif peers := _peers(run, latest):
-            different = [peer for peer in peers if _differs(peer, run)]
-            # Old and new pods can start in turn, as when the autoscaler acts during a rollout. So a few stay open.
-            yield from recent[:-2]
-            recent = [*recent[-2:], Rollout(different or peers, [run], len(different) == len(peers))]
-        latest[run["server"]] = run
-        _forget_long_gone(latest, run["started_at"])
-    yield from recent
-
-
-def _forget_long_gone(latest: dict[str, Row], now: datetime) -> None:
-    """Keeps the search for peers short in a fleet that has had thousands of pods."""
-    last_stop = max((run["down_at"] for run in latest.values() if run["down_at"] < now), default=now)
-    for server in [server for server, run in latest.items() if run["down_at"] < last_stop - _LONGEST_STOP]:
-        del latest[server]
-
-
-def _peers(run: Row, latest: dict[str, Row]) -> list[Row]:
-    """The replicas that were in place when a run started, or else the last that had been."""
-    settled = [other for other in latest.values() if (other["up_at"] or other["down_at"]) < run["started_at"]]
-    if not settled:
-        return []
-    edge = min(run["started_at"], max(other["down_at"] for other in settled)) - _HANDOVER
-    peers = [other for other in settled if other["down_at"] >= edge]
-    # A stopped run that a later one has already replaced is history.
-    newest = max(peers, key=lambda peer: peer["started_at"])
-    return [peer for peer in peers if peer["down_at"] > newest["started_at"] or peer is newest]
-
-
-def _differs(one: Row, other: Row) -> bool:
-    first, second = (_REPLICA_SET.fullmatch(run["server"]) for run in (one, other))
-    if first and second and one["is_first"] and other["is_first"]:
-        # Pods of one template are launched alike, whatever their arguments say of their own address or rank.
-        return first[1] != second[1] or any(change.name == "version" for change in changed_settings(one, other))
-    return bool(changed_settings(one, other))
+    run_at = {(run["server"], run["started_at"]): run for run in runs.iter_rows(named=True)}
+    rollouts = []
+    for rows in rollout_runs.partition_by("rollout_id"):
+        keys = rows.select("server", "run_started_at").rows()
+        # The two tables are published one after the other, and may be read in between.
+        if not all(key in run_at for key in keys):
+            continue
+        members = [(run_at[key], row) for key, row in zip(keys, rows.to_dicts(), strict=True)]
+        rollouts.append(
+            Rollout(
+                id=rows["rollout_id"][0],
+                **rows.select("deployment", "started_at", "disturbed_at", "ended_at").row(0, named=True),
+                old=[run for run, row in members if not row["is_new"]],
+                new=[run for run, row in members if row["is_new"]],
+                survivors=[run for run, row in members if row["serves_on"]],
+            )
+        )
+    return rollouts

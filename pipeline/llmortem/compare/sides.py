@@ -6,9 +6,10 @@ from functools import cached_property
 
 import polars as pl
 
-from llmortem.compare.rollouts import Row, best_known, has_failed
+from llmortem.compare.rollouts import best_known
 from llmortem.lake.days import MARGIN, days_between
 from llmortem.lake.schema import Table
+from llmortem.lake.serving import Row, has_failed
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import INCIDENTS, METRIC_SAMPLES, REQUESTS, SIGNALS
 from llmortem.measures.definitions import STEP_S

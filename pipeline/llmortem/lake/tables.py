@@ -6,6 +6,7 @@ from llmortem.lake.schema import FLAG, FLOAT, INSTANT, INT, TEXT, Column, Table
 
 SERVER = Column("server", TEXT, "The server or replica.")
 DEPLOYMENT = Column("deployment", TEXT, "The group of replicas that it belongs to.")
+ROLE = Column("role", TEXT, "`prefill` or `decode` where its deployment splits the two; else null.")
 PATH = Column("path", TEXT, "The input file, under the name that it had when first read.")
 LINE = Column("line", INT, "The line in that file, from 1, after decompression.")
 INCIDENT = Column("incident_id", TEXT, "The incident.")
@@ -43,6 +44,7 @@ SOURCES = Table("sources", "One row per input file and server in it: what it cov
            "`other_sources` or `file_date`."),
     Column("utc_offset_s", INT, "How far its written times are ahead of UTC, at its last record."),
     Column("warning", TEXT, "Why its times or its server may be wrong."),
+    ROLE,
 ))  # fmt: skip
 
 SERVER_RUNS = Table("server_runs", "One row per server start, or per log that begins after the start.", (
@@ -71,6 +73,19 @@ SERVER_RUNS = Table("server_runs", "One row per server start, or per log that be
     Column("line", INT, "The line of its launch arguments, else of its first record."),
     Column("end_path", TEXT, "The file that shows its end."),
     Column("end_line", INT, "The line there."),
+    ROLE,
+))  # fmt: skip
+
+ROLLOUT_RUNS = Table("rollout_runs", "One row per rollout and run that it started or replaced.", (
+    Column("rollout_id", TEXT, "The rollout. `rollouts` has its verdict."),
+    DEPLOYMENT,
+    Column("started_at", INSTANT, "When its first new replica started."),
+    Column("disturbed_at", INSTANT, "That, or an old replica's stop if it came earlier."),
+    Column("ended_at", INSTANT, "When its last new replica was first ready."),
+    SERVER,
+    Column("run_started_at", INSTANT, "The run's `started_at` in `server_runs`; else the server's first sample."),
+    Column("is_new", FLAG, "Whether the rollout started this run."),
+    Column("serves_on", FLAG, "Whether it is an old run that went on serving, as beside a canary."),
 ))  # fmt: skip
 
 MODEL_TOKENS = Table("model_tokens", "One row per special token named in a model's configuration files.", (
@@ -347,7 +362,8 @@ ANALYSES = (LOAD_EFFECTS, FAILURE_FACTORS, RUN_CHANGES, CAPACITY_LIMITS, REMEDIE
 TABLES = {
     table.name: table
     for table in (
-        FILES, REJECTS, SOURCES, SERVER_RUNS, MODEL_TOKENS, LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, REQUESTS,
+        FILES, REJECTS, SOURCES, SERVER_RUNS, ROLLOUT_RUNS, MODEL_TOKENS,
+        LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, REQUESTS,
         TIMELINE, SIGNALS, HISTOGRAMS, INCIDENTS, REPLACED_INCIDENTS, EVIDENCE, HARMLESS_ERRORS, *ANALYSES,
         ROLLOUTS, CHECKS,
     )

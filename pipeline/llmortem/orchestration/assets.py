@@ -27,7 +27,7 @@ _ONE_RUN = dg.BackfillPolicy.single_run()
 _MOST_FAILURES_SHOWN = 20
 _JOINED = "joined_requests"
 
-_ALIGNED = (t.FILES, t.REJECTS, t.SOURCES, t.SERVER_RUNS, t.MODEL_TOKENS)
+_ALIGNED = (t.FILES, t.REJECTS, t.SOURCES, t.SERVER_RUNS, t.ROLLOUT_RUNS, t.MODEL_TOKENS)
 # `requests` and `timeline` are daily, but hold causes, which can depend on other days.
 _CORRELATED = [table for table in t.TABLES.values() if table.is_daily and table not in (t.REQUESTS, t.TIMELINE)]
 _RESOLVED = [table for table in t.TABLES.values() if table not in (*_ALIGNED, *_CORRELATED, t.CHECKS)]

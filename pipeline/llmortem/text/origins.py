@@ -1,0 +1,74 @@
+"""Which server a record came from, as its labels or its wrapper say.
+
+Readers put this in a row's `origin` as one text. A bare pod or host name is such a text too.
+"""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+SEPARATOR = "\t"
+# Prometheus renames an exporter's own `pod` and `namespace`, which name the workload, and puts the exporter's in
+# their place.
+POD_LABELS = ("exported_pod", "pod", "pod_name", "kubernetes_pod_name", "k8s_pod_name")
+NAMESPACE_LABELS = (
+    "exported_namespace", "namespace", "namespace_name", "kubernetes_namespace", "kubernetes_namespace_name",
+    "k8s_namespace_name",
+)  # fmt: skip
+CLUSTER_LABELS = ("cluster", "cluster_name", "k8s_cluster_name", "kubernetes_cluster", "cluster_id")
+CONTAINER_LABELS = (
+    "exported_container", "container", "container_name", "kubernetes_container_name", "k8s_container_name",
+)  # fmt: skip
+LOG_NAME_LABELS = (*POD_LABELS, "container_name", "instance", "container", "host", "host_name")
+HOST_LABELS = ("host", "host_name", "hostname", "node", "node_name")
+
+
+class Origin(NamedTuple):
+    """An empty field is unknown, and agrees with any value."""
+
+    name: str = ""
+    """The pod, else the service, host or address."""
+    namespace: str = ""
+    cluster: str = ""
+    replica: str = ""
+    """One of several servers in a pod, such as a Ray Serve replica."""
+    marks: tuple[tuple[str, str], ...] = ()
+    """Labels that may tell servers of one name apart, or may only have changed: the container, the address, a log
+    prefix, and any label of unknown meaning."""
+
+    def text(self) -> str | None:
+        fields = (*self[:4], *(f"{key} {value}" for key, value in sorted(self.marks) if value))
+        return SEPARATOR.join(str(field).replace(SEPARATOR, " ") for field in fields).rstrip(SEPARATOR) or None
+
+    def contradicts(self, other: "Origin") -> bool:
+        """Whether the two cannot be one server."""
+        return any(one and two and one != two for one, two in zip(self[:4], other[:4], strict=True))
+
+    def differing_marks(self, other: "Origin") -> set[str]:
+        theirs = dict(other.marks)
+        return {key for key, value in self.marks if theirs.get(key, value) != value}
+
+
+@lru_cache(maxsize=16_384)
+def read_origin(text: str | None) -> Origin:
+    name, namespace, cluster, replica, *marks = [*(text or "").split(SEPARATOR), "", "", ""]
+    pairs = (mark.partition(" ") for mark in marks if mark)
+    return Origin(name, namespace, cluster, replica, tuple(sorted((key, value) for key, _, value in pairs)))
+
+
+def first_label(labels: Mapping[str, object], names: tuple[str, ...]) -> str:
+    return next((str(labels[name]) for name in names if labels.get(name)), "")
+
+
+def log_origin(labels: Mapping[str, object]) -> Origin:
+    """From a Loki stream's labels, or an OpenTelemetry resource's attributes."""
+    labels = {re.sub(r"\W", "_", key): value for key, value in labels.items()}
+    is_pod = first_label(labels, POD_LABELS)
+    # Docker gives containers the same name on every host.
+    mark = (
+        ("container", first_label(labels, CONTAINER_LABELS)) if is_pod else ("host", first_label(labels, HOST_LABELS))
+    )
+    name = first_label(labels, LOG_NAME_LABELS)
+    marks = (mark,) if mark[1] not in ("", name) else ()
+    return Origin(name, first_label(labels, NAMESPACE_LABELS), first_label(labels, CLUSTER_LABELS), marks=marks)
