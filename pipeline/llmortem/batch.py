@@ -1,30 +1,25 @@
-"""One batch's hold on a lake: the writer's lock, the executor and the validator, with each stage as a method."""
+"""One batch's hold on a lake: it takes the writer's lock, runs stages, and knows what they read."""
 
 import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 import polars as pl
 
-from llmortem.align.stage import align, alignment_key
-from llmortem.correlate.stage import correlate, correlate_key
-from llmortem.detect.stage import diagnose, rules_key
-from llmortem.incidents.stage import resolve
+from llmortem.align.stage import alignment_key
+from llmortem.correlate.stage import correlate_key
+from llmortem.detect.stage import rules_key
 from llmortem.ingest.discover import STANDARD_INPUT
-from llmortem.ingest.stage import Ingested, changed_files, find_inputs, ingest
-from llmortem.lake.catalog import export_catalog
+from llmortem.ingest.stage import Ingested, changed_files, find_inputs
 from llmortem.lake.manifest import Entry
 from llmortem.lake.staged import PLACEMENTS
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import CHECKS, REQUESTS, SOURCES
-from llmortem.quality.stage import run_checks
-from llmortem.quality.validator import Validator
+from llmortem.lake.tables import INCIDENTS, REQUESTS, SOURCES
 from llmortem.settings import Settings
-from llmortem.text.words import count
+from llmortem.stages import CHECK, INGEST, Stage, Work, stages_for
 from llmortem.upkeep.prune import finish_pruning
 from llmortem.workers.executors import open_executor
 
@@ -48,21 +43,9 @@ def is_aligned(lake: Lake, settings: Settings) -> bool:
 
 
 @dataclass
-class Batch:
-    lake: Lake
-    settings: Settings
-    paths: list[str]
-    """What to read. Empty means the configured sources."""
-    executor: Executor
-    validator: Validator = field(default_factory=Validator)
-    progress: Callable[[str], None] = lambda _: None
-    ingested: Ingested = field(default_factory=Ingested)
-    checked: pl.DataFrame = field(default_factory=CHECKS.frame)
+class Batch(Work):
     report_path: Path | None = None
     changed_bytes: int = 0
-    has_published: bool = False
-    since: datetime | None = None
-    """The start of the period to fetch and to tell of, where the user gave one."""
 
     def has_work(self) -> bool:
         """Looks at files' sizes and dates only. It also notes which files there are, for the summary."""
@@ -81,77 +64,27 @@ class Batch:
         if self.changed_bytes < _LARGE_BYTES:
             self.validator.start()
 
+    def run(self, *stages: Stage) -> None:
+        for stage in stages:
+            stage.run(self)
+
+    def redo(self, days: list[str], stage: Stage) -> None:
+        """Mark days for a stage that they have been through. If the work then dies, the next run knows of them."""
+        manifest = self.lake.manifest()
+        if stage.by_day and (known := set(days) & set(self.lake.days(REQUESTS))):
+            manifest.redo(known, stage.by_day)
+            self.lake.commit(manifest)
+
     def ingest(self) -> Ingested:
-        self.ingested = ingest(self.lake, self.settings, self.paths, self.executor, self.progress, since=self.since)
+        self.run(INGEST)
         return self.ingested
-
-    def align(self) -> dict[str, int]:
-        self.progress("Placing sources on one clock")
-        rows = align(self.lake, self.settings)
-        manifest = self.lake.manifest()
-        if manifest.correlated != correlate_key():
-            if days := self.lake.days(REQUESTS):
-                self.progress("This release reads metrics differently, so every day will be correlated again")
-            manifest.change_correlation(correlate_key(), days)
-            self.lake.commit(manifest)
-        if manifest.rules not in (None, rules_key(self.settings)):
-            self.progress("Thresholds or signatures changed, so every day will be diagnosed again")
-            manifest.change_rules(rules_key(self.settings), self.lake.days(REQUESTS))
-            self.lake.commit(manifest)
-        return rows
-
-    def correlate(self, days: list[str]) -> dict[str, int]:
-        """Days that have no data, and never had, are passed over."""
-        manifest = self.lake.manifest()
-        known = {*self.lake.days(REQUESTS), *manifest.marked}
-        days = [day for day in days if day in known]
-        if unmarked := set(days) - set(manifest.days_at("correlate")):
-            # A backfill replaces days that were up to date. If it dies midway, the next run must know of them.
-            manifest.mark(unmarked)
-            self.lake.commit(manifest)
-        if days:
-            self.progress(f"Correlating {count(len(days), 'day')}")
-        return correlate(self.lake, days, self.executor)
-
-    def diagnose(self, days: list[str]) -> int:
-        if days:
-            self.progress("Diagnosing")
-        return diagnose(self.lake, self.settings, days, self.executor)
-
-    def catch_up(self) -> list[str]:
-        """Finish the days that are still marked, such as those that a killed run left. Returns them."""
-        self.correlate(self.lake.manifest().days_at("correlate"))
-        days = self.lake.manifest().days_at("diagnose")
-        self.diagnose(days)
-        return days
-
-    def resolve(self) -> dict[str, int]:
-        self.progress("Grouping findings into incidents")
-        rows = resolve(self.lake, self.settings, self.executor)
-        self.has_published |= bool(rows)
-        return rows
 
     def find_incidents(self) -> None:
         """Every stage from the staged rows to the published incidents."""
-        self.align()
-        self.catch_up()
-        self.resolve()
+        self.run(*(stage for stage in stages_for(INCIDENTS) if stage is not INGEST))
 
-    def check(self) -> pl.DataFrame:
-        """The results of the checks that this batch has run."""
-        unchecked = self.lake.manifest().unchecked
-        if unchecked or self.has_published:
-            # No verdict needs this file, so it waits until now.
-            export_catalog(self.lake)
-        if unchecked:
-            self.progress("Checking quality")
-            if self.ingested.new_segments:
-                from llmortem.present.render.vega import warm_up
-
-                # After a small batch the validator is still loading, and the report can use that time.
-                warm_up()
-            self.checked = pl.concat([self.checked, run_checks(self.lake, self.validator)])
-        return self.checked
+    def check(self) -> None:
+        self.run(CHECK)
 
     def entries(self) -> list[Entry]:
         """What became of each file and archive member that this batch looked at."""
@@ -177,8 +110,13 @@ class Batch:
 
     def report(self) -> Path | None:
         """The report on what this batch read. It lists failed checks, so those come first."""
-        self.check()
         if span := self.new_span():
+            from llmortem.present.render.vega import warm_up
+
+            # After a small batch the validator is still loading, and the report can use that time.
+            warm_up()
+        self.check()
+        if span:
             from llmortem.present.render.report_files import write_run_report
 
             self.progress("Writing the report")

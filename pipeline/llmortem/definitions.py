@@ -11,6 +11,6 @@ __all__ = ["defs"]
 defs = jobs.definitions(
     BatchResource(),
     [jobs.INTAKE, jobs.DAYS, jobs.VERDICTS, jobs.BATCH, jobs.REPORT, jobs.FRESHNESS, jobs.tidy_history],
-    sensors=[automation.sensor(find_settings)],
+    sensors=automation.sensors(find_settings),
     schedules=automation.schedules(find_settings),
 )

@@ -156,9 +156,7 @@ def test_a_rebuild_scrubs_what_an_older_release_stored(tmp_path, monkeypatch, is
             prune(lake, date(2099, 1, 1), is_dry_run=False)
         mark_everything(lake)
         assert scrub(lake, Settings()) > 0
-        batch.align()
-        batch.catch_up()
-        batch.resolve()
+        batch.find_incidents()
     assert found_in(lake.root, needles) == set()
     assert query(lake.root, "select distinct cause from incidents order by all") == causes
     assert json.loads(next((lake.root / "reports").glob("*.json")).read_text())

@@ -8,7 +8,6 @@ import dagster as dg
 import pytest
 from typer.testing import CliRunner
 
-from llmortem.batch import Batch
 from llmortem.cli.app import app
 from llmortem.errors import LlmortemError
 from llmortem.lake.store import Lake
@@ -104,7 +103,7 @@ def test_dagster_s_jobs_send_the_incident_the_week_a_quiet_source_and_a_failure(
     (folder / "llmortem.toml").write_text(SETTINGS.replace("1e6", "3"))
     (quiet,) = messages("source_freshness")
     assert "has been quiet for" in quiet["message"]
-    monkeypatch.setattr(Batch, "align", lambda _: 1 / 0)
+    monkeypatch.setattr("llmortem.stages.align", lambda *_: 1 / 0)
     (failure,) = messages("intake")
     assert "batch failed (intake)" in failure["title"]
     assert "The step align failed" in failure["message"]

@@ -114,7 +114,7 @@ def test_one_message_comes_out_and_a_second_and_a_killed_batch_send_no_other(tmp
             tmp_path, 17 * MINUTE, sources=("server", "metrics")
         )
     monkeypatch.setattr(Batch, "prepare_checks", lambda _: None)
-    monkeypatch.setattr(Batch, "check", lambda batch: batch.checked)
+    monkeypatch.setattr(Batch, "check", lambda _: None)
 
     with (
         serving_mail() as (mail_port, mails),

@@ -23,6 +23,7 @@ from llmortem.cli.alerts import Alerts
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import INCIDENTS
 from llmortem.settings import Settings
+from llmortem.stages import CORRELATE, STAGES
 from llmortem.upkeep.prune import prune
 from tests.operation.telemetry import DAY, EVE
 
@@ -40,15 +41,7 @@ class LenientValidator:
         pass
 
 
-STEPS = {
-    "open": lambda batch: None,
-    "ingest": lambda batch: batch.ingest(),
-    "align": lambda batch: batch.align(),
-    "correlate": lambda batch: batch.correlate(batch.lake.manifest().days_at("correlate")),
-    "diagnose": lambda batch: batch.catch_up(),
-    "resolve": lambda batch: batch.resolve(),
-    "check": lambda batch: batch.check(),
-}
+STEPS = {"open": lambda batch: None} | {stage.name: stage.run for stage in STAGES}
 
 
 def announce(batch):
@@ -65,9 +58,14 @@ def states(incidents):
     return [str(row) for row in incidents.select("incident_id", "ended_at", "affected_requests").iter_rows()]
 
 
+def backfill(batch):
+    batch.redo([EVE, DAY], CORRELATE)
+    batch.run(CORRELATE)
+
+
 _UPKEEP = {
     "announce": announce,
-    "backfill": lambda batch: batch.correlate([EVE, DAY]),
+    "backfill": backfill,
     "prune": lambda batch: prune(batch.lake, date.fromisoformat(DAY), is_dry_run=False),
 }
 

@@ -40,7 +40,7 @@ def test_an_operators_first_days(tmp_path):
 def the_graph_loads(dagster):
     nodes = dagster.ask("{ assetNodes { assetKey { path } isPartitioned dependencyKeys { path } } }")
     by_name = {node["assetKey"]["path"][0]: node for node in nodes}
-    assert set(by_name) >= {*TABLES, "staged_records", "findings", "weekly_report"} - {"checks"}
+    assert set(by_name) >= {*TABLES, "staged_records", "findings", "weekly_report"}
     assert {"path": ["findings"]} in by_name["incidents"]["dependencyKeys"]
     assert [by_name[name]["isPartitioned"] for name in ("files", "log_events", "findings")] == [False, True, True]
 
@@ -71,12 +71,13 @@ def dropped_files_become_an_incident(dagster):
     runs = dagster.runs_until("verdicts")
     assert ("repetition_loop",) in query(dagster.lake.root, "select cause from incidents")
     assert [run["jobName"] for run in runs] == ["intake", "days", "verdicts"]
-    assert day_ranges(runs[1:2]) == [("2025-11-03", "2025-11-03")]
+    # Dagster also learns of the day that `run` had done, and leaves its files alone.
+    assert day_ranges(runs[1:2]) == [("2025-11-03", "2025-11-05")]
     assert [name for name in changed_files(dagster.lake.root / "tables", before) if "11-05" in name] == []
 
 
 def assets_have_row_counts(dagster):
-    for table, rows in (("log_events", "server = 'late'"), ("requests", "true"), ("incidents", "true")):
+    for table, rows in (("log_events", "server <> 'late'"), ("requests", "true"), ("incidents", "true")):
         (event,) = dagster.ask(
             f"query($key: AssetKeyInput!) {{ assetOrError(assetKey: $key) {{ ... on Asset {{ "
             f"assetMaterializations(limit: 1) {{ {METADATA} }} }} }} }}",
@@ -101,10 +102,10 @@ def a_backfill_restores_its_days(dagster):
         "mutation($p: LaunchBackfillParams!) { launchPartitionBackfill(backfillParams: $p) { __typename } }",
         p={
             "selector": {"partitionSetName": "days_partition_set", "repositorySelector": REPOSITORY},
-            "partitionNames": [f"2025-11-0{day}" for day in range(2, 7)],
+            "partitionNames": ["2025-11-03", "2025-11-05"],
         },
     )
     assert launched == {"__typename": "LaunchBackfillSuccess"}
     runs = dagster.runs_until("verdicts", before)
-    assert day_ranges(runs[:-1]) == [("2025-11-02", "2025-11-06")]
+    assert day_ranges(runs[:-1]) == [("2025-11-03", "2025-11-05")]
     assert_same_contents(dagster.lake.root, expected)

@@ -75,9 +75,7 @@ def test_workers_killed_midway_change_nothing(folder, address):
             submit(dying_once, task, markers[task.__module__]) if task.__module__ in markers else submit(task)
         )
         batch.ingest()
-        batch.align()
-        batch.catch_up()
-        batch.resolve()
+        batch.find_incidents()
     assert all(marker.exists() for marker in markers.values())
     assert_same_contents(folder / "killed", folder / "local")
 

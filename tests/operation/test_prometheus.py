@@ -296,7 +296,7 @@ def test_a_live_look_needs_no_settings_and_no_home(url, clock, tmp_path):
         clock.now, lake = time.time(), tmp_path / "llmortem-lake"
         with open_batch(Lake(lake), Settings(prometheus=[{"url": url}], loki=[{"url": loki.url}]), []) as batch:
             batch.since = datetime.fromtimestamp(NOW - 1200, UTC)
-            for step in (batch.ingest, batch.align, batch.catch_up, batch.resolve):
+            for step in (batch.ingest, batch.find_incidents):
                 step()
             assert BatchOutcome(batch).conditions() & {"gpu_oom", "kv_cache_exhaustion"} == {"gpu_oom"}
     assert query(lake, _WAITING) == ALL

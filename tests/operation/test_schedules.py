@@ -10,12 +10,17 @@ from types import SimpleNamespace
 import dagster as dg
 import pytest
 
+from llmortem.cli.upkeep import DAGSTER_YAML
 from llmortem.lake.store import Lake
+from llmortem.lake.tables import TABLES
 from llmortem.orchestration import automation, history
+from llmortem.orchestration.partitions import register_days
 from llmortem.quality.freshness import quiet_sources
 from llmortem.settings import Settings, load_settings
-from tests.lakes import assert_same_contents, command, query
+from llmortem.stages import STAGES
+from tests.lakes import analyse, assert_same_contents, command, query
 from tests.operation.telemetry import EVE, write_noon
+from tests.telemetry import Log
 
 MONDAY = datetime(2025, 11, 10, 6, tzinfo=UTC)
 
@@ -37,10 +42,13 @@ def defs(folder):
 
 @pytest.fixture(scope="module")
 def instance(tmp_path_factory):
-    """On SQLite, as a deployment's is."""
-    home = str(tmp_path_factory.mktemp("home"))
-    with dg.DagsterInstance.local_temp(home, overrides={"telemetry": {"enabled": False}}) as instance:
-        yield instance
+    """Configured as a deployment's is."""
+    home = tmp_path_factory.mktemp("home")
+    (home / "dagster.yaml").write_text(DAGSTER_YAML)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DAGSTER_HOME", str(home))
+        with dg.DagsterInstance.get() as instance:
+            yield instance
 
 
 @pytest.fixture(scope="module")
@@ -68,14 +76,53 @@ def batch(fire, instance):
     return fire("batch_schedule", instance)
 
 
-def test_the_batch_does_everything_in_one_run(folder, batch):
+def test_the_batch_does_everything_and_has_the_days_job_do_its_days(folder, batch, instance):
     assert ("numerical_corruption",) in query(folder / "lake", "select cause from incidents")
-    days = {(event.asset_key.to_user_string(), event.partition) for event in batch.get_asset_materialization_events()}
-    assert {("log_events", EVE), ("findings", EVE), ("incidents", None)} <= days
     passed = {check.asset_key.to_user_string() for check in batch.get_asset_check_evaluations() if check.passed}
     assert passed >= {"files", "log_events", "metric_samples", "engine_stats", "requests", "incidents"}
-    (caught_up,) = (event for event in batch.asset_materializations_for_node("caught_up_days") if not event.partition)
+    (days_run,) = instance.get_runs(dg.RunsFilter(job_name="days"))
+    made = instance.get_latest_materialization_event(dg.AssetKey("findings"))
+    assert (made.run_id, made.asset_materialization.partition) == (days_run.run_id, EVE)
+    (caught_up,) = batch.asset_materializations_for_node("caught_up_days")
     assert caught_up.metadata["days"].value == EVE
+
+
+def test_partitions_are_the_days_with_data_in_order_and_each_has_its_own_count(defs, tmp_path, monkeypatch):
+    (tmp_path / "llmortem.toml").write_text('lake = "lake"\n[[sources]]\npath = "in"\n')
+    monkeypatch.setenv("LLMORTEM_CONFIG", str(tmp_path / "llmortem.toml"))
+    lake, days = Lake(tmp_path / "lake"), ["2019-05-12", "2019-05-14", "2019-06-01"]
+
+    def add(n):
+        Log(datetime.fromisoformat(f"{days[n]}T10:00Z")).stats(0, 10 * (n + 1)).save(tmp_path / f"in/{n}/server.log")
+
+    with dg.DagsterInstance.ephemeral() as instance:
+        # The first is a day that cron has worked on.
+        add(2)
+        analyse(lake.root, tmp_path / "in")
+        register_days(instance, lake)
+        add(0), add(1)
+        intake = defs.resolve_job_def("intake").execute_in_process(instance=instance)
+        assert instance.get_dynamic_partitions("days") == days
+        request = automation.run_after(intake.dagster_run, instance, lake)
+        result = defs.resolve_job_def(request.job_name).execute_in_process(instance=instance, tags=request.tags)
+        assert automation.run_after(result.dagster_run, instance, lake).job_name == "verdicts"
+    made = [
+        each for each in result.asset_materializations_for_node("correlate") if each.asset_key.path == ["log_events"]
+    ]
+    assert {each.partition: each.metadata["dagster/row_count"].value for each in made} == dict(
+        zip(days, (1, 2, 3), strict=True)
+    )
+
+
+def test_every_table_is_an_asset_with_its_columns_and_is_written_after_what_it_reads(defs):
+    written = [table.name for stage in STAGES for table in stage.writes]
+    assert sorted(set(written) & set(TABLES)) == sorted(TABLES), "Declare each new table in stages.py."
+    for table, reads in (pair for stage in STAGES for pair in stage.writes.items()):
+        assert all(written.index(read.name) < written.index(table.name) for read in reads), table.name
+    graph = defs.resolve_asset_graph()
+    assert dg.AssetKey("incidents") in graph.get(dg.AssetKey("signals")).child_keys
+    columns = graph.get(dg.AssetKey("requests")).metadata["dagster/column_schema"].columns
+    assert [column.name for column in columns] == TABLES["requests"].names
 
 
 def test_the_batch_and_the_command_publish_the_same_tables(folder, batch, tmp_path):
@@ -122,11 +169,11 @@ def test_each_source_answers_for_its_own_files(folder, batch, path, is_quiet):
 
 def test_the_sensor_starts_a_run_only_when_there_is_work_and_the_lake_is_free(folder, defs, batch):
     lake, settings = Lake(folder / "lake"), load_settings()
-    assert automation.next_run(lake, settings, may_read=True).skip_message == "Nothing is new."
-    assert automation.next_run(Lake(folder / "none"), settings, may_read=True).job_name == "intake"
-    assert "a moment ago" in automation.next_run(Lake(folder / "none"), settings, may_read=False).skip_message
+    assert automation.intake_or_skip(lake, settings, may_read=True).skip_message == "Nothing is new."
+    assert automation.intake_or_skip(Lake(folder / "none"), settings, may_read=True) == dg.RunRequest()
+    assert "a moment ago" in automation.intake_or_skip(Lake(folder / "none"), settings, may_read=False).skip_message
     changed = settings.model_copy(update={"timezone": "Europe/Berlin"})
-    assert automation.next_run(lake, changed, may_read=False).job_name == "intake"
+    assert automation.intake_or_skip(lake, changed, may_read=False) == dg.RunRequest()
     with lake.writing(), dg.DagsterInstance.ephemeral() as instance:
         skipped = defs.resolve_sensor_def("new_data")(dg.build_sensor_context(instance=instance))
     assert skipped.skip_message == "A run is writing to the lake."
@@ -136,7 +183,7 @@ def test_sources_that_are_slow_to_list_are_left_to_a_run(folder, batch, monkeypa
     has_answered = threading.Event()
     monkeypatch.setattr(automation, "LISTING_TIMEOUT_S", 0.01)
     monkeypatch.setattr(automation, "find_inputs", lambda *_: has_answered.wait() and [])
-    assert automation.next_run(Lake(folder / "lake"), load_settings(), may_read=True).job_name == "intake"
+    assert automation.intake_or_skip(Lake(folder / "lake"), load_settings(), may_read=True) == dg.RunRequest()
     has_answered.set()
 
 
@@ -162,7 +209,7 @@ def test_old_runs_leave_the_history_and_the_disk(defs, instance, fire, tmp_path)
     lake, job = Lake(tmp_path), defs.resolve_job_def("source_freshness")
 
     def ended(status="SUCCESS", **tags):
-        tags = {history.LAKE_TAG: str(lake.root), **history.SENSOR_TAGS, **tags}
+        tags = {history.LAKE_TAG: str(lake.root), history.SENSOR_TAG: "new_data", **tags}
         return instance.create_run_for_job(job, status=dg.DagsterRunStatus(status), tags=tags).run_id
 
     runs = {
@@ -176,7 +223,7 @@ def test_old_runs_leave_the_history_and_the_disk(defs, instance, fire, tmp_path)
     def gone_after(**age):
         history.delete_old_runs(instance, lake, datetime.now(UTC) + timedelta(**age))
         gone = [name for name, run_id in runs.items() if not instance.has_run(run_id)]
-        assert gone == [name for name, id_ in runs.items() if not any(Path(instance.root_directory).rglob(f"{id_}*"))]
+        assert [path for name in gone for path in Path(instance.root_directory).rglob(f"{runs[name]}*")] == []
         return gone
 
     assert gone_after(hours=5) == []

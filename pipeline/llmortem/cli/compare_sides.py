@@ -186,9 +186,7 @@ class SidesAsked:
             shown_progress(batch, names_stages=False),
         ):
             batch.ingest()
-            batch.align()
-            batch.catch_up()
-            batch.resolve()
+            batch.find_incidents()
         history, troubled = RolloutHistory(lake), lake.read(FILES).filter(pl.col("reason").is_not_null())
         if not history.spans:
             reason = f" {troubled['path'][0]}: {troubled['reason'][0]}" if troubled.height else ""

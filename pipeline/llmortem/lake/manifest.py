@@ -15,7 +15,7 @@ WHOLE_FILES = "files"
 """Stands among the unchecked days for the checks of whole files."""
 RETRY = "retry"
 """A signature that no file has, so that the file is read again."""
-Stage = Literal["correlate", "diagnose", "publish"]
+DayStage = Literal["correlate", "diagnose", "publish"]
 
 
 @dataclass
@@ -101,7 +101,7 @@ class Manifest:
     runs: str | None = None
     aligned: str | None = None
     """The segments and settings that the placements were worked out from."""
-    marked: dict[str, Stage] = field(default_factory=dict)
+    marked: dict[str, DayStage] = field(default_factory=dict)
     """Each day that is out of date, with the next stage that it needs."""
     is_resolved: bool = True
     verdicts: dict[str, str] = field(default_factory=dict)
@@ -156,7 +156,7 @@ class Manifest:
             self._unpacked = Inputs.from_json(data) if data else Inputs()
         return self._unpacked
 
-    def days_at(self, stage: Stage) -> list[str]:
+    def days_at(self, stage: DayStage) -> list[str]:
         return sorted(day for day, next_stage in self.marked.items() if next_stage == stage)
 
     def is_pruned(self, day: str) -> bool:
@@ -179,6 +179,13 @@ class Manifest:
     def mark(self, days: Iterable[str]) -> None:
         """Send days back to their first stage."""
         self._advance((day for day in days if not self.is_pruned(day)), "correlate")
+
+    def redo(self, days: Iterable[str], stage: DayStage) -> None:
+        """Have days that are past this stage go through it again."""
+        if stage == "correlate":
+            self.mark(days)
+        else:
+            self._advance({day for day in days if not self.is_pruned(day)} - set(self.days_at("correlate")), stage)
 
     def start_over(self, days: Iterable[str]) -> None:
         """Have everything worked out again from the staged data. `days` are those that have files."""
@@ -232,6 +239,7 @@ class Manifest:
     def finish_resolve(self) -> None:
         self.marked = {day: stage for day, stage in self.marked.items() if stage != "publish"}
         self.is_resolved = not self.marked
+        self.unchecked = sorted({*self.unchecked, WHOLE_FILES})
 
     def finish_checks(self, days: list[str]) -> None:
         self.unchecked = [day for day in self.unchecked if day not in days]
@@ -240,6 +248,6 @@ class Manifest:
         self.pruned_before = max(day, self.pruned_before or "")
         self.unchecked = [day for day in self.unchecked if not self.is_pruned(day)]
 
-    def _advance(self, days: Iterable[str], next_stage: Stage) -> None:
+    def _advance(self, days: Iterable[str], next_stage: DayStage) -> None:
         self.marked.update(dict.fromkeys(days, next_stage))
         self.is_resolved = False

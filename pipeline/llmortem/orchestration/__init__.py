@@ -1,1 +1,1 @@
-"""The Dagster assets, and what starts them. They are thin: the work is in `Batch`."""
+"""The Dagster assets, and what starts them. They are built from `stages.py`, and hold none of the work."""

@@ -1,122 +1,118 @@
-"""The asset graph. Each asset is a stage of `Batch`, which `llmortem run` calls in the same order.
-
-Every table in `lake/tables.py` is an asset. A new one belongs to `correlate` if it is daily, and else to `resolve`.
-"""
+"""The asset graph: an asset for each table that `stages.py` declares, and a step for each stage."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
 import dagster as dg
 import polars as pl
 
+from llmortem import stages
 from llmortem.batch import Batch
 from llmortem.ingest.fetch import server_warnings
 from llmortem.lake import tables as t
+from llmortem.lake.engine import sql_type
 from llmortem.lake.schema import Table
+from llmortem.lake.staged import FINDINGS, PLACEMENTS
 from llmortem.lake.suites import SUITES
 from llmortem.orchestration import summary
+from llmortem.orchestration.history import LAKE_TAG
+from llmortem.orchestration.partitions import CATCH_UP_TAG, DAYS, ranges_to_catch_up, register_days
 from llmortem.present.render.report_files import write_weekly_report
 from llmortem.quality.freshness import quiet_sources
+from llmortem.stages import Stage
 
 warnings.filterwarnings("ignore", category=dg.BetaWarning)
 
-# Today's partition must exist, and a log in a zone that is not known yet may be a day ahead.
-DAYS = dg.DailyPartitionsDefinition(start_date="2023-01-01", end_offset=2)
-_ONE_RUN = dg.BackfillPolicy.single_run()
 _MOST_FAILURES_SHOWN = 20
-_JOINED = "joined_requests"
-
-_ALIGNED = (t.FILES, t.REJECTS, t.SOURCES, t.SERVER_RUNS, t.ROLLOUT_RUNS, t.MODEL_TOKENS)
-# `requests` and `timeline` are daily, but hold causes, which can depend on other days.
-_CORRELATED = [table for table in t.TABLES.values() if table.is_daily and table not in (t.REQUESTS, t.TIMELINE)]
-_RESOLVED = [table for table in t.TABLES.values() if table not in (*_ALIGNED, *_CORRELATED, t.CHECKS)]
-_DAILY_ASSETS = [*(table.name for table in _CORRELATED), _JOINED, "findings"]
+_CAUGHT_UP = "caught_up_days"
 
 Results = Iterator[dg.MaterializeResult[None]]
+Context = dg.AssetExecutionContext
 
 
-def _specs(tables: Sequence[Table], group: str, deps: list[str]) -> list[dg.AssetSpec]:
-    return [dg.AssetSpec(table.name, description=table.description, group_name=group, deps=deps) for table in tables]
-
-
-def _materialized(name: str, rows: int, **metadata: dg.MarkdownMetadataValue) -> dg.MaterializeResult[None]:
-    return dg.MaterializeResult(asset_key=name, metadata={"dagster/row_count": rows, **metadata})
-
-
-def _row_count(batch: Batch, table: Table, days: list[str] | None = None) -> int:
-    return int(batch.lake.scan(table, days).select(pl.len()).collect().item())
-
-
-@dg.asset(group_name="ingest")
-def staged_records(context: dg.AssetExecutionContext, batch: dg.ResourceParam[Batch]) -> dg.MaterializeResult[None]:
-    """The new bytes of each source, redacted, with times as written."""
-    read = batch.ingest()
-    for problem in (*read.problems, *server_warnings(batch.lake.manifest(), batch.settings)):
-        context.log.warning(problem)
-    return dg.MaterializeResult(
-        metadata={"dagster/row_count": sum(read.rows.values()), "changed_files": read.changed, **read.rows}
+def _spec(stage: Stage, table: Table) -> dg.AssetSpec:
+    deps = [read.name for read in stage.writes[table]]
+    columns = [dg.TableColumn(name, sql_type(type_), meaning or None) for name, type_, meaning in table.columns]
+    return dg.AssetSpec(
+        table.name,
+        description=table.description,
+        group_name=stage.name,
+        deps=[*deps, _CAUGHT_UP] if table is t.INCIDENTS else deps,
+        metadata={"dagster/column_schema": dg.TableSchema(columns)} if columns else {},
+        kinds={"parquet"},
     )
 
 
-@dg.multi_asset(specs=_specs(_ALIGNED, "align", ["staged_records"]))
-def align(batch: dg.ResourceParam[Batch]) -> Results:
-    batch.align()
-    yield from (_materialized(table.name, _row_count(batch, table)) for table in _ALIGNED)
+def _step(stage: Stage, afterwards: Callable[[Context, Batch], None]) -> dg.AssetsDefinition:
+    @dg.multi_asset(
+        name=stage.name,
+        description=stage.description,
+        specs=[_spec(stage, table) for table in stage.writes],
+        partitions_def=DAYS if stage.by_day else None,
+        backfill_policy=dg.BackfillPolicy.single_run() if stage.by_day else None,
+    )
+    def step(context: dg.AssetExecutionContext, batch: dg.ResourceParam[Batch]) -> Results:
+        days = list(context.partition_keys) if stage.by_day else None
+        if days and CATCH_UP_TAG not in context.run.tags:
+            batch.redo(days, stage)
+        if stage is stages.RESOLVE:
+            batch.prepare_checks()
+        stage.run(batch, days)
+        afterwards(context, batch)
+        for table in stage.writes:
+            for day in days or [None]:
+                context.add_asset_metadata(
+                    {"dagster/row_count": stages.row_count(batch.lake, table, day)}, table.name, day
+                )
+            yield dg.MaterializeResult(asset_key=table.name)
+
+    return step
 
 
-@dg.multi_asset(
-    specs=[
-        *_specs(_CORRELATED, "correlate", ["sources"]),
-        dg.AssetSpec(
-            _JOINED,
-            description="Requests joined across sources, before their causes are known.",
-            group_name="correlate",
-            deps=["sources"],
-        ),
-    ],
-    partitions_def=DAYS,
-    backfill_policy=_ONE_RUN,
-)
-def correlate(context: dg.AssetExecutionContext, batch: dg.ResourceParam[Batch]) -> Results:
-    days = list(context.partition_keys)
-    batch.correlate(days)
-    yield from (_materialized(table.name, _row_count(batch, table, days)) for table in _CORRELATED)
-    yield _materialized(_JOINED, _row_count(batch, t.REQUESTS, days))
+def _show_what_was_read(context: Context, batch: Batch) -> None:
+    read = batch.ingested
+    for problem in (*read.problems, *server_warnings(batch.lake.manifest(), batch.settings)):
+        context.log.warning(problem)
+    new_rows = {f"new_{kind}": rows for kind, rows in read.rows.items()}
+    context.add_asset_metadata({"changed_files": read.changed, **new_rows}, stages.STAGED_RECORDS.name)
 
 
-@dg.asset(
-    group_name="diagnose",
-    deps=["log_events", "engine_stats", _JOINED, "server_runs"],
-    partitions_def=DAYS,
-    backfill_policy=_ONE_RUN,
-)
-def findings(context: dg.AssetExecutionContext, batch: dg.ResourceParam[Batch]) -> dg.MaterializeResult[None]:
-    """What the rules saw on a day, before one finding is weighed against another."""
-    return _materialized("findings", batch.diagnose(list(context.partition_keys)))
-
-
-@dg.asset(group_name="diagnose", deps=["findings", "sources"])
-def caught_up_days(context: dg.AssetExecutionContext, batch: dg.ResourceParam[Batch]) -> dg.MaterializeResult[None]:
-    """Correlates and diagnoses the days that the lake's manifest still marks as out of date.
-
-    A run cannot choose its partitions after it has started, so this step does the days of a whole batch, and those
-    that a killed run left. Their partitions then show as materialized.
-    """
-    days = batch.catch_up()
-    for day in filter(DAYS.has_partition_key, days):
-        for name in _DAILY_ASSETS:
-            context.log_event(dg.AssetMaterialization(name, partition=day))
-    return dg.MaterializeResult(metadata={"day_count": len(days), "days": ", ".join(days)})
-
-
-@dg.multi_asset(specs=_specs(_RESOLVED, "resolve", ["findings", "caught_up_days", "server_runs"]))
-def resolve(context: dg.AssetExecutionContext, batch: dg.ResourceParam[Batch]) -> Results:
-    batch.resolve()
+def _show_incidents(context: Context, batch: Batch) -> None:
     summary.log_new_incidents(batch, context.log.warning)
-    shown = {"verdict": dg.MetadataValue.md(summary.latest_verdict(batch))}
-    for table in _RESOLVED:
-        yield _materialized(table.name, _row_count(batch, table), **(shown if table is t.INCIDENTS else {}))
+    context.add_asset_metadata({"verdict": dg.MetadataValue.md(summary.latest_verdict(batch))}, t.INCIDENTS.name)
+
+
+_AFTERWARDS: dict[Stage, Callable[[Context, Batch], None]] = {
+    stages.INGEST: _show_what_was_read,
+    stages.ALIGN: lambda context, batch: register_days(context.instance, batch.lake),
+    stages.RESOLVE: _show_incidents,
+}
+STEPS = {stage: _step(stage, _AFTERWARDS.get(stage, lambda *_: None)) for stage in stages.STAGES}
+BY_DAY = [step for stage, step in STEPS.items() if stage.by_day]
+DAYS_JOB = dg.define_asset_job(
+    "days",
+    dg.AssetSelection.assets(*BY_DAY).without_checks(),
+    description="Correlate and diagnose days. Backfill this over a range of days.",
+)
+
+
+@dg.asset(name=_CAUGHT_UP, group_name=stages.DIAGNOSE.name, deps=[FINDINGS.name, PLACEMENTS.name])
+def caught_up_days(context: dg.AssetExecutionContext, batch: dg.ResourceParam[Batch]) -> dg.MaterializeResult[None]:
+    """Runs the `days` job on each range of days that is still out of date.
+
+    A run cannot choose its partitions after it has started, and a batch learns its days only by reading.
+    """
+    register_days(context.instance, batch.lake)
+    ranges = ranges_to_catch_up(context.instance, batch.lake)
+    # These runs share this one's hold on the lake. In the queue they would wait for this run, and it for them.
+    held = dg.Definitions(list(STEPS.values()), jobs=[DAYS_JOB], resources={"batch": batch})
+    days: list[str] = []
+    for tags in ranges:
+        tags |= {LAKE_TAG: str(batch.lake.root), "llmortem/started_by": context.run.run_id}
+        result = held.resolve_job_def(DAYS_JOB.name).execute_in_process(instance=context.instance, tags=tags)
+        days += sorted({event.partition or "" for event in result.get_asset_materialization_events()})
+    return dg.MaterializeResult(metadata={"day_count": len(days), "days": ", ".join(days)})
 
 
 # Odd data is still worth diagnosing, so a failed check blocks nothing.
@@ -125,7 +121,7 @@ def resolve(context: dg.AssetExecutionContext, batch: dg.ResourceParam[Batch]) -
         dg.AssetCheckSpec(
             "expectations",
             asset=name,
-            additional_deps=[] if suite.table is t.INCIDENTS else [t.INCIDENTS.name],
+            additional_deps=[t.CHECKS.name],
             description=f"The Great Expectations suite `{name}`: {', '.join(check.name for check in suite.checks)}.",
         )
         for name, suite in SUITES.items()
@@ -133,8 +129,8 @@ def resolve(context: dg.AssetExecutionContext, batch: dg.ResourceParam[Batch]) -
     can_subset=True,
 )
 def quality(context: dg.AssetCheckExecutionContext, batch: dg.ResourceParam[Batch]) -> Iterator[dg.AssetCheckResult]:
-    results = batch.check()
-    results = batch.lake.read(t.CHECKS) if results.is_empty() else results
+    batch.check()
+    results = batch.lake.read(t.CHECKS) if batch.checked.is_empty() else batch.checked
     for key in context.selected_asset_check_keys:
         failed = results.filter(pl.col("table_name") == key.asset_key.to_user_string(), ~pl.col("passed"))
         lines = failed.select(pl.concat_str("path", "detail", separator=": ", ignore_nulls=True)).to_series()
@@ -155,14 +151,7 @@ def freshness(batch: dg.ResourceParam[Batch]) -> dg.AssetCheckResult:
     return dg.AssetCheckResult(passed=not quiet, metadata={"quiet": dg.MetadataValue.text("\n".join(quiet))})
 
 
-_REPORTED = ["incidents", "requests", "timeline", "files"]
-
-
-@dg.asset(group_name="tell", deps=_REPORTED)
-def run_report(batch: dg.ResourceParam[Batch]) -> dg.MaterializeResult[None]:
-    """The HTML report on what this run read. A run that reads nothing itself, as the sensor's last, writes none."""
-    path = batch.report()
-    return dg.MaterializeResult(metadata={"path": dg.MetadataValue.path(path)} if path else {})
+_REPORTED = [table.name for table in (t.INCIDENTS, t.EVIDENCE, t.REQUESTS, t.SIGNALS, t.ROLLOUTS, t.CHECKS)]
 
 
 class Week(dg.Config):
@@ -177,5 +166,5 @@ def weekly_report(batch: dg.ResourceParam[Batch], config: Week) -> dg.Materializ
     return dg.MaterializeResult(metadata={path.suffix[1:]: dg.MetadataValue.path(path) for path in paths})
 
 
-ASSETS = [staged_records, align, correlate, findings, caught_up_days, resolve, run_report, weekly_report]
+ASSETS = [*STEPS.values(), caught_up_days, weekly_report]
 CHECKS = [quality, freshness]

@@ -1,4 +1,4 @@
-"""What starts the jobs in a Dagster deployment: one sensor, and the schedules."""
+"""What starts the jobs in a Dagster deployment: two sensors, and the schedules."""
 
 import threading
 import time
@@ -16,13 +16,16 @@ from llmortem.ingest.stage import changed_files, find_inputs
 from llmortem.lake.manifest import Manifest
 from llmortem.lake.store import Lake
 from llmortem.orchestration import jobs
-from llmortem.orchestration.history import SENSOR_TAGS, fail_abandoned_runs
+from llmortem.orchestration.history import LAKE_TAG, RANGE_TAGS, fail_abandoned_runs
+from llmortem.orchestration.partitions import ranges_to_catch_up
 from llmortem.present.report.period import week_of
 from llmortem.settings import Settings
 
 # Dagster ends a sensor's tick after 60 s.
 LISTING_TIMEOUT_S = 15
 _RETRY_AFTER_S = 300
+_HANDOVER_S = 60
+_WRITING_JOBS = [job.name for job in (jobs.INTAKE, jobs.DAYS, jobs.VERDICTS, jobs.BATCH)]
 _UNDER_WAY = [
     dg.DagsterRunStatus.QUEUED,
     dg.DagsterRunStatus.NOT_STARTED,
@@ -31,22 +34,35 @@ _UNDER_WAY = [
 ]
 
 
-def next_run(lake: Lake, settings: Settings, *, may_read: bool) -> dg.RunRequest | dg.SkipReason:
+def intake_or_skip(lake: Lake, settings: Settings, *, may_read: bool) -> dg.RunRequest | dg.SkipReason:
     """The lake's manifest says what is left to do, so the sensor keeps no state that a crash could lose."""
     exists = lake.manifest_path.exists()
     manifest = lake.manifest() if exists else Manifest()
-    if exists and not is_aligned(lake, settings):
-        return dg.RunRequest(job_name=jobs.INTAKE.name)
-    if ranges := jobs.day_ranges(manifest.days_at("correlate")):
-        return dg.RunRequest(job_name=jobs.DAYS.name, tags=ranges[0])
-    if manifest.has_unfinished_work():
-        return dg.RunRequest(job_name=jobs.VERDICTS.name)
+    if exists and (manifest.has_unfinished_work() or not is_aligned(lake, settings)):
+        return dg.RunRequest()
     if not may_read:
         return dg.SkipReason("The sources were read a moment ago (schedule.intake_minutes).")
     problems: list[str] = []
     if is_fetch_due(settings, manifest) or _may_have_new_files(lake, settings, manifest, problems):
-        return dg.RunRequest(job_name=jobs.INTAKE.name)
+        return dg.RunRequest()
     return dg.SkipReason(" ".join(["Nothing is new.", *problems]))
+
+
+def run_after(run: dg.DagsterRun, instance: dg.DagsterInstance, lake: Lake) -> dg.RunRequest | dg.SkipReason:
+    """After `intake`, `days` on each range of days that is out of date, and then `verdicts`."""
+    if _is_under_way(instance):
+        return dg.SkipReason("Another run has not ended, and the work goes on after that one.")
+    done_until = run.tags.get(RANGE_TAGS[1], "")
+    for tags in ranges_to_catch_up(instance, lake):
+        if tags[RANGE_TAGS[0]] > done_until:
+            return dg.RunRequest(job_name=jobs.DAYS.name, tags=tags)
+    if lake.manifest().has_unfinished_work() or run.job_name == jobs.DAYS.name:
+        return dg.RunRequest(job_name=jobs.VERDICTS.name)
+    return dg.SkipReason("No day has changed.")
+
+
+def _is_under_way(instance: dg.DagsterInstance) -> bool:
+    return any(run.job_name in _WRITING_JOBS for run in instance.get_runs(dg.RunsFilter(statuses=_UNDER_WAY)))
 
 
 def _may_have_new_files(lake: Lake, settings: Settings, manifest: Manifest, problems: list[str]) -> bool:
@@ -63,33 +79,43 @@ def _may_have_new_files(lake: Lake, settings: Settings, manifest: Manifest, prob
     return not is_unchanged.is_set()
 
 
-def sensor(load_settings: Callable[[], Settings]) -> dg.SensorDefinition:
-    @dg.sensor(
-        jobs=[jobs.INTAKE, jobs.DAYS, jobs.VERDICTS],
-        minimum_interval_seconds=load_settings().schedule.poll_seconds,
-        default_status=dg.DefaultSensorStatus.RUNNING,
-    )
+def sensors(load_settings: Callable[[], Settings]) -> list[dg.SensorDefinition]:
+    poll_s, running = load_settings().schedule.poll_seconds, dg.DefaultSensorStatus.RUNNING
+
+    @dg.sensor(job=jobs.INTAKE, minimum_interval_seconds=poll_s, default_status=running)
     def new_data(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
-        """Reads new and grown files, then works on just the days that they touch."""
+        """Starts `intake` when files are new or have grown, or a run has left work undone."""
         settings, now = load_settings(), time.time()
         lake = Lake(Path(settings.lake))
         if lake.is_being_written():
             return dg.SkipReason("A run is writing to the lake.")
         fail_abandoned_runs(context.instance, lake, now)
-        for last in context.instance.get_run_records(dg.RunsFilter(tags=SENSOR_TAGS), limit=1):
-            age, status = now - last.update_timestamp.timestamp(), last.dagster_run.status
-            if status in _UNDER_WAY:
-                return dg.SkipReason("The last run has not ended.")
-            if status == dg.DagsterRunStatus.FAILURE and age < _RETRY_AFTER_S:
+        if _is_under_way(context.instance):
+            return dg.SkipReason("The last run has not ended.")
+        for last in context.instance.get_run_records(dg.RunsFilter(tags={LAKE_TAG: str(lake.root)}), limit=1):
+            age, run = now - last.update_timestamp.timestamp(), last.dagster_run
+            if run.is_failure and run.job_name in _WRITING_JOBS and age < _RETRY_AFTER_S:
                 return dg.SkipReason("The last run failed. It will be tried again in a few minutes.")
-        request = next_run(
-            lake, settings, may_read=now - float(context.cursor or 0) >= settings.schedule.intake_minutes * 60
-        )
-        if isinstance(request, dg.RunRequest) and request.job_name == jobs.INTAKE.name:
+            if age < poll_s + _HANDOVER_S and lake.manifest_path.exists() and lake.manifest().has_unfinished_work():
+                return dg.SkipReason("The sensor `next_stage` is about to start the next run.")
+        may_read = now - float(context.cursor or 0) >= settings.schedule.intake_minutes * 60
+        request = intake_or_skip(lake, settings, may_read=may_read)
+        if isinstance(request, dg.RunRequest):
             context.update_cursor(str(now))
         return request
 
-    return new_data
+    @dg.run_status_sensor(
+        run_status=dg.DagsterRunStatus.SUCCESS,
+        monitored_jobs=[jobs.INTAKE, jobs.DAYS],
+        request_jobs=[jobs.DAYS, jobs.VERDICTS],
+        minimum_interval_seconds=poll_s,
+        default_status=running,
+    )
+    def next_stage(context: dg.RunStatusSensorContext) -> dg.RunRequest | dg.SkipReason:
+        """Follows `intake` with `days` on just the days that changed, and that or a backfill with `verdicts`."""
+        return run_after(context.dagster_run, context.instance, Lake(Path(load_settings().lake)))
+
+    return [new_data, next_stage]
 
 
 def schedules(load_settings: Callable[[], Settings]) -> list[dg.ScheduleDefinition]:

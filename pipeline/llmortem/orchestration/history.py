@@ -1,16 +1,15 @@
 """Upkeep of Dagster's own records: it deletes no run by itself, and cannot tell that a run's machine has rebooted."""
 
 from datetime import datetime, timedelta
-from pathlib import Path
 
 import dagster as dg
 
 from llmortem.lake.store import Lake
 
 LAKE_TAG = "llmortem/lake"
-"""A run gets this tag just before it takes the lake's lock."""
+"""A run gets this tag just before it takes the lake's lock, and again as it lets go, which dates its record."""
 TIDY_JOB = "tidy_history"
-SENSOR_TAGS = {"dagster/sensor_name": "new_data"}
+SENSOR_TAG = "dagster/sensor_name"
 RANGE_TAGS = ("dagster/asset_partition_range_start", "dagster/asset_partition_range_end")
 
 # A run whose process was killed stays "started" for ever. One that has not held the lock for this long is such a run.
@@ -27,10 +26,9 @@ def fail_abandoned_runs(instance: dg.DagsterInstance, lake: Lake, now: float) ->
     if lake.is_being_written():
         return
     started = dg.RunsFilter(statuses=[dg.DagsterRunStatus.STARTED], tags={LAKE_TAG: str(lake.root)})
-    for run in instance.get_runs(started):
-        last = instance.get_records_for_run(run.run_id, limit=1, ascending=False).records
-        if all(now - record.timestamp > _ABANDONED_AFTER_S for record in last):
-            instance.report_run_failed(run, "Its process is gone. The next run completes its work.")
+    for record in instance.get_run_records(started):
+        if now - record.update_timestamp.timestamp() > _ABANDONED_AFTER_S:
+            instance.report_run_failed(record.dagster_run, "Its process is gone. The next run completes its work.")
 
 
 def delete_old_runs(instance: dg.DagsterInstance, lake: Lake, now: datetime) -> int:
@@ -46,13 +44,10 @@ def delete_old_runs(instance: dg.DagsterInstance, lake: Lake, now: datetime) -> 
         if run.is_success and work not in seen:
             seen.add(work)
             continue
-        is_routine = run.is_success and (run.job_name == TIDY_JOB or SENSOR_TAGS.items() <= run.tags.items())
+        is_routine = run.is_success and (run.job_name == TIDY_JOB or SENSOR_TAG in run.tags)
         if now - record.create_timestamp > (_KEEP_ROUTINE_RUNS if is_routine else _KEEP_OTHER_RUNS):
             old.append(run.run_id)
     for run_id in old[-_MOST_DELETED:]:
         instance.delete_run(run_id)
         instance.compute_log_manager.delete_logs(prefix=[run_id])
-        # With SQLite each run has a database file, which `delete_run` empties and leaves at its full size.
-        for path in Path(instance.root_directory, "history", "runs").glob(f"{run_id}.db*"):
-            path.unlink()
     return min(len(old), _MOST_DELETED)

@@ -1,12 +1,12 @@
 """The jobs over the asset graph."""
 
 from collections.abc import Sequence
-from datetime import UTC, date, datetime
-from itertools import groupby
+from datetime import UTC, datetime
 from typing import Any
 
 import dagster as dg
 
+from llmortem import stages
 from llmortem.batch import Batch
 from llmortem.orchestration import assets, history
 from llmortem.orchestration.resource import BatchResource
@@ -18,25 +18,18 @@ def _job(name: str, description: str, *parts: dg.AssetsDefinition, checks: Seque
     return dg.define_asset_job(name, selection, description=description)
 
 
-INTAKE = _job("intake", "Read what is new, and mark the days that it touches.", assets.staged_records, assets.align)
-DAYS = _job("days", "Correlate and diagnose days. Backfill this over a date range.", assets.correlate, assets.findings)
+_READING = [assets.STEPS[stage] for stage in (stages.INGEST, stages.ALIGN)]
+_CONCLUDING = [
+    assets.caught_up_days,
+    *(step for step in assets.STEPS.values() if step not in (*_READING, *assets.BY_DAY)),
+]
+
+INTAKE = _job("intake", "Read what is new, and mark the days that it touches.", *_READING)
+DAYS = assets.DAYS_JOB
 VERDICTS = _job(
-    "verdicts",
-    "Resolve findings into incidents, and check the tables.",
-    assets.caught_up_days,
-    assets.resolve,
-    assets.run_report,
-    checks=[assets.quality],
+    "verdicts", "Group findings into incidents, and check the tables.", *_CONCLUDING, checks=[assets.quality]
 )
-BATCH = _job(
-    "batch",
-    "Everything in one run.",
-    assets.staged_records,
-    assets.align,
-    assets.caught_up_days,
-    assets.resolve,
-    checks=[assets.quality, assets.freshness],
-)
+BATCH = _job("batch", "Everything, from new files to checked tables.", *_READING, *_CONCLUDING, checks=assets.CHECKS)
 REPORT = _job("report", "Write a week's report.", assets.weekly_report)
 FRESHNESS = dg.define_asset_job("source_freshness", dg.AssetSelection.checks(assets.freshness))
 
@@ -62,13 +55,3 @@ def definitions(batch: BatchResource, jobs: list[Any], **more: Any) -> dg.Defini
         executor=dg.in_process_executor,
         **more,
     )
-
-
-def day_ranges(days: list[str]) -> list[dict[str, str]]:
-    """The run tags for each unbroken range of these sorted days."""
-    ranges = []
-    valid = [day for day in days if assets.DAYS.has_partition_key(day)]
-    for _, numbered in groupby(enumerate(valid), lambda pair: date.fromisoformat(pair[1]).toordinal() - pair[0]):
-        unbroken = [day for _, day in numbered]
-        ranges.append(dict(zip(history.RANGE_TAGS, (unbroken[0], unbroken[-1]), strict=True)))
-    return ranges

@@ -1,5 +1,6 @@
 """The resource that every asset takes: a `Batch`, which holds the lake's lock for the length of a run."""
 
+import gc
 import os
 from collections.abc import Generator
 from contextlib import contextmanager
@@ -29,15 +30,24 @@ class BatchResource(dg.ConfigurableResource[Batch]):
 
     @contextmanager
     def yield_for_execution(self, context: dg.InitResourceContext) -> Generator[Batch, None, None]:
+        # As in the command: a batch makes millions of objects, and searching them for garbage is wasted time.
+        gc.set_threshold(100_000)
         settings = find_settings()
         lake = Lake(Path(settings.lake))
-        if context.instance and context.run:
-            context.instance.add_run_tags(context.run.run_id, {LAKE_TAG: str(lake.root)})
+        _tag_run(context, lake)
         with (
             notifying(context, lake, settings) as problems,
-            open_batch(lake, settings, [], wait_s=self.wait_s) as batch,
+            open_batch(lake, settings, [], wait_s=self.wait_s, may_spawn=True) as batch,
         ):
             if context.log:
                 batch.progress = context.log.info
-            yield batch
+            try:
+                yield batch
+            finally:
+                _tag_run(context, lake)
             problems += batch.ingested.problems
+
+
+def _tag_run(context: dg.InitResourceContext, lake: Lake) -> None:
+    if context.instance and context.run:
+        context.instance.add_run_tags(context.run.run_id, {LAKE_TAG: str(lake.root)})
