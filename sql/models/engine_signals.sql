@@ -13,6 +13,12 @@ with scrapes as (
         sum(increase) filter (measure = 'generation_tokens_total') as generated,
         sum(increase) filter (measure = 'realtime_decode_total') as realtime_generated,
         sum(increase) filter (measure = 'prompt_tokens_cached_total') as cached_tokens,
+        sum(increase) filter (measure in ('prompt_local_compute_total', 'realtime_prefill_compute_total')) as computed_tokens,
+        coalesce(
+            sum(increase) filter (measure = 'prompt_external_kv_transfer_total'),
+            sum(increase) filter (measure = 'external_prefix_cache_hits_total'),
+            sum(increase) filter (measure = 'prompt_tokens_total' and is_decoder)
+        ) as transferred_tokens,
         sum(increase) filter (measure = 'prefix_cache_queries_total') as prefix_queries,
         sum(increase) filter (measure = 'prefix_cache_hits_total') as prefix_hits,
         sum(increase) filter (measure = 'spec_decode_num_draft_tokens_total') as draft_tokens,
@@ -31,9 +37,9 @@ with scrapes as (
         sum(increase) filter (measure = 'request_generation_tokens_count') as size_count,
         sum(increase) filter (measure = 'request_prompt_tokens_sum') as prompt_sum_tokens,
         sum(increase) filter (measure = 'request_generation_tokens_sum') as output_sum_tokens,
-        sum(increase) filter (measure in ('nixl_xfer_time_seconds_count', 'kv_transfer_latency_ms_count')) as kv_transfer_count,
+        sum(increase) filter (regexp_matches(measure, '(_xfer_time_seconds|^kv_transfer_latency_ms)_count$')) as kv_transfer_count,
         sum(increase / if(measure like '%_ms_sum', 1000, 1))
-            filter (measure in ('nixl_xfer_time_seconds_sum', 'kv_transfer_latency_ms_sum')) as kv_transfer_sum_s,
+            filter (regexp_matches(measure, '(_xfer_time_seconds|^kv_transfer_latency_ms)_sum$')) as kv_transfer_sum_s,
         sum(increase) filter (measure = 'cpu_periods_total') as cpu_periods,
         sum(increase) filter (measure = 'cpu_throttled_periods_total') as cpu_throttled_periods
     from measures
@@ -67,7 +73,7 @@ summed as (
 )
 
 select
-    * exclude (is_sglang, generated, realtime_generated, token_gaps, cached_tokens) replace (
+    * exclude (is_sglang, generated, realtime_generated, token_gaps, cached_tokens, transferred_tokens, computed_tokens) replace (
         coalesce(requests, latency_count) as requests,
         if(latency_sum_s is null, null, latency_count) as latency_count,
         if(ttft_sum_s is null, null, ttft_count) as ttft_count,
@@ -79,8 +85,15 @@ select
     ),
     -- SGLang books `generated` when a request ends, and counts a gap for each token as it goes.
     if(is_sglang, coalesce(realtime_generated, token_gaps), generated) as output_tokens,
-    prompt_tokens * (1 - least(coalesce(prefix_hits / nullif(prefix_queries, 0), cached_tokens / nullif(prompt_tokens, 0), 0), 1))
-        as computed_tokens
+    -- Neither cached tokens nor those that came through a connector were computed. vLLM counts both as cached.
+    coalesce(
+        summed.computed_tokens,
+        if(prompt_tokens is null, null, greatest(0, prompt_tokens - greatest(
+            cached_tokens,
+            if(cached_tokens is null, prompt_tokens * coalesce(prefix_hits / nullif(prefix_queries, 0), 0), 0)
+                + coalesce(transferred_tokens, 0)
+        )))
+    ) as computed_tokens
 from summed;
 
 -- vLLM prints no line while it is idle, so a reading covers no more than the usual time between two.

@@ -9,12 +9,17 @@ select
         when meaning = 'realtime_tokens_total' then 'realtime_' || (labels ->> 'mode') || '_total'
         when meaning = 'num_requests_waiting_by_reason' then 'waiting_for_' || (labels ->> 'reason')
         when meaning = 'engine_sleep_state' then 'sleep_state_' || (labels ->> 'sleep_state')
+        when meaning = 'prompt_tokens_by_source_total' then 'prompt_' || (labels ->> 'source') || '_total'
         else meaning
     end as measure,
-    hash(json_extract_string(labels, [
-        'engine', 'dp_rank', 'model_name', 'engine_type', 'finished_reason', 'is_streaming', 'cache_source', 'le', 'gpu',
-        'running_lora_adapters', 'waiting_lora_adapters'
+    hash(detail, json_extract_string(labels, [
+        'engine', 'dp_rank', 'model_name', 'engine_type', 'is_streaming', 'priority', 'le', 'gpu'
     ])) as part,
+    name,
+    detail,
+    is_engine,
+    (labels ->> 'engine_type') = 'decode' as is_decoder,
+    coalesce(nullif(labels ->> 'exported_container', ''), nullif(labels ->> 'container', '')) as container,
     name ilike '%sglang%' as is_sglang,
     try_cast(labels ->> 'le' as double) as upper_bound,
     labels ->> 'gpu' as gpu,
@@ -23,19 +28,15 @@ select
     len(list_distinct(regexp_extract_all(
         concat(labels ->> 'running_lora_adapters', ',', labels ->> 'waiting_lora_adapters'), '[^,]+'
     ))) as adapters
-from (select series_id, engine_index, name::varchar as name, meaning::varchar as meaning, labels::varchar as labels from series)
-where
-    regexp_full_match(
-        meaning,
-        'num_requests_(running|waiting|waiting_by_reason|total)|kv_cache_usage_perc|engine_sleep_state|lora_requests_info|spec_accept_length'
-        || '|avg_(prompt|generation)_throughput_toks_per_s|gpu_prefix_cache_hit_rate|spec_decode_draft_acceptance_rate'
-        || '|(prompt_tokens|prompt_tokens_cached|generation_tokens|realtime_tokens|num_preemptions|corrupted_requests'
-        || '|request_success|prefix_cache_(queries|hits)|spec_decode_num_(draft|accepted)_tokens)_total'
-        || '|((e2e_request_latency|time_to_first_token|inter_token_latency|request_queue_time)_seconds'
-        || '|request_(prompt|generation)_tokens)_(sum|count|bucket)'
-        || '|(request_(prefill|decode)_time_seconds|nixl_xfer_time_seconds|kv_transfer_latency_ms)_(sum|count)'
-        || '|gpu_(sm_clock_mhz|temperature_c|utilization_percent|throttle_reasons)|cpu_(throttled_)?periods_total'
-    );
+from (select * replace (name::varchar as name, meaning::varchar as meaning, labels::varchar as labels) from series where is_used);
+
+-- How likely a container of a pod is to be the engine's, from 1 to 3. A sidecar is 0, and the whole pod has no name.
+create macro container_rank(container) as case
+    when regexp_matches(container, 'proxy|sidecar|router|agent|exporter|collector|envoy|istio|linkerd|fluent|init|^POD$') then 0
+    when regexp_matches(container, 'vllm|sglang|trt-?llm|^(modelserver|main|kserve-container|ray-(worker|head))$') then 3
+    when container is null then 1
+    else 2
+end;
 
 create table known_samples as
 with finite as (
@@ -51,20 +52,34 @@ hourly as (
 
 -- A node's exporters describe all of its pods. Where they name several, only the server's own is kept.
 of_this_server as (
-    select *
+    select
+        *,
+        max(container) filter (is_engine and container_rank(container) > 0) over (partition by server) as engine_container
     from hourly
     join measured_series using (series_id)
     qualify
-        not regexp_matches(measure, '^(gpu_[stu]|cpu_)')
+        is_engine
         or pod is null
         or contains(server::varchar, pod)
         or count(distinct pod) over (partition by server, measure, hour) = 1
 ),
 
+-- cAdvisor has a series for each container that has a CPU limit, and one for the pod that adds up their throttling.
+of_the_engine as (
+    select *
+    from of_this_server
+    window by_measure as (partition by server, measure, hour)
+    qualify not starts_with(measure, 'cpu_') or case
+        when container is null then count(container) over by_measure = 0
+        when engine_container is not null then container = engine_container
+        else container_rank(container) = greatest(max(container_rank(container)) over by_measure, 2)
+    end
+),
+
 chosen as (
     select server, series_id, hour
-    from of_this_server
-    qualify row_number() over (partition by server, measure, part, hour order by samples desc, series_id) = 1
+    from of_the_engine
+    qualify row_number() over (partition by server, measure, part, hour order by samples desc, container, series_id) = 1
 )
 
 select * exclude (hour) from finite semi join chosen using (server, series_id, hour);

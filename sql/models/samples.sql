@@ -9,6 +9,9 @@ create table series as
 select
     listed.series_id,
     listed.engine_index,
+    listed.is_engine,
+    listed.detail,
+    listed.is_used and (not listed.is_old_name or renamed.series_id is null) as is_used,
     listed.name::series_text as name,
     listed.labels::series_text as labels,
     (case when not listed.is_old_name or renamed.series_id is null then listed.meaning end)::series_text as meaning

@@ -54,9 +54,28 @@ def lake(tmp_path_factory):
         root / "cluster/node.json", 30, 120,
         metric("DCGM_FI_DEV_SM_CLOCK", lambda at: 1400, pod="dcgm-x", exported_pod="llm-0", gpu="0"),
         metric("DCGM_FI_DEV_SM_CLOCK", lambda at: 300, pod="dcgm-x", exported_pod="training-0", gpu="1"),
-        metric("container_cpu_cfs_periods_total", lambda at: at * 10, pod="llm-0"),
-        metric("container_cpu_cfs_throttled_periods_total", lambda at: at * 4, pod="llm-0"),
+        *(
+            metric(f"container_cpu_cfs_{name}_total", lambda at, rate=rate: at * rate, pod="llm-0", container=container)
+            for container, throttled in (("", 9), ("istio-proxy", 8), ("modelserver", 4), ("backup", 7))
+            for name, rate in (("periods", 10), ("throttled_periods", throttled))
+        ),
     )  # fmt: skip
+    save_range(
+        root / "ranks/m.json", 30, 120,
+        *(
+            metric("sglang:num_queue_reqs", lambda at, n=n: n, tp_rank=str(rank), dp_rank=str(rank // 2), priority=priority)
+            for rank in range(4)
+            for priority, n in (("", 5), ("0", 0), ("1", 2), ("-1", 3))
+        ),
+        *(metric("sglang:num_requests_total", lambda at: at, priority=priority) for priority in ("0", "1")),
+    )  # fmt: skip
+    prompts = metric("kserve_vllm:prompt_tokens_total", lambda at: at * 100)
+    for name, labels in (
+        ("external_prefix_cache_hits", {}),
+        ("prompt_tokens_by_source", {"source": "external_kv_transfer"}),
+    ):
+        transferred = metric(f"kserve_vllm:{name}_total", lambda at: at * 99, **labels)
+        save_range(root / name / "m.json", 30, 120, prompts, transferred)
 
     log = Log().launch(version="0.32.0")
     for at in range(20, 80, 10):
@@ -106,6 +125,10 @@ def lake(tmp_path_factory):
         ("llm-0", "count(*) filter (is_counter_reset)", 1),
         ("llm-0", "min(gpu_clock_mhz)", 1400),
         ("llm-0", "sum(cpu_throttled_periods) / sum(cpu_periods)", 0.4),
+        ("ranks", "avg(waiting)", 10),
+        ("ranks", "sum(requests)", 240),
+        ("external_prefix_cache_hits", "sum(computed_tokens)", 120),
+        ("prompt_tokens_by_source", "sum(computed_tokens)", 120),
         ("logged", "sum(requests)", 6),
         ("logged", "sum(output_tokens)", 6000),
         ("logged", "sum(computed_tokens)", 3000),

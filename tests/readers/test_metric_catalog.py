@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from llmortem.catalog import metrics
-from llmortem.catalog.metrics import METRICS, Metrics
+from llmortem.catalog.metrics import KV_USAGE, METRICS, RUNNING, WAITING, Metrics
 from llmortem.correlate import series, stage
 from tests.lakes import analyse
 from tests.readers.samples import CREATED
@@ -16,10 +16,24 @@ TEXT = Path(metrics.__file__).with_suffix(".toml").read_text()
 @pytest.mark.parametrize("metric", METRICS.entries, ids=lambda metric: metric.name)
 def test_no_spelling_belongs_to_two_entries(metric):
     spellings = [("vllm:", metric.name), *(("vllm:", name) for name in metric.old_names)]
-    spellings += [*(("sglang:", name) for name in metric.other_engines), *(("", name) for name in metric.titles)]
+    spellings += [("sglang:", name) for name in metric.other_engines]
     for prefix, name in spellings:
         for written, meaning in metric.spellings(name):
             assert METRICS.meaning_of(prefix + written, is_title=True).name == meaning
+
+
+@pytest.mark.parametrize(
+    ("meaning", "titles"),
+    [
+        (RUNNING, ["running", "Running Requests", "numRunningReqs", "n_running", "vllm_running"]),
+        (WAITING, ["waiting", "queue_depth", "num_queue_reqs", "Pending requests", "queued"]),
+        (KV_USAGE, ["kv_cache_pct", "KV cache %", "kv_usage", "kvCacheUtil", "gpu_cache_usage", "cache_utilization"]),
+        ("avg_generation_throughput_toks_per_s", ["gen_throughput", "Generation tokens/s", "gen_tps"]),
+        (None, ["cpu_cache_usage", "kv_cache_tokens", "cache_pct", "running_time", "kv_hit_ratio", "token_usage"]),
+    ],
+)
+def test_columns_are_known_by_the_titles_that_people_give_them(meaning, titles):
+    assert {title: METRICS.meaning_of(title, is_title=True).name for title in titles} == dict.fromkeys(titles, meaning)
 
 
 def test_a_new_entry_gives_meaning_to_samples_that_were_read_before(tmp_path, monkeypatch):

@@ -4,28 +4,35 @@ import hashlib
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-RUNNING, WAITING, KV_USAGE = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
+import msgspec
 
-_ENGINE_PREFIX = re.compile(r"^(?:ray_)?(vllm|sglang|trtllm)[:_.]")
+from llmortem.catalog.files import CatalogEntry
+
+RUNNING, WAITING, KV_USAGE = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
+VLLM_PREFIXES = ("vllm:", "vllm_", "ray_vllm:", "ray_vllm_", "kserve_vllm:", "kserve_vllm_")
+"""Collectors write `_` for `:`. Ray Serve and OpenShift AI put their own word in front."""
+OTHER_PREFIXES = ("sglang:", "sglang_", "trtllm_")
+
+_ENGINE_PREFIX = re.compile(r"^(?:ray_|kserve_)?(vllm|sglang|trtllm)([:_.])")
 _HISTOGRAM_SUFFIXES = ("_bucket", "_sum", "_count")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Metric:
+class Metric(CatalogEntry, frozen=True, kw_only=True):
     name: str
     kind: Literal["gauge", "counter", "histogram"]
     old_names: tuple[str, ...] = ()
     """What earlier vLLM releases called it."""
     other_engines: tuple[str, ...] = ()
     """What SGLang and TensorRT-LLM call it, without their prefix."""
-    titles: tuple[str, ...] = ()
-    """Column titles and panel names that mean it, in lower case with underscores."""
+    title: str = ""
+    """A pattern for the column titles and panel names that mean it, once their words are joined by underscores."""
     exporters: tuple[str, ...] = ()
-    """For a metric of the machine: its full names in DCGM, `nvidia-smi` or cAdvisor."""
+    """For a metric that is not the engine's own: its full names."""
+    split_by: tuple[str, ...] = ()
+    """The labels, besides the engine's and the model's, whose series are parts of one figure."""
 
     def spellings(self, name: str) -> Iterator[tuple[str, str]]:
         """Each way to write a series of this metric under `name`, with the meaning that it has."""
@@ -48,39 +55,66 @@ class Metrics:
 
     def __init__(self, text: str) -> None:
         self.digest = hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
-        self.entries = [Metric(name=name, **keys) for name, keys in tomllib.loads(text).items()]
+        self.entries = [msgspec.convert(keys | {"name": name}, Metric) for name, keys in tomllib.loads(text).items()]
+        self.by_meaning = {meaning: metric for metric in self.entries for _, meaning in metric.spellings(metric.name)}
+        self.of_machine = {metric.name for metric in self.entries if metric.exporters}
+        """The meanings that describe a GPU, a container or a web server, and do not show that an engine is there."""
         self._vllm: dict[str, MetricMeaning] = {}
         self._other_engines: dict[str, MetricMeaning] = {}
-        self._titles: dict[str, MetricMeaning] = {}
         self._exporters = {
             name.lower(): MetricMeaning(metric.name) for metric in self.entries for name in metric.exporters
         }
-        self.of_machine = {metric.name for metric in self.entries if metric.exporters}
-        """The meanings that describe a GPU or a container, and do not show that an engine is there."""
+        self._titles = [(re.compile(metric.title, re.VERBOSE), metric.name) for metric in self.entries if metric.title]
         for metric in self.entries:
-            current = _index(metric, metric.name)
-            old = _index(metric, *metric.old_names, is_old_name=True)
-            self._vllm |= current | old
+            self._vllm |= _index(metric, metric.name) | _index(metric, *metric.old_names, is_old_name=True)
             self._other_engines |= _index(metric, *metric.other_engines)
-            self._titles |= old | _index(metric, *metric.titles) | (current if metric.kind == "counter" else {})
 
     def meaning_of(
         self, name: str, labels: Mapping[str, str] | None = None, *, is_title: bool = False
     ) -> MetricMeaning:
         """Without an engine's prefix, a name means something only as the title of a column that a person made."""
-        # Tensor- and pipeline-parallel ranks all describe the same requests.
-        if labels and any(labels.get(rank, "0") != "0" for rank in ("tp_rank", "pp_rank")):
-            return MetricMeaning(None)
-        name = name.strip().lower()
+        written, name = name, name.strip().lower()
         if name in self._exporters:
             return self._exporters[name]
         prefix = _ENGINE_PREFIX.match(name)
-        bare = re.sub(r"[\s.-]+", "_", name[prefix.end() :] if prefix else name)
         if not prefix:
-            return self._titles.get(bare, MetricMeaning(None)) if is_title else MetricMeaning(None)
-        if prefix[1] != "vllm" and bare in self._other_engines:
-            return self._other_engines[bare]
-        return self._vllm.get(bare, MetricMeaning(bare))
+            return self._of_title(written) if is_title else MetricMeaning(None)
+        bare = re.sub(r"[\s.-]+", "_", name[prefix.end() :])
+        known = (self._other_engines.get(bare) if prefix[1] != "vllm" else None) or self._vllm.get(bare)
+        if known is None and is_title and prefix[2] != ":" and (titled := self._of_title(bare)).name:
+            known = titled
+        if labels and _repeats_another_series(labels, is_gauge=bool(known and self._is_gauge(known))):
+            return MetricMeaning(None)
+        return known or MetricMeaning(bare)
+
+    def engine_names(self, prefix: str) -> list[str]:
+        """The names under which an engine with this prefix exports the metrics that are used."""
+        return [
+            prefix + name + suffix
+            for metric in self.entries
+            if not metric.exporters
+            for name in (metric.name, *metric.old_names, *(metric.other_engines if prefix in OTHER_PREFIXES else ()))
+            for suffix in (_HISTOGRAM_SUFFIXES if metric.kind == "histogram" else ("",))
+        ]
+
+    def _is_gauge(self, meaning: MetricMeaning) -> bool:
+        return self.by_meaning[str(meaning.name)].kind == "gauge"
+
+    def _of_title(self, title: str) -> MetricMeaning:
+        words = "_".join(re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", title).lower()))
+        known = self._vllm.get(words)
+        if known and (known.is_old_name or str(known.name).endswith("_total")) and known.name not in self.of_machine:
+            return known
+        return MetricMeaning(next((name for pattern, name in self._titles if pattern.fullmatch(words)), None))
+
+
+def _repeats_another_series(labels: Mapping[str, str], *, is_gauge: bool) -> bool:
+    """SGLang's tensor- and pipeline-parallel ranks all describe the same requests, unless each is a data-parallel rank.
+
+    Its gauges give a total without a priority, beside each priority's part. Its counters give only the parts.
+    """
+    is_later_rank = labels.get("pp_rank", "0") != "0" or (labels.get("tp_rank", "0") != "0" and "dp_rank" not in labels)
+    return is_later_rank or (is_gauge and bool(labels.get("priority")))
 
 
 def _index(metric: Metric, *names: str, is_old_name: bool = False) -> dict[str, MetricMeaning]:

@@ -10,16 +10,21 @@ from llmortem.lake.staged import SERIES
 from llmortem.lake.store import Lake
 from llmortem.text.redact import MASK
 
+_LABELS, _MEANING = pl.col("labels"), pl.col("meaning")
 _PROMETHEUS_NAME = re.compile(r"[A-Za-z_:][\w:.]*")
 
 
 def described_series(lake: Lake, files: list[str]) -> pl.DataFrame:
-    """Each staged series once, with the meaning that today's catalogue gives it."""
+    """Each staged series once, with the meaning that today's catalogue gives it.
+
+    It also gets `is_used`, `is_engine`, and as `detail` the values of the labels that its metric is split by.
+    """
     series = lake.read_staged(SERIES, *files).sort("meaning", nulls_last=True).unique("series_id", keep="first")
     # The first release masked a secret label's quotes along with its value, which left invalid JSON.
     series = series.with_columns(pl.col("labels").str.replace_all(f'":{MASK}', f'":"{MASK}"', literal=True))
-    # Only an engine's rank decides a meaning, so the labels of other series need not be parsed.
-    ranked = pl.when(pl.col("labels").str.contains('p_rank"', literal=True)).then("labels").otherwise(pl.lit("{}"))
+    # Only ranks and priorities decide a meaning, so other labels need not be parsed.
+    deciding = _LABELS.str.extract_all(r'"(?:[tpd]p_rank|priority)":"[\w-]*"').list.join(",")
+    ranked = pl.concat_str(pl.lit("{"), deciding, pl.lit("}"))
     series = series.with_columns(ranked=ranked, had_meaning=pl.col("meaning").is_not_null())
     spellings = series.select("name", "ranked", "had_meaning").unique()
     meanings = [
@@ -29,4 +34,25 @@ def described_series(lake: Lake, files: list[str]) -> pl.DataFrame:
     ]
     found = pl.DataFrame(meanings, schema={"meaning": pl.String, "is_old_name": pl.Boolean}, orient="row")
     described = series.drop(found.columns).join(spellings.hstack(found), on=spellings.columns, validate="m:1")
-    return SERIES.conform(described).sort("series_id")
+    described = _without_repeated_ranks(SERIES.conform(described).sort("series_id"))
+    details = (
+        pl.when(metric.name == _MEANING).then(pl.concat_str(map(_label, metric.split_by), separator="|"))
+        for metric in METRICS.entries
+        if metric.split_by
+    )
+    return described.with_columns(
+        is_used=_MEANING.is_in(list(METRICS.by_meaning)).fill_null(False),
+        is_engine=~_MEANING.is_in(METRICS.of_machine),
+        detail=pl.coalesce(details),
+    )
+
+
+def _label(name: str) -> pl.Expr:
+    return _LABELS.str.extract(f'"{name}":"([^"]*)"').fill_null("")
+
+
+def _without_repeated_ranks(series: pl.DataFrame) -> pl.DataFrame:
+    """Of the tensor-parallel ranks within one data-parallel rank, only the first keeps its meaning."""
+    rank = _label("tp_rank").cast(pl.Int64, strict=False)
+    alike = _LABELS.str.replace_all(r'"(?:tp|moe_ep)_rank":"\d+"', "")
+    return series.with_columns(meaning=pl.when((rank == rank.min().over("name", alike)).fill_null(True)).then(_MEANING))

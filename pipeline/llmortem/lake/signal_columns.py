@@ -5,7 +5,7 @@ from llmortem.lake.schema import FLAG, FLOAT, INT, TEXT, Column
 SUMS = (
     Column("requests", FLOAT, "Requests that ended; from a log, its access lines or `Finished`."),
     Column("prompt_tokens", FLOAT, "Prompt tokens taken in, cached or not. Logs of vLLM 0.16 and later lack them."),
-    Column("computed_tokens", FLOAT, "Those that did not come from the prefix cache."),
+    Column("computed_tokens", FLOAT, "Those that came neither from the prefix cache nor through a KV connector."),
     Column("output_tokens", FLOAT, "Tokens generated in this step."),
     Column("decoding_s", FLOAT, "Request-seconds spent generating them. Over `output_tokens`, the time per token. "
            "A trace without first-token times counts the whole request."),
