@@ -63,9 +63,9 @@ def lake(tmp_path_factory):
     save_range(
         root / "ranks/m.json", 30, 120,
         *(
-            metric("sglang:num_queue_reqs", lambda at, n=n: n, tp_rank=str(rank), dp_rank=str(rank // 2), priority=priority)
+            metric("sglang:num_queue_reqs", lambda _, n=n: n, tp_rank=str(rank), dp_rank=str(rank // 2), priority=level)
             for rank in range(4)
-            for priority, n in (("", 5), ("0", 0), ("1", 2), ("-1", 3))
+            for level, n in (("", 5), ("0", 0), ("1", 2), ("-1", 3))
         ),
         *(metric("sglang:num_requests_total", lambda at: at, priority=priority) for priority in ("0", "1")),
     )  # fmt: skip

@@ -191,6 +191,7 @@ FORMS = {
     "langfuse's blob export": json_lines(BLOB_ROW),
     "langfuse's csv": sheet(GENERATION),
     "litellm's spend log": json.dumps([SPEND_ROW, SPEND_ROW | {"cache_hit": "True"}]),
+    "litellm's look-ups": json_lines(SPEND_ROW, SPEND_ROW | {"request_id": "b", "call_type": "aget_responses"}),
     "litellm's spend log as csv": sheet(SPEND_ROW),
     "a callback's arguments": json_lines({"model": "m", "standard_logging_object": SPEND_ROW}),
     "printed choices": json_lines({

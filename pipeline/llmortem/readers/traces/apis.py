@@ -6,6 +6,8 @@ from typing import Any
 from llmortem.readers.traces.reprs import parse_printed
 
 Json = dict[str, Any]
+LOOK_UP = re.compile(r"(?:^a?|_)(?:get|delete|cancel|list|retrieve|fetch|count)_")
+"""In the name of a call, such as `aget_responses`: it generates nothing."""
 INFERENCE_ROUTE = r"/(?:completions|responses|v1/messages|generate|generate_stream|invocations)/?(?:\?|$)"
 
 _ANTHROPIC_FINISH = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length", "tool_use": "tool_calls"}

@@ -7,7 +7,7 @@ from typing import Any
 
 from llmortem.readers.base import Parsed
 from llmortem.readers.traces.answers import as_object, decoded, first_of, response_of, status_in, usage
-from llmortem.readers.traces.apis import Json, api_of_body
+from llmortem.readers.traces.apis import LOOK_UP, Json, api_of_body
 from llmortem.readers.traces.exchanges import Exchange
 from llmortem.readers.traces.otlp import ENGINE_SPAN, engine_span_row, stage_spans
 from llmortem.readers.traces.records import add_timings, as_number
@@ -42,7 +42,8 @@ def _is_model_call(span: TraceSpan) -> bool:
     if kind := first_of(values, "openinference.span.kind", "langfuse.observation.type", "gen_ai.span.kind"):
         return str(kind).upper() in ("LLM", "GENERATION")
     if operation := first_of(values, "gen_ai.operation.name", "llm.request.type"):
-        return any(word in str(operation).lower() for word in _CALLS) and "image" not in str(operation)
+        name = str(operation).lower()
+        return any(word in name for word in _CALLS) and "image" not in name and not LOOK_UP.search(name)
     has_model = first_of(values, "gen_ai.request.model", "gen_ai.response.model") is not None
     return has_model and "embed" not in span.name.lower() and "gen_ai.agent.name" not in values
 

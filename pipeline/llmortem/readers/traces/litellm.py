@@ -4,14 +4,13 @@ import re
 
 from llmortem.readers.base import Parsed
 from llmortem.readers.traces.answers import as_object, decoded, first_of, response_of, status_in, usage
-from llmortem.readers.traces.apis import Json
+from llmortem.readers.traces.apis import LOOK_UP, Json
 from llmortem.readers.traces.exchanges import Exchange
 from llmortem.readers.traces.records import SERVER_ID, add_timings, as_number
 
 NAME = "litellm"
 _APIS = {"text_completion": "completions", "completion": "chat", "responses": "responses", "messages": "messages"}
 _PROVIDER = re.compile(r"^(?:hosted_vllm|openai|openai_like|text-completion-openai|vllm|litellm_proxy)/")
-_LOOK_UP = re.compile(r"(?:^a?|_)(?:get|delete|cancel|list|retrieve|fetch|count)_")
 _TIMEOUT_LENGTH = re.compile(r"(?i)timeout (?:passed|value)=(\d+(?:\.\d+)?)")
 _CALLER_KEYS = (
     "user_api_key_team_alias", "team_alias", "user_api_key_team_id", "team_id", "user_api_key_alias", "end_user",
@@ -36,7 +35,7 @@ def read(value: Json, line: int, parsed: Parsed) -> list[Exchange]:
     # A request that the gateway turned away may have no call type, or its route for one.
     call_type = str(payload.get("call_type") or "completion")
     api = next((api for suffix, api in _APIS.items() if suffix in call_type), None)
-    if api is None or _LOOK_UP.search(call_type) or str(payload.get("cache_hit")).lower() == "true":
+    if api is None or LOOK_UP.search(call_type) or str(payload.get("cache_hit")).lower() == "true":
         parsed.notes.append("Cache hits, and calls that generate no text (embeddings, look-ups), are left out.")
         return []
     metadata = as_object(payload.get("metadata"))
