@@ -84,7 +84,8 @@ def _decoding_requests() -> pl.Expr:
 
 def _gauge_noise() -> pl.Expr:
     """Follows the count that the readings should add up to. The count that they gave would favour high readings."""
-    usual_s = _ratio(pl.col("step_s") * pl.col("steps"), pl.col("steps")).over("server")
+    hour = pl.col("block").dt.truncate("1h")
+    usual_s = _ratio(pl.col("step_s") * pl.col("steps"), pl.col("steps")).over("server", hour)
     return (pl.col("resolution_s") / (pl.col("steps") * pl.max_horizontal(usual_s, 1e-4))).sqrt()
 
 
