@@ -14,7 +14,7 @@ from llmortem.cli.app import app
 from llmortem.errors import LlmortemError
 from llmortem.times.typed import moment_in
 from tests.compare.fleets import Fleet
-from tests.lakes import analyse
+from tests.lakes import analyse, command
 from tests.telemetry import save_scrapes
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -122,6 +122,17 @@ def test_two_benchmark_runs_of_a_few_seconds_need_no_lake(tmp_path, monkeypatch)
     result = compared(*files)
     assert (result["verdict"], result["time_per_token_s"]["ratio"]) == ("better", pytest.approx(0.7, abs=0.02))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.json", "b.json"]
+
+
+def test_a_gate_on_worse_stops_a_trade_off_and_says_why(tmp_path):
+    files = [tmp_path / "a.json", tmp_path / "b.json"]
+    for file, (ttft_ms, tpot_ms) in zip(files, ((100, 20), (400, 15)), strict=True):
+        report = {"completed": 500, "num_prompts": 500, "mean_ttft_ms": ttft_ms, "mean_tpot_ms": tpot_ms}
+        file.write_text(json.dumps(report | {"request_rate": 4}))
+    stopped = command("compare", *files, "--fail-on", "worse")
+    assert stopped.returncode == 3
+    assert "Stopped: benchmark is mixed. Mean time to first token went from 100 ms to 400 ms" in stopped.stderr
+    assert "Passed: benchmark is no_change." in command("compare", files[0], files[0], "--fail-on", "worse").stderr
 
 
 def test_metrics_alone_give_quantiles_and_aborts(tmp_path):

@@ -3,7 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from llmortem.measures.change import even_weights, quantiles
+from llmortem.measures.change import even_weights
+from llmortem.measures.histograms import quantiles
 from tests.compare.fleets import Fleet
 from tests.report.lakes import at, request
 
@@ -110,9 +111,38 @@ def test_timeouts_in_a_surge_are_not_blamed_on_the_change(tmp_path):
     assert compared(tmp_path / "steady", {}, {}, requests=rows).verdict == "worse"
 
 
-def test_more_refusals_keep_a_change_from_passing_as_harmless(tmp_path):
+def test_more_refusals_are_worse_unless_the_prompts_grew(tmp_path):
     rows = traced(lambda n: {} if n % 5 else {"cause": "context_length_exceeded", "http_status": 400})
-    assert compared(tmp_path, {}, {}, requests=rows).verdict == "inconclusive"
+    assert compared(tmp_path / "same", {}, {}, requests=rows).verdict == "worse"
+    assert compared(tmp_path / "longer", {}, {"prompt": 4000}, requests=rows).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("waiting", "tokens", "verdict"), [(50, 1.4, "mixed"), (0, 1.4, "inconclusive"), (50, 1, "worse")]
+)
+def test_throughput_counts_where_a_queue_shows_that_it_is_the_capacity(waiting, tokens, verdict, tmp_path):
+    fleet = Fleet()
+    for n in range(360):
+        running, output = (384, 8000 * tokens) if n >= 180 else (64, 8000)
+        fleet.signals.append({
+            "server": "a", "deployment": "a", "started_at": at(seconds=10 * n), "resolution_s": 10,
+            "running": running, "waiting": waiting and 400 + waiting - running, "output_tokens": output + n % 7,
+        })  # fmt: skip
+    result = fleet.save(tmp_path).compare_at("a", at(minutes=30))
+    assert result.verdict == verdict, result.summary
+    assert (result.readings.get("output_tokens_per_s") == "better") == (verdict == "mixed")
+
+
+@pytest.mark.parametrize(("bucket", "verdict"), [((5, 10), "no_change"), ((10, 20), "worse"), ((60, None), "worse")])
+def test_a_tail_in_a_histogram_counts_once_it_has_skipped_a_bucket(bucket, verdict, tmp_path):
+    rows = [
+        {"server": "a", "deployment": "a", "started_at": at(seconds=10 * n), "measure": "latency_s",
+         "source": "metrics", "lower": lower, "upper": upper, "count": count}
+        for n in range(360)
+        for (lower, upper), count in (((2.5, 5), 19), (bucket if n >= 180 else (2.5, 5), 0.5))
+    ]  # fmt: skip
+    rows = list({(row["started_at"], row["lower"]): row for row in reversed(rows)}.values())
+    assert compared(tmp_path, {}, {}, histograms=rows).verdict == verdict
 
 
 def test_a_slower_tail_counts_although_the_median_holds(tmp_path):
@@ -134,4 +164,4 @@ def test_the_interval_of_a_mean_is_welchs():
 def test_quantiles_join_histograms_with_different_bounds():
     # 10 requests in (0, 2] and 10 in (1, 3]: 5 lie below 1, 15 below 2.
     counts, lower, upper = np.array([[10.0, 10.0]]), np.array([0.0, 1.0]), np.array([2.0, 3.0])
-    assert [quantiles(counts, lower, upper, share)[0] for share in (0.25, 0.5, 0.9)] == pytest.approx([1, 1.5, 2.6])
+    assert [quantiles(counts, lower, upper, share)[0][0] for share in (0.25, 0.5, 0.9)] == pytest.approx([1, 1.5, 2.6])

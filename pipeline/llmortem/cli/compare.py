@@ -4,14 +4,17 @@ import json
 import sys
 from contextlib import ExitStack
 from enum import StrEnum
-from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from llmortem.cli.alerts import FOUND_EXIT
 from llmortem.cli.options import ConfigOption, LakeOption, open_project
 from llmortem.errors import LlmortemError
+from llmortem.text.escaping import one_line
+
+if TYPE_CHECKING:
+    from llmortem.compare.result import Comparison
 
 
 class CompareFormat(StrEnum):
@@ -54,7 +57,9 @@ def compare(
     ] = 10,
     fail_on: Annotated[
         list[Gate] | None,
-        typer.Option("--fail-on", help=f"Exit with {FOUND_EXIT} on this verdict. May be repeated."),
+        typer.Option(
+            "--fail-on", help=f"Exit with {FOUND_EXIT} on this verdict. `worse` includes `mixed`. May be repeated."
+        ),
     ] = None,
     format: Annotated[
         CompareFormat, typer.Option("--format", help="json is an array, with an object per deployment.")
@@ -66,14 +71,12 @@ def compare(
     if sides and (len(sides) != 2 or at):
         raise LlmortemError("Give either --at TIME, or two things to compare: periods, servers or folders.")
     from llmortem.cli.compare_sides import SidesAsked
-    from llmortem.compare import comparison
     from llmortem.present.render.terminal import print_blocks
     from llmortem.present.views.comparison import comparison_blocks, comparison_json
     from llmortem.times.typed import length_of
 
     store, settings = open_project(lake, config)
-    judge = partial(comparison.compare, tolerance=tolerance / 100)
-    request = SidesAsked(store, settings, judge, server, length_of(window, "--window") if window else None)
+    request = SidesAsked(store, settings, tolerance / 100, server, length_of(window, "--window") if window else None)
     with ExitStack() as scratch:
         if sides:
             results = request.two(sides[0], sides[1], scratch, prefers_lake=lake is not None)
@@ -83,6 +86,16 @@ def compare(
             print(json.dumps([comparison_json(result) for result in results], indent=1))
         else:
             print_blocks([block for result in results for block in comparison_blocks(result, settings.report_timezone)])
-    if failures := {result.verdict for result in results} & set(fail_on or []):
-        print(f"llmortem: failing on {', '.join(sorted(failures))}, as asked.", file=sys.stderr)
+    if fail_on:
+        _apply_gate(results, {*fail_on, *([Gate.mixed] if Gate.worse in fail_on else [])})
+
+
+def _apply_gate(results: list["Comparison"], stopping: set[Gate]) -> None:
+    stopped = [result for result in results if result.verdict in stopping]
+    for result in stopped or results:
+        words = f"{'Stopped' if stopped else 'Passed'}: {result.after.deployment} is {result.verdict}. {result.summary}"
+        if not stopped and result.verdict == "inconclusive":
+            words += " Add --fail-on inconclusive to stop on this too."
+        print(f"llmortem: {one_line(words)}", file=sys.stderr)
+    if stopped:
         raise typer.Exit(FOUND_EXIT)

@@ -3,7 +3,8 @@
 from datetime import timedelta
 from zoneinfo import ZoneInfo
 
-from llmortem.cli.compare_sides import covered_time, open_history
+from llmortem.cli.compare_lakes import open_history
+from llmortem.cli.compare_sides import covered_time
 from llmortem.errors import LlmortemError
 from llmortem.lake.store import Lake
 from llmortem.present.views.document import Block, stretch

@@ -4,12 +4,13 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from functools import cached_property, partial
+from functools import cached_property
 
 import polars as pl
 
 from llmortem.catalog.settings_diff import SettingChange
-from llmortem.compare.comparison import Comparison, compare
+from llmortem.compare.comparison import compare
+from llmortem.compare.result import Comparison
 from llmortem.compare.rollouts import Rollout, best_known, read_rollouts
 from llmortem.compare.sides import WARM_UP_SHARE, Side
 from llmortem.lake.days import days_between
@@ -141,8 +142,7 @@ def judge_rollouts(lake: Lake, changed_days: list[str]) -> pl.DataFrame:
 
 
 def _row(rollout: Rollout, history: RolloutHistory) -> Row:
-    # Quantiles from histograms never decide a verdict, and are the slowest part to read.
-    result = history.compare_rollout(rollout, judge=partial(compare, with_histograms=False))
+    result = history.compare_rollout(rollout)
     latency, changes = result.of(LATENCY), rollout.changes
     ratios = latency.change if latency and latency.change.low > 0 else (None,) * 3
     is_followed = any(

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 import numpy as np
 import polars as pl
 
-from llmortem.compare.sides import IS_BUSY, Side
+from llmortem.compare.sides import IS_BUSY, Extent, Side
 from llmortem.lake.tables import SIGNALS
 from llmortem.measures.change import Array
 from llmortem.measures.definitions import MEASURES, STEP_S, Measure, known_sums
@@ -18,7 +18,8 @@ _LATENCIES, _REQUESTS = 3, 20
 # Matching takes memory for every pair of blocks.
 _FEWEST, _MOST, _MOST_IF_SPARSE = 8, 400, 1200
 _ENOUGH_IN_FLIGHT_S = 600
-_HISTOGRAMS = {"latency_s": "e2e_request_latency_seconds_bucket", "ttft_s": "time_to_first_token_seconds_bucket"}
+# A side with a queue in more than this share of its steps was at its limit.
+_QUEUED_SHARE = 0.8
 # Traced times are counted in buckets that are each 2% wider than the one before.
 _BUCKET_GROWTH = 1.02
 _AT = pl.col("started_at")
@@ -43,18 +44,18 @@ class Blocks:
     """A row for each block with warm traffic."""
 
     @property
-    def servers(self) -> list[str]:
-        return sorted(set(self.steps.filter(IS_BUSY)["server"].drop_nulls()))
-
-    @property
-    def requests(self) -> int:
-        return round(self.steps.filter("is_warm")["requests"].sum())
-
-    @property
-    def extent(self) -> tuple[datetime, datetime]:
-        """The time that its figures come from."""
-        warm = self.steps.filter("is_warm")["started_at"]
-        return (warm[0], warm[-1] + timedelta(seconds=self.step_s)) if len(warm) else (self.side.since, self.side.until)
+    def extent(self) -> Extent:
+        warm = self.steps.filter("is_warm")
+        times, waiting = warm["started_at"], warm.filter(IS_BUSY)["waiting"].drop_nulls()
+        return Extent(
+            servers=sorted(set(self.steps.filter(IS_BUSY)["server"].drop_nulls())),
+            requests=round(warm["requests"].sum()),
+            period=(times[0], times[-1] + timedelta(seconds=self.step_s))
+            if len(times)
+            else (self.side.since, self.side.until),
+            lacks_warm_up=warm.height < self.steps.height,
+            is_at_its_limit=(waiting >= 1).sum() > _QUEUED_SHARE * len(waiting),
+        )
 
     @property
     def is_mostly_untimed(self) -> bool:
@@ -76,6 +77,8 @@ class Blocks:
         return rows.to_series(0).to_numpy(), rows.to_series(1).to_numpy()
 
     def traced_buckets(self, column: str) -> Buckets | None:
+        if column not in self.side.requests.columns:
+            return None
         number = pl.col(column).log(_BUCKET_GROWTH).floor()
         timed = self.side.timed_requests.filter(pl.col(column) > 0)
         if timed.is_empty():
@@ -86,22 +89,10 @@ class Blocks:
             .with_columns(upper=pl.col("lower") * _BUCKET_GROWTH)
         )
 
-    def scraped_buckets(self, column: str) -> Buckets | None:
-        """What took longer than the last bound counts as at that bound, as in PromQL."""
-        rises = self.side.counter_rises(_HISTOGRAMS[column], "le", self.length)
-        rises = rises.group_by("started_at", upper=pl.col("label").cast(pl.Float64, strict=False)).agg(pl.sum("rise"))
-        upper, lower = pl.col("upper"), pl.col("upper").shift(fill_value=0).over("started_at")
-        return self._buckets(
-            rises.filter(upper > 0)
-            .sort("upper")
-            .select(
-                "started_at",
-                count=(pl.col("rise") - pl.col("rise").shift(fill_value=0).over("started_at")).clip(0),
-                lower=lower,
-                upper=pl.when(upper.is_finite()).then(upper).otherwise(lower * 1.0001),
-            )
-            .filter(upper > 0)
-        )
+    def scraped_buckets(self, measure: str) -> Buckets | None:
+        rows = self.side.histograms.filter(measure=measure)
+        bounds = "lower", pl.col("upper").fill_null(math.inf)
+        return self._buckets(rows.group_by(_AT.dt.truncate(self.length), *bounds).agg(pl.sum("count")))
 
     def _buckets(self, rows: pl.DataFrame) -> Buckets | None:
         edges = rows.select("lower", "upper").unique().with_row_index("bucket")

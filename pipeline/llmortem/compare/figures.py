@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from llmortem.catalog import CAUSES
 from llmortem.catalog.symptoms import UNSERVED
-from llmortem.compare.blocks import Blocks
+from llmortem.compare.blocks import Blocks, Buckets
 from llmortem.compare.sides import Side
 from llmortem.detect.rules.terms import OVERLOAD_STATUSES
 from llmortem.lake.tables import LOG_EVENTS
@@ -20,15 +20,15 @@ from llmortem.measures.change import (
     Weights,
     even_weights,
     matching_weights,
-    quantiles,
     ratios,
     relative_risk,
 )
 from llmortem.measures.definitions import MEASURES, STEP_S, Measure
+from llmortem.measures.histograms import quantiles
 from llmortem.measures.load import IN_FLIGHT, LOADS, OUTPUT_RATE, REQUEST_RATE
 
 FAILURES = Measure("failure_ratio", "Failed requests", "failures", "ratio", 0.005)
-CALLERS_FAILURES = Measure("caller_failure_ratio", "Failed by the caller's fault", "failures", "ratio", 0.01)
+CALLERS_FAILURES = Measure("caller_failure_ratio", "Refused requests", "failures", "ratio", 0.01)
 # Loads within about 7% are alike. With few requests in a block, chance alone moves its load by more.
 _ALIKE = 0.07
 _LEAST_SHARED = 0.3
@@ -36,7 +36,7 @@ _LEAST_SHARED = 0.3
 _BALANCED = 1.15
 _FEWEST_REQUESTS = 10
 # A quantile is shown only where this many requests lie beyond it.
-_BEYOND = 5
+BEYOND_QUANTILE = 5
 _TURNED_AWAY = (*OVERLOAD_STATUSES, 503)
 
 
@@ -46,17 +46,22 @@ class Figure:
     before: float
     after: float
     change: Estimate
-    is_rough: bool = False
-    """Whether it was interpolated in a histogram's wide buckets, where a small shift can look like a large one."""
+    bucket_reach: tuple[float, float] | None = None
+    """For a quantile from a histogram's wide buckets: the ratios that a mere shift across their bounds could show."""
     is_inferred: bool = False
     """Whether it rests on a log's gauges."""
     follows_load: bool = True
     """Whether more traffic could explain a rise."""
 
+    @property
+    def is_rough(self) -> bool:
+        return self.bucket_reach is not None
+
     def moved(self, by: float, *, explained: tuple[float, float] = (1, 1)) -> int:
         """As `Estimate.moved`, but 0 for a difference too small to matter."""
         matters = abs(self.after - self.before) >= self.measure.smallest
-        return self.change.moved(by, explained=explained) if matters else 0
+        low, high = self.bucket_reach or (1, 1)
+        return self.change.moved(by, explained=(explained[0] * low, explained[1] * high)) if matters else 0
 
     def is_within(self, share: float) -> bool:
         """Whether its whole interval is within that share, or too small a difference to matter."""
@@ -65,8 +70,7 @@ class Figure:
         return bool(1 / reach <= low and high <= reach)
 
 
-@dataclass(frozen=True)
-class Matching:
+class Matching(NamedTuple):
     weights: Weights
     load: Measure | None
     """What the sides were matched on. None if they have too little load in common, and are compared as they are."""
@@ -115,13 +119,8 @@ def load_figures(before: Blocks, after: Blocks, *, per_replica: bool) -> Iterato
             yield _figure(measure, weights, ratios(weights.before, *first), ratios(weights.after, *second))
 
 
-def matched_figures(before: Blocks, after: Blocks, weights: Weights, *, with_histograms: bool) -> Iterator[Figure]:
-    buckets = {}
-    for column in ("latency_s", "ttft_s"):
-        pair, is_rough = (before.traced_buckets(column), after.traced_buckets(column)), False
-        if with_histograms and not all(pair):
-            pair, is_rough = (before.scraped_buckets(column), after.scraped_buckets(column)), True
-        buckets[column] = (*pair, is_rough)
+def matched_figures(before: Blocks, after: Blocks, weights: Weights) -> Iterator[Figure]:
+    buckets = {column: _buckets(before, after, column) for column in ("latency_s", "ttft_s", "token_time_s")}
     for measure in MEASURES:
         for way in range(len(measure.fractions)):
             first, second = before.fraction(measure, way), after.fraction(measure, way)
@@ -132,13 +131,31 @@ def matched_figures(before: Blocks, after: Blocks, weights: Weights, *, with_his
                 values = ratios(weights.before, *first), ratios(weights.after, *second)
                 yield replace(_figure(measure, weights, *values, least), is_inferred=is_inferred)
                 break
-        if measure.quantile:
-            column, share = measure.quantile
-            old, new, is_rough = buckets[column]
-            if old and new and min(old.counts.sum(), new.counts.sum()) * (1 - share) >= _BEYOND:
-                old_values = quantiles(weights.before @ old.counts, old.lower, old.upper, share)
-                new_values = quantiles(weights.after @ new.counts, new.lower, new.upper, share)
-                yield replace(_figure(measure, weights, old_values, new_values), is_rough=is_rough)
+        if measure.quantile and (pair := buckets[measure.quantile[0]]):
+            yield from _quantile_figure(measure, measure.quantile[1], weights, *pair)
+
+
+def _buckets(before: Blocks, after: Blocks, column: str) -> tuple[Buckets, Buckets, bool] | None:
+    """From traces, or else from the engine's histograms, which the flag says."""
+    for read in (Blocks.traced_buckets, Blocks.scraped_buckets):
+        if (old := read(before, column)) and (new := read(after, column)):
+            return old, new, read is Blocks.scraped_buckets
+    return None
+
+
+def _quantile_figure(
+    measure: Measure, share: float, weights: Weights, before: Buckets, after: Buckets, is_rough: bool
+) -> Iterator[Figure]:
+    if min(before.counts.sum(), after.counts.sum()) * (1 - share) < BEYOND_QUANTILE:
+        return
+    old, old_low, old_high = quantiles(weights.before @ before.counts, before.lower, before.upper, share)
+    new, new_low, new_high = quantiles(weights.after @ after.counts, after.lower, after.upper, share)
+    if np.isfinite(old[0] + new[0]):
+        figure = _figure(measure, weights, old, new)
+        # A change counts only by as much as it holds wherever in their buckets the two values lie.
+        ratio = figure.change.ratio
+        reach = ratio * old_low / new_high, ratio * old_high / new_low if new_low else np.inf
+        yield replace(figure, bucket_reach=(min(reach[0], 1), max(reach[1], 1)) if is_rough else None)
 
 
 def _gauge_variance(weights: Array, request_seconds: Array) -> float:
@@ -212,7 +229,6 @@ def _access_outcomes(side: Side) -> _Outcomes:
 
 
 def _counted_outcomes(side: Side) -> _Outcomes:
-    rises = side.counter_rises("request_success_total", "finished_reason", timedelta(minutes=10)).drop_nulls()
-    reasons = {reason: round(rise) for reason, rise in rises.group_by("label").agg(pl.sum("rise")).iter_rows()}
+    reasons = side.finish_reasons()
     failures = +Counter({f"finish reason {reason}": reasons.get(reason, 0) for reason in ("abort", "error")})
     return _Outcomes(sum(reasons.values()), failures, set(), reasons.get("abort", 0))

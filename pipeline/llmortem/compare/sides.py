@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property
+from typing import NamedTuple
 
 import polars as pl
 
@@ -11,14 +12,28 @@ from llmortem.lake.days import MARGIN, days_between
 from llmortem.lake.schema import Table
 from llmortem.lake.serving import Row, has_failed
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import INCIDENTS, METRIC_SAMPLES, REQUESTS, SIGNALS
+from llmortem.lake.tables import HISTOGRAMS, INCIDENTS, METRIC_SAMPLES, REQUESTS, SIGNALS
 from llmortem.measures.definitions import STEP_S
 
 # After a start the prefix cache is empty and kernels are still being compiled. A short run gives up only a share.
 WARM_UP, WARM_UP_SHARE = timedelta(minutes=5), 0.15
 IS_BUSY = (pl.col("output_tokens") > 0) | (pl.col("requests") > 0)
+_IS_ANSWERED = (pl.col("http_status").fill_null(200) < 400) & pl.col("symptom").ne_missing("connection_refused")
+IS_TIMED = (pl.col("latency_s") > 0) & (_IS_ANSWERED | pl.col("symptom").eq_missing("timeout"))
+"""A quick refusal would flatter the server. A timeout stays in, at the time that it took to give up."""
 _STEP = timedelta(seconds=STEP_S)
 _AT = pl.col("started_at")
+
+
+class Extent(NamedTuple):
+    """The data that a side's figures come from."""
+
+    servers: list[str]
+    requests: int
+    period: tuple[datetime, datetime] | None = None
+    lacks_warm_up: bool = False
+    is_at_its_limit: bool = False
+    """Whether it had more work than it could do, so that its throughput is its capacity."""
 
 
 @dataclass(frozen=True)
@@ -119,25 +134,30 @@ class Side:
 
     @property
     def timed_requests(self) -> pl.DataFrame:
-        """A quick refusal would flatter the server. A timeout stays in, at the time that it took to give up."""
-        is_answered = (pl.col("http_status").fill_null(200) < 400) & pl.col("symptom").ne_missing("connection_refused")
-        return self.requests.filter(pl.col("latency_s") > 0, is_answered | (pl.col("symptom") == "timeout"))
+        return self.requests.filter(IS_TIMED)
 
-    def counter_rises(self, meaning: str, label: str, every: timedelta) -> pl.DataFrame:
-        """How far a metric rose in each stretch of warm steps: `started_at`, `label`, `rise`."""
+    @cached_property
+    def histograms(self) -> pl.DataFrame:
+        """The engine's own, in its warm steps."""
+        warm = self.steps.lazy().filter("is_warm").select("server", "started_at")
+        return self.rows(HISTOGRAMS).filter(source="metrics").join(warm, ["server", "started_at"], how="semi").collect()
+
+    def finish_reasons(self) -> dict[str, int]:
+        """As the engine counted them, in its warm steps."""
         warm = self.steps.lazy().filter("is_warm").select("server", step="started_at")
-        value, series = pl.col("value"), ("server", "name", "labels")
-        return (
+        value = pl.col("value")
+        rises = (
             self.rows(METRIC_SAMPLES, pl.col("sampled_at"))
-            .filter(pl.col("meaning") == meaning, value.is_finite())
-            .select(*series, "sampled_at", "value", step=pl.col("sampled_at").dt.truncate(_STEP))
-            .join(warm, on=["server", "step"], how="semi")
-            .group_by(*series, started_at=pl.col("sampled_at").dt.truncate(every))
-            .agg(first=value.min_by("sampled_at"), value=value.max_by("sampled_at"))
-            .sort("started_at")
-            .with_columns(rise=value - value.shift().over(series).fill_null(pl.col("first")))
-            .filter(pl.col("rise") >= 0)
-            .group_by("started_at", label=pl.col("labels").str.json_path_match(f"$.{label}"))
-            .agg(pl.col("rise").sum())
-            .collect(engine="streaming")
+            .filter(pl.col("meaning") == "request_success_total", value.is_finite())
+            .join(
+                warm,
+                left_on=["server", pl.col("sampled_at").dt.truncate(_STEP)],
+                right_on=["server", "step"],
+                how="semi",
+            )
+            .sort("sampled_at")
+            .with_columns(value.diff().over("server", "name", "labels").clip(0))
+            .group_by(pl.col("labels").str.json_path_match("$.finished_reason"))
+            .agg(value.sum().round().cast(pl.Int64))
         )
+        return dict(rises.drop_nulls().collect().iter_rows())

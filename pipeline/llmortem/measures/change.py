@@ -24,6 +24,12 @@ class Estimate(NamedTuple):
     high: float
     """After over before, with its 95% interval."""
 
+    @classmethod
+    def around(cls, ratio: float, variance: float) -> "Estimate":
+        """From the variance of the ratio's logarithm."""
+        reach = min(_Z95 * math.sqrt(variance), 50)
+        return cls(ratio, ratio * math.exp(-reach), ratio * math.exp(reach))
+
     def moved(self, by: float, *, explained: tuple[float, float] = (1, 1)) -> int:
         """1 or -1 if it rose or fell by that share beyond the `explained` ratios, and surely by half of it. Else 0."""
         if self.ratio >= explained[1] * (1 + by) and self.low > explained[1] * (1 + by / 2):
@@ -73,8 +79,7 @@ def relative_risk(hit: int, exposed: int, base_hit: int, unexposed: int) -> Esti
     """The ratio of two shares, by Katz's method. Half a request is added to each cell when one of them is empty."""
     half = 0.5 if 0 in (hit, base_hit) else 0
     a, n, b, m = hit + half, exposed + 2 * half, base_hit + half, unexposed + 2 * half
-    ratio, spread = (a / n) / (b / m), _Z95 * math.sqrt(max(1 / a - 1 / n + 1 / b - 1 / m, 0))
-    return Estimate(ratio, ratio * math.exp(-spread), ratio * math.exp(spread))
+    return Estimate.around((a / n) / (b / m), max(1 / a - 1 / n + 1 / b - 1 / m, 0))
 
 
 def even_weights(before_blocks: int, after_blocks: int) -> Weights:
@@ -124,10 +129,3 @@ def ratios(weights: Array, top: Array, bottom: Array) -> Array:
     """The figure in each replicate. NaN where it has no denominator."""
     bottom = weights @ bottom
     return np.asarray(weights @ top / np.where(bottom > 0, bottom, np.nan))
-
-
-def quantiles(counts: Array, lower: Array, upper: Array, share: float) -> Array:
-    """For each row of counts in buckets, interpolated as PromQL does. Buckets may overlap."""
-    edges = np.unique(np.concatenate([lower, upper]))
-    below = np.einsum("rb,be->re", counts, np.clip((edges - lower[:, None]) / (upper - lower)[:, None], 0, 1))
-    return np.array([np.interp(share * row[-1], row, edges) if row[-1] > 0 else np.nan for row in below])

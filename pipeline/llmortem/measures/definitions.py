@@ -29,7 +29,7 @@ class Measure:
     inferred_way: int | None = None
     """The index of the way that rests on a log's gauges. Gauges that read 0 throughout give no value."""
     quantile: tuple[str, float] | None = None
-    """Instead of terms: a column of `requests`, and the share."""
+    """Instead of terms: a measure of `histograms`, and the share."""
 
     @cached_property
     def fractions(self) -> tuple[tuple["pl.Expr", "pl.Expr"], ...]:
@@ -102,6 +102,9 @@ TTFT = Measure("ttft_mean_s", "Mean time to first token", "latency", "s", 0.03, 
 TOKEN_TIME = Measure("time_per_token_s", "Time per output token", "latency", "s", 0.0002, (
     _over("decoding_s", "output_tokens"), (_RUNNING_S, _OUTPUT),
 ), inferred_way=1)  # fmt: skip
+TOKEN_TAIL = Measure(
+    "token_time_p99_s", "p99 time between tokens", "latency", "s", 0.05, quantile=("token_time_s", 0.99)
+)
 PROMPT_LENGTH = Measure("prompt_tokens", "Prompt length", "traffic", "tokens", 16, (
     _over("prompt_sum_tokens", "size_count"), _over("prompt_tokens", "requests"), (_LOGGED_PROMPT_TOKENS, _REQUESTS),
 ), inferred_way=2)  # fmt: skip
@@ -115,6 +118,9 @@ PREFIX_HITS = Measure("prefix_hit_ratio", "Prefix cache hits", "signal", "ratio"
 ))  # fmt: skip
 RUNNING = Measure("running", "Requests running", "signal", "requests", 0.5, (_mean("running"),))
 WAITING = Measure("waiting", "Requests waiting", "signal", "requests", 0.5, (_mean("waiting"),))
+PROMPT_WORK = Measure("computed_per_output_token", "Prompt work per output token", "signal", "requests", 0.1, (
+    _over("computed_tokens", "output_tokens"),
+))  # fmt: skip
 DRAFT_ACCEPTANCE = Measure("draft_acceptance_ratio", "Draft acceptance", "signal", "ratio", 0.05, (
     _over("accepted_tokens", "draft_tokens"), _mean("reported_acceptance_ratio"),
 ))  # fmt: skip
@@ -127,9 +133,12 @@ MEASURES = (
     CLIENT_LATENCY,
     TTFT,
     Measure("ttft_p95_s", "p95 time to first token", "latency", "s", 0.1, quantile=("ttft_s", 0.95)),
+    Measure("ttft_p99_s", "p99 time to first token", "latency", "s", 0.2, quantile=("ttft_s", 0.99)),
     TOKEN_TIME,
+    TOKEN_TAIL,
     PROMPT_LENGTH,
     ANSWER_LENGTH,
+    PROMPT_WORK,
     Measure("queue_mean_s", "Time in the queue", "signal", "s", 0.03, (_over("queue_sum_s", "phase_count"),)),
     Measure("prefill_mean_s", "Time in prefill", "signal", "s", 0.01, (_over("prefill_sum_s", "phase_count"),)),
     Measure("decode_mean_s", "Time in decoding", "signal", "s", 0.02, (_over("decode_sum_s", "phase_count"),)),

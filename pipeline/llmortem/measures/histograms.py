@@ -31,14 +31,24 @@ def quantile(rows: pl.DataFrame, share: float) -> Estimate | None:
     buckets = _summed(rows)
     if buckets is None:
         return None
-    low, high = (_first_to_reach(edges, buckets.shares, share) for edges in (buckets.lower, buckets.upper))
-    edges = np.unique(np.concatenate([buckets.lower, buckets.upper[np.isfinite(buckets.upper)]]))
-    reached = (_parts_up_to(buckets, edges) * buckets.shares).sum(axis=1)
-    index = int(np.searchsorted(reached, share - 1e-12))
-    if index == len(edges):
-        return Estimate(low, low, high)
-    around = slice(max(index - 1, 0), index + 1)
-    return Estimate(float(np.interp(share, reached[around], edges[around])), low, high)
+    values, low, high = quantiles(buckets.shares[None], buckets.lower, buckets.upper, share)
+    return Estimate(float(values[0]), low, high)
+
+
+def quantiles(
+    counts: NDArray[np.float64], lower: NDArray[np.float64], upper: NDArray[np.float64], share: float
+) -> tuple[NDArray[np.float64], float, float]:
+    """The quantile of each row of counts in these buckets, or NaN for an empty row, and the first row's bounds."""
+    totals = counts.sum(axis=1, keepdims=True)
+    shares = counts / np.where(totals > 0, totals, np.nan)
+    low, high = (_first_to_reach(edges, shares[0], share) for edges in (lower, upper))
+    edges = np.unique(np.concatenate([lower, upper[np.isfinite(upper)]]))
+    values = []
+    for reached in np.einsum("rb,eb->re", shares, _parts_up_to(_Buckets(lower, upper, shares[0]), edges)):
+        index = int(np.searchsorted(reached, share - 1e-12))
+        around = slice(max(index - 1, 0), index + 1)
+        values.append(np.interp(share, reached[around], edges[around]) if np.isfinite(reached[-1]) else np.nan)
+    return np.array(values), low, high
 
 
 def share_above(rows: pl.DataFrame, limit: float) -> Estimate | None:

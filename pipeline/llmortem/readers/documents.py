@@ -12,7 +12,8 @@ from llmortem.readers.logs.exports import is_log_entry, read_log_entries
 from llmortem.readers.traces.answers import first_of
 from llmortem.readers.traces.apis import Json, api_of_body, api_of_event, error_of
 from llmortem.readers.traces.exchanges import Exchange, stage_request_bodies
-from llmortem.readers.traces.records import from_events, from_record, is_flat_record, is_request_body, mapping_for
+from llmortem.readers.traces.field_names import is_flat_record
+from llmortem.readers.traces.records import from_events, from_record, is_request_body, mapping_for
 from llmortem.readers.traces.suggest import suggest_mapping
 
 # A stream that has been silent for this many lines is taken as cut off.

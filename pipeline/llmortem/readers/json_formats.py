@@ -8,6 +8,7 @@ from typing import NamedTuple
 import polars as pl
 
 from llmortem.readers.base import WALL_TIME, Chunk, Parsed
+from llmortem.readers.benchmark_reports import SUMMARY_ONLY, is_report
 from llmortem.readers.logs.exports import read_loki, read_otlp_logs, read_pod_objects
 from llmortem.readers.metrics.api import read_otlp_metrics, read_query_result
 from llmortem.readers.traces import genai
@@ -94,6 +95,9 @@ JSON_FORMATS = (
     _rows(lambda value: "apiVersion" in value and "kind" in value, read_pod_objects),
     _trace("bench_serve"),
     _trace("guidellm"),
+    _trace("aiperf"),
+    _trace("inference_perf"),
+    _rows(is_report, lambda *_: Parsed(format="benchmark summary", notes=[SUMMARY_ONLY])),
     _trace("litellm"),
     _trace("har"),
     _rows(_is_model_file, _read_model_file),

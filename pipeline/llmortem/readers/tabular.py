@@ -1,6 +1,7 @@
 """CSV and Parquet files: request traces if their columns say so, else metrics."""
 
 import io
+import math
 from dataclasses import replace
 
 import polars as pl
@@ -17,7 +18,8 @@ from llmortem.readers.metrics.columns import read_metric_columns
 from llmortem.readers.sheets import Sheet, read_sheet
 from llmortem.readers.traces.apis import Json
 from llmortem.readers.traces.exchanges import stage_exchanges
-from llmortem.readers.traces.records import ALIASES, from_record, is_flat_record, mapping_for
+from llmortem.readers.traces.field_names import clock_reading, fields_among, is_flat_record
+from llmortem.readers.traces.records import as_number, from_record, mapping_for
 from llmortem.readers.traces.suggest import suggest_mapping
 from llmortem.settings import MIB
 
@@ -35,7 +37,7 @@ def read_csv(chunk: Chunk) -> Parsed:
     first_row = next(sheet.rows.drop("line").iter_rows(named=True), {})
     if not mapping and _is_export(first_row):
         parsed.absorb(_read_export(sheet.rows, chunk))
-    elif mapping or is_flat_record({title.lower().replace(" ", "_"): None for title in sheet.titles}):
+    elif mapping or is_flat_record(sheet.titles):
         parsed.absorb(_read_trace_rows(_typed(sheet, mapping, parsed), chunk, "request csv"))
     elif (lines := _log_lines(sheet, parsed)) is not None:
         parsed.absorb(read_log_table(lines, chunk))
@@ -64,7 +66,7 @@ def read_parquet(chunk: Chunk) -> Parsed:
         first_row = next(rows.drop("line").iter_rows(named=True), {})
         if _is_export(first_row):
             return _read_export(rows, chunk)
-        if not is_flat_record(dict.fromkeys(rows.columns)) and "response" not in rows.columns:
+        if not is_flat_record(rows.columns) and "response" not in rows.columns:
             unknown = "a Parquet file with unknown columns; map them under [[trace_mappings]] in llmortem.toml"
             raise SkippedError(suggest_mapping(first_row, chunk.path) or unknown)
     return _read_trace_rows(rows, chunk, "request parquet")
@@ -100,9 +102,8 @@ def _typed(sheet: Sheet, mapping: dict[str, str], parsed: Parsed) -> pl.DataFram
     """Times and numbers are settled a column at a time, since one cell alone can be ambiguous."""
     rows, time_titles = sheet.rows, []
     for title in sheet.titles:
-        plain = title.lower().replace(" ", "_")
-        fields = {field for field, names in ALIASES.items() if plain in names or mapping.get(field) == title}
-        if fields & set(_TIME_FIELDS):
+        fields = fields_among([title]) | {field for field, name in mapping.items() if name == title}
+        if fields & set(_TIME_FIELDS) and not _is_running_clock(title, sheet.rows[title]):
             time_titles.append(title)
             zone = pl.when(pl.col("clock") == "utc").then(pl.lit("Z")).otherwise(pl.lit(""))
             rows = rows.with_columns(
@@ -119,6 +120,11 @@ def _typed(sheet: Sheet, mapping: dict[str, str], parsed: Parsed) -> pl.DataFram
         return rows
     parsed.reject_all(rows["line"].filter(~is_timed), f"{time_titles[0]!r} is not a time")
     return rows.filter(is_timed)
+
+
+def _is_running_clock(title: str, cells: pl.Series) -> bool:
+    first = as_number(cells.drop_nulls().first(), limit=math.inf)
+    return first is not None and clock_reading(title, first) is not None
 
 
 def _read_trace_rows(rows: pl.DataFrame, chunk: Chunk, format_: str) -> Parsed:

@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from llmortem.compare.before_after import changes_in_words
-from llmortem.compare.blocks import Blocks
-from llmortem.compare.comparison import MOSTLY_SHARED, Comparison
 from llmortem.compare.figure_words import amount, has_ratio, interval, relative
 from llmortem.compare.figures import Figure
-from llmortem.measures.definitions import LATENCY, TOKEN_TIME, Kind
+from llmortem.compare.result import Comparison
+from llmortem.compare.sides import Extent, Side
+from llmortem.measures.definitions import Kind
 from llmortem.present.views.document import Block, Item, Tone, stretch, with_text
 from llmortem.text.words import count
 
@@ -22,10 +22,10 @@ def comparison_blocks(result: Comparison, zone: str) -> list[Block]:
     name = after.deployment if before.deployment == after.deployment else f"{before.deployment} → {after.deployment}"
     head = with_text(
         Item(result.summary, "Why"),
-        Item(_side_in_words(result.blocks[0], zone), "Before"),
-        Item(_side_in_words(result.blocks[1], zone), "After"),
+        Item(_side_in_words(before, result.extents[0], zone), "Before"),
+        Item(_side_in_words(after, result.extents[1], zone), "After"),
         Item(changes_in_words(result.changes), "Changed"),
-        Item(_load_in_words(result), "Load"),
+        Item(result.method and f"{result.method} Intervals are 95%.", "Load"),
     )
     moved = result.reading_as("higher", "lower", kind="signal")
     sections = {
@@ -67,32 +67,19 @@ def _cells(figure: Figure, result: Comparison) -> tuple[str, ...]:
         amount(figure.after, measure.unit),
         relative(figure.change.ratio) if has_ratio(figure) else "",
         f"({interval(figure)})" if interval(figure) else "",
-        "from histogram buckets" if figure.is_rough else _READINGS.get(reading, reading),
+        ", ".join(filter(None, [_READINGS.get(reading, reading), "from histogram buckets" * figure.is_rough])),
     )
 
 
-def _side_in_words(blocks: Blocks, zone: str) -> str:
-    name, servers = blocks.side.name, blocks.servers
+def _side_in_words(side: Side, extent: Extent, zone: str) -> str:
     parts = [
-        name,
-        stretch(*blocks.extent, zone),
-        count(len(servers), "replica") if len(servers) > 1 else "",
-        count(blocks.requests, "request") if blocks.requests else "",
-        "without warm-up" if not blocks.steps["is_warm"].all() else "",
+        side.name,
+        stretch(*extent.period, zone) if extent.period else "",
+        count(len(extent.servers), "replica") if len(extent.servers) > 1 else "",
+        count(extent.requests, "request") if extent.requests else "",
+        "without warm-up" if extent.lacks_warm_up else "",
     ]
     return ", ".join(filter(None, parts))
-
-
-def _load_in_words(result: Comparison) -> str:
-    if result.matching is None:
-        return ""
-    if result.matching.load is None:
-        return "The sides have too little load in common, so they are compared as they are. Intervals are 95%."
-    shared = min(result.matching.weights.shared, 1)
-    words = f"Latency is compared at like load, by {result.matching.load.label.lower()}"
-    words += f"; the sides have {shared:.0%} of their load in common" if shared < MOSTLY_SHARED else ""
-    is_inferred = (main := result.of(LATENCY) or result.of(TOKEN_TIME)) and main.is_inferred
-    return f"{words}. Intervals are 95%." + " No request is timed, so times come from the gauges." * bool(is_inferred)
 
 
 def comparison_json(result: Comparison) -> dict[str, Any]:
@@ -100,25 +87,25 @@ def comparison_json(result: Comparison) -> dict[str, Any]:
         "deployment": result.after.deployment,
         "verdict": result.verdict,
         "summary": result.summary,
-        "before": _side_json(result.blocks[0]),
-        "after": _side_json(result.blocks[1]),
+        "before": _side_json(result.before, result.extents[0]),
+        "after": _side_json(result.after, result.extents[1]),
         "changed_settings": {name: [old, new] for name, old, new in result.changes},
-        "matched_on": result.matching.load.name if result.matching and result.matching.load else None,
+        "matched_on": result.matched_on and result.matched_on.name,
         "is_load_per_replica": result.per_replica,
         "figures": [_figure_json(figure, result) for figure in result.figures.values()],
     }
 
 
-def _side_json(blocks: Blocks) -> dict[str, Any]:
-    side, (since, until) = blocks.side, blocks.extent
+def _side_json(side: Side, extent: Extent) -> dict[str, Any]:
+    since, until = (edge.isoformat() for edge in extent.period) if extent.period else (None, None)
     return {
         "name": side.name or None,
         "deployment": side.deployment,
-        "servers": blocks.servers,
-        "since": since.isoformat(),
-        "until": until.isoformat(),
+        "servers": extent.servers,
+        "since": since,
+        "until": until,
         "version": side.run and side.run["version"],
-        "requests": blocks.requests,
+        "requests": extent.requests,
         "crashes": side.crashes,
         "incidents": [{key: row[key] for key in ("incident_id", "cause", "server")} for row in side.incidents],
     }

@@ -7,7 +7,8 @@ from llmortem.readers.base import Parsed
 from llmortem.readers.traces.answers import as_object, decoded, first_of, usage
 from llmortem.readers.traces.apis import Json, api_of_body, finish_reason_of
 from llmortem.readers.traces.exchanges import Exchange
-from llmortem.readers.traces.records import add_timings, is_flat_record, named_fields
+from llmortem.readers.traces.field_names import is_flat_record
+from llmortem.readers.traces.records import add_timings, named_fields
 
 NAME = "evaluation dump"
 # In order of preference. `output` and `answer` come last, since beside the others they hold the reference.
@@ -35,7 +36,7 @@ def matches(value: Json) -> bool:
 
 def _has_outcome(value: Json) -> bool:
     """Such a record is a client's trace, which the general reader takes."""
-    return is_flat_record({str(key).lower().replace(" ", "_"): None for key in value})
+    return is_flat_record(value)
 
 
 def read(value: Json, line: int, parsed: Parsed) -> list[Exchange]:

@@ -20,39 +20,13 @@ from llmortem.readers.traces.apis import (
     status_of,
 )
 from llmortem.readers.traces.exchanges import Exchange
+from llmortem.readers.traces.field_names import ALIASES, MOMENTS, clock_reading, is_flat_record, meaning_of, plain_name
 from llmortem.settings import Settings
+from llmortem.times.instants import EPOCH
 
-# The names that harnesses, LiteLLM and GuideLLM use, in lower case.
-ALIASES = {
-    "request_id": ("request_id", "response_id", "id"),
-    "started_at": (
-        "started_at", "start_time", "starttime", "request_start_time", "start", "sent_at", "start_ts", "timestamp",
-        "ts", "time", "created_at",
-    ),
-    "ended_at": ("ended_at", "end_time", "endtime", "request_end_time", "end", "end_ts", "finished_at", "completed_at"),
-    "first_chunk_at": ("first_chunk_at", "first_token_at", "first_token_time", "completionstarttime"),
-    "latency_s": ("latency_s", "latency", "duration_s", "duration", "elapsed_s", "elapsed", "request_latency", "e2e_s"),
-    "latency_ms": ("latency_ms", "duration_ms", "elapsed_ms"),
-    "ttft_s": ("ttft_s", "ttft"),
-    "ttft_ms": ("ttft_ms", "time_to_first_token_ms"),
-    "model": ("model", "model_name"),
-    "caller": ("caller", "user", "client", "end_user", "app"),
-    "url": ("url", "endpoint", "api_base"),
-    "http_status": ("status", "status_code", "http_status"),
-    "error": ("error", "error_str", "exception", "error_message", "err"),
-    "content": ("content", "output", "text", "completion", "generated_text", "output_text", "answer", "response"),
-    "reasoning": ("reasoning", "reasoning_content"),
-    "finish_reason": ("finish_reason",),
-    "prompt_tokens": ("prompt_tokens", "input_tokens"),
-    "completion_tokens": ("completion_tokens", "output_tokens"),
-    "cached_tokens": ("cached_tokens",),
-    "max_tokens": ("max_tokens",),
-    "temperature": ("temperature",),
-    "request": ("request", "payload", "request_body", "req", "model_parameters", "params", "kwargs", "body", "input"),
-    "response": (),
-}  # fmt: skip
 _REQUEST_KEYS = {"messages", "prompt", "input", "max_tokens", "temperature", "model"}
 _SEARCH_DEPTH = 4
+_WORDED = ("latency_s", "ttft_s", "prompt_tokens", "completion_tokens")
 _FAILURE_WORDS = ("error", "errored", "failure", "failed", "timeout")
 SERVER_ID = re.compile(r"(?:chat)?cmpl-|resp_")
 
@@ -60,16 +34,6 @@ SERVER_ID = re.compile(r"(?:chat)?cmpl-|resp_")
 def mapping_for(path: str, settings: Settings) -> dict[str, str]:
     mappings = (m for m in settings.trace_mappings if fnmatch(path, m.match) or fnmatch(path, f"*/{m.match}"))
     return next(({str(field): name for field, name in mapping.fields.items()} for mapping in mappings), {})
-
-
-def is_flat_record(record: Json) -> bool:
-    """Whether these keys describe a request's outcome without its response body."""
-
-    def has(*fields: str) -> bool:
-        return any(name in record for field in fields for name in ALIASES[field])
-
-    has_timing = has("latency_s", "latency_ms", "ttft_s", "ttft_ms")
-    return has("finish_reason") or (has("http_status", "error", "content") and (has_timing or has("completion_tokens")))
 
 
 def is_request_body(value: Any) -> bool:
@@ -101,7 +65,7 @@ def from_record(record: Json, line: int, mapping: dict[str, str]) -> Exchange | 
     found = _find_answer({"response": fields["response"]} if "response" in mapping else record, _SEARCH_DEPTH)
     error = error_of(record) if error_of(record) is record else fields.get("error")
     if found is None:
-        is_outcome = bool(mapping) or is_flat_record({str(key).lower().replace(" ", "_"): 0 for key in record})
+        is_outcome = bool(mapping) or is_flat_record(record)
         is_call = request or (fields.get("started_at") and fields.get("ended_at"))
         if not is_outcome and not error and not (is_call and 100 <= (as_number(fields.get("http_status")) or 0) < 600):
             return None
@@ -132,6 +96,8 @@ def from_record(record: Json, line: int, mapping: dict[str, str]) -> Exchange | 
     status = status or (status_in(error) if isinstance(error, str) else None)
     if not error and not status and str(fields.get("http_status")).lower() in _FAILURE_WORDS:
         error = f"its status is {fields['http_status']}"
+    elif not error and not status and found is None and str(fields.get("is_ok")).lower() in ("false", "0"):
+        error = "it is marked as failed"
     # A harness's own row number is no request id.
     recorded_id = fields.get("request_id")
     is_id = "request_id" in mapping or record.get("request_id") or SERVER_ID.match(str(recorded_id))
@@ -146,10 +112,12 @@ def from_record(record: Json, line: int, mapping: dict[str, str]) -> Exchange | 
 
 
 def named_fields(record: Json, mapping: dict[str, str]) -> Json:
-    plain = {str(key).lower().replace(" ", "_"): value for key, value in record.items() if value is not None}
+    plain = {plain_name(key): value for key, value in record.items() if value is not None}
     if isinstance(plain.get("usage"), dict):
         plain = plain["usage"] | plain
     fields = {field: next((plain[name] for name in names if name in plain), None) for field, names in ALIASES.items()}
+    if not mapping:
+        _add_by_words(fields, record)
     for field, path in mapping.items():
         value: Any = record
         for step in [path] if path in record else path.split("."):
@@ -158,6 +126,25 @@ def named_fields(record: Json, mapping: dict[str, str]) -> Json:
             value = value[int(step)] if is_index else value.get(step) if isinstance(value, dict) else None
         fields[field] = value
     return fields
+
+
+def _add_by_words(fields: Json, record: Json) -> None:
+    """Fill the fields that no known name gave. A moment that is no date goes under `running_clock`, in seconds."""
+    readings: dict[str, float] = {}
+    for name, value in record.items():
+        if value is None or (meaning := meaning_of(str(name))) is None:
+            continue
+        field, unit_s, _ = meaning
+        if field in MOMENTS:
+            number = as_number(value, limit=math.inf)
+            if number is not None and (reading := clock_reading(name, number)) is not None:
+                readings.setdefault(field, reading)
+                fields[field] = None if fields[field] is value else fields[field]
+            elif fields[field] is None:
+                fields[field] = value
+        elif field in _WORDED and fields[field] is None and (number := as_number(value, limit=math.inf)) is not None:
+            fields[field] = number * (unit_s or 1)
+    fields["running_clock"] = readings
 
 
 def _decoded(value: Any) -> Any:
@@ -206,25 +193,31 @@ def _flat_body(fields: Json) -> Json:
     return {"model": fields.get("model"), "usage": usage, "choices": [choice] if has_text or finish else []}
 
 
-def as_number(value: Any) -> float | None:
+def as_number(value: Any, limit: float = 1e12) -> float | None:
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         return None
-    return number if math.isfinite(number) and abs(number) < 1e12 else None
+    return number if math.isfinite(number) and abs(number) < limit else None
 
 
 def add_timings(exchange: Exchange, fields: Json) -> None:
     times: dict[str, Written | None] = {
-        field: None if fields.get(field) is None else parse_time(str(fields[field]))
-        for field in ("started_at", "ended_at", "first_chunk_at")
+        field: None if fields.get(field) is None else parse_time(str(fields[field])) for field in MOMENTS
     }
-    started = times["started_at"]
-    for name, moment in (("latency", times["ended_at"]), ("ttft", times["first_chunk_at"])):
+    started, running = times["started_at"], fields.get("running_clock") or {}
+    for name, field in (("latency", "ended_at"), ("ttft", "first_chunk_at")):
         seconds, millis = as_number(fields.get(f"{name}_s")), as_number(fields.get(f"{name}_ms"))
-        if started and moment:
+        seconds = millis / 1000 if seconds is None and millis is not None else seconds
+        if started and (moment := times[field]):
             seconds = (moment[0] - started[0]).total_seconds()
-        exchange.record[f"{name}_s"] = millis / 1000 if seconds is None and millis is not None else seconds
+        elif seconds is None and field in running:
+            # A name such as `first_token_s` may hold a reading of the clock, or the time since the start.
+            since = running.get("started_at", math.inf)
+            seconds = running[field] - since if running[field] >= since else running[field] if name == "ttft" else None
+        exchange.record[f"{name}_s"] = seconds
     if started is None and (ended := times["ended_at"]):
         started = (ended[0] - timedelta(seconds=min(max(exchange.record["latency_s"] or 0, 0), 86400)), ended[1])
+    elif started is None and "started_at" in running:
+        started = (EPOCH + timedelta(seconds=running["started_at"]), "undated")
     exchange.started = started

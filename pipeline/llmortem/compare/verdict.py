@@ -1,0 +1,136 @@
+"""Did the change help? The verdict that follows from two sides' figures."""
+
+from llmortem.catalog import CAUSES
+from llmortem.compare.figure_words import change_in_words, listed, short_change
+from llmortem.compare.figures import Figure
+from llmortem.compare.readings import OTHER_WORK_BY, SAME_WITHIN, reading_of
+from llmortem.compare.result import Comparison, Reading, Verdict
+from llmortem.compare.sides import Side
+from llmortem.measures.definitions import ANSWER_LENGTH, LATENCY, PROMPT_LENGTH, TOKEN_TAIL, TOKEN_TIME, TTFT
+from llmortem.text.words import count
+
+# One crash that does not come back may be luck.
+_CRASHES_TO_CURE = 3
+# A first token that comes up to half later is no trade-off where the whole answer gains twenty times those seconds.
+_SMALL_FIRST_TOKEN_CHANGE, _DWARFS = 0.5, 20
+
+
+def judge(result: Comparison) -> None:
+    """Fill in the readings, the verdict and its reasons."""
+    readings = {name: reading_of(figure, result) for name, figure in result.figures.items()}
+    result.readings = {name: reading for name, reading in readings.items() if reading}
+    result.verdict, result.reasons = _faults(result) or _speed(result)
+
+
+def _faults(result: Comparison) -> tuple[Verdict, list[str]] | None:
+    """Crashes and failures outweigh speed."""
+    before, after = result.before, result.after
+    rose, fell = [], []
+    crashes = f"Crashes and failed starts went from {before.crashes} to {after.crashes}."
+    if after.crashes > 2 * before.crashes:
+        rose.append(crashes)
+    elif before.crashes and not after.crashes and after.steps.height:
+        fell += [crashes] if before.crashes >= _CRASHES_TO_CURE or before.steps.is_empty() else []
+    for reading, said in (("worse", rose), ("better", fell)):
+        causes = result.reading_as("higher" if reading == "worse" else "lower", kind="failures")
+        named = listed([figure.measure.label for figure in causes])
+        totals = [
+            f
+            for f in result.figures.values()
+            if f.measure.kind == "failures" and result.readings.get(f.measure.name) == reading
+        ]
+        said += [". ".join(map(change_in_words, totals)) + (f": {named}." if named else ".")] if totals else []
+    if (spoiled := _spoiling_causes(after) - _spoiling_causes(before)) and not after.has_client_records:
+        # A log can show such a fault where no trace shows the answers.
+        rose.append(f"There is a new incident: {listed(sorted(spoiled))}.")
+    if rose:
+        return "worse", [*rose, *fell, *_in_words(result, "worse")]
+    if fell:
+        slower = _in_words(result, "worse")
+        return "mixed" if slower else "better", [*fell, *slower, *_in_words(result, "better")]
+    return None
+
+
+def _spoiling_causes(side: Side) -> set[str]:
+    spoiling = {id_ for id_, cause in CAUSES.items() if cause.may_spoil_answers and not cause.is_callers_fault}
+    return {row["cause"] for row in side.incidents if row["confidence"] != "suspected"} & spoiling
+
+
+def _in_words(result: Comparison, reading: Reading) -> list[str]:
+    """The first two figures of speed that read so, means before quantiles."""
+    figures = result.reading_as(reading) + result.reading_as(reading, kind="traffic")
+    figures.sort(key=lambda figure: figure.measure.quantile is not None)
+    return [f"{change_in_words(figure)}." for figure in figures[:2]]
+
+
+def _speed(result: Comparison) -> tuple[Verdict, list[str]]:
+    if not result.has_enough_traffic:
+        result.needs_more_data = True
+        return "inconclusive", [_too_little(result)]
+    worse, better = _in_words(result, "worse"), _in_words(result, "better")
+    if worse and better:
+        if _outweighs(result, "better", "worse"):
+            return "better", [*better, *worse]
+        if _outweighs(result, "worse", "better"):
+            return "worse", [*worse, *better]
+        return "mixed", [worse[0], better[0]]
+    if worse or better:
+        moved = result.reading_as("higher", "lower", kind="signal")
+        # The phases of a request, its queue and the cache only repeat that latency moved.
+        causes = [f for f in moved if f.measure.unit in ("ratio", "mhz") and f.measure.name != "kv_usage_ratio"]
+        return "worse" if worse else "better", [*worse, *better, *(f"{change_in_words(f)}." for f in causes[:2])]
+    is_other_work = any(result.moved(length, OTHER_WORK_BY) for length in (PROMPT_LENGTH, ANSWER_LENGTH))
+    explained = "traffic" in result.readings.values()
+    main = result.main
+    if main is None:
+        return "inconclusive", ["The data shows no latency. Bring the server's log, its metrics or a trace."]
+    is_same = any(result.readings.get(measure.name) == "same" for measure in (main.measure, TOKEN_TIME))
+    if (result.matched_on is None and is_same) or is_other_work or explained:
+        traffic = result.reading_as("higher", "lower", "traffic", kind="traffic")
+        result.needs_more_data = result.matched_on is None
+        differences = f": {listed([short_change(figure) for figure in traffic])}" if traffic else ""
+        return "inconclusive", [f"The two sides' traffic is too different to tell{differences}."]
+    # A figure that has probably moved enough to count keeps the question open. One that is merely noisy does not.
+    doubts = [
+        figure
+        for figure in result.reading_as("unclear")
+        if not figure.change.low <= 1 <= figure.change.high and _is_beyond(figure, result.tolerance_for(figure.measure))
+    ]
+    if doubts or not is_same or _is_beyond(main, SAME_WITHIN * result.tolerance):
+        result.needs_more_data = True
+        hint = ["Logs hold no latencies, so metrics or a trace would tell sooner."] if main.is_inferred else []
+        doubt = change_in_words([*doubts, main][0])
+        return "inconclusive", [f"There is too little data, or it varies too much. {doubt}.", *hint]
+    return "no_change", [f"Nothing moved by enough to matter. {change_in_words(main)}."]
+
+
+def _outweighs(result: Comparison, reading: Reading, opposite: Reading) -> bool:
+    """Whether the figures that moved the opposite way are only details of a wait that moved this way."""
+    against = {name for name, found in result.readings.items() if found == opposite}
+    ends = {result.readings[measure.name] for measure in (LATENCY, TTFT) if measure.name in result.readings}
+    whole, first = result.of(LATENCY), result.of(TTFT)
+    if (
+        whole
+        and first
+        and result.readings[LATENCY.name] == reading
+        and not _is_beyond(first, _SMALL_FIRST_TOKEN_CHANGE)
+    ):
+        is_dwarfed = abs(whole.after - whole.before) >= _DWARFS * abs(first.after - first.before)
+        if is_dwarfed and all(name.startswith("ttft") for name in against):
+            return True
+    # If the first token and the last both come sooner, so do those in between, however slowly they follow.
+    return whole is not None and ends == {reading} and against <= {TOKEN_TIME.name, TOKEN_TAIL.name}
+
+
+def _is_beyond(figure: Figure, share: float) -> bool:
+    is_far = max(figure.change.ratio, 1 / figure.change.ratio) > 1 + share
+    return is_far and abs(figure.after - figure.before) >= figure.measure.smallest
+
+
+def _too_little(result: Comparison) -> str:
+    sides = zip(("before", "after"), (result.before, result.after), result.extents, strict=True)
+    name, side, extent = min(sides, key=lambda one: (one[1].steps.height, one[2].requests))
+    where = f"on {side.name}" if side.name else f"{name} the change"
+    if extent.requests:
+        return f"There is too little traffic {where}: {count(extent.requests, 'request')} in too short a time."
+    return f"The data shows no dated traffic {where}."
