@@ -3,22 +3,24 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable
+from os.path import commonprefix
 from typing import Any
 
-MASK = "[redacted]"
-_CREDENTIAL_HEADER = re.compile(r"(?i)auth|key|token|secret|cookie|password")
+from llmortem.text.quotes import mask_echoes_of, mask_quoted_values
+from llmortem.text.secrets import MASK, mask_secrets
+
+_CREDENTIAL_HEADER = re.compile(r"(?i)auth|key|token|secret|cookie|password|sig|code")
 # Validation errors end with the input that they refuse.
 _ECHO = re.compile(r"""(input_value=|\\?['"](?:input|body)\\?['"]: ?).*""")
-_WORD_START = re.compile(r"\b\w|[^\x00-\x7f]")
+_ESCAPE = re.compile(r'(?:\\u[0-9a-fA-F]{4})+|\\["\\/nrt]')
 _LONGEST_MESSAGE = 1000
-_SHORTEST_QUOTE_BYTES = 16
 _SHORTEST_KEY = 6
 
 
-def credentials(headers: Mapping[str, str]) -> list[str]:
-    """The keys in a request's headers, without a scheme such as `Bearer`."""
-    values = (value.rpartition(" ")[2] for name, value in headers.items() if _CREDENTIAL_HEADER.search(name))
+def credentials(fields: Iterable[tuple[str, str]]) -> list[str]:
+    """The keys in a request's headers and query, without a scheme such as `Bearer`."""
+    values = (value.rpartition(" ")[2] for name, value in fields if _CREDENTIAL_HEADER.search(name))
     return [value for value in values if len(value) >= _SHORTEST_KEY]
 
 
@@ -37,16 +39,11 @@ def safe_message(error: Any, keys: list[str], prompt_ends: bytes | None) -> str:
     message = error if isinstance(error, str) else json.dumps(error, ensure_ascii=False)
     for key in keys:
         message = message.replace(key, MASK)
-    message = message.strip()[:_LONGEST_MESSAGE]
-    return message if prompt_ends is None else _without_quotes(_ECHO.sub(rf"\1{MASK}", message), prompt_ends)
-
-
-def _without_quotes(message: str, prompt: bytes) -> str:
-    """A quote may run into the part of a long prompt that was not kept, so the rest of the message goes with it."""
-    for word in _WORD_START.finditer(message):
-        piece = message[word.start() :][:_SHORTEST_QUOTE_BYTES].encode()[:_SHORTEST_QUOTE_BYTES]
-        text = piece.decode(errors="ignore")
-        forms = (text, json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1])
-        if len(piece) == _SHORTEST_QUOTE_BYTES and any(form.encode() in prompt for form in set(forms)):
-            return message[: word.start()] + MASK
-    return message
+    message = mask_secrets(message.strip()[: 2 * _LONGEST_MESSAGE])[:_LONGEST_MESSAGE]
+    if prompt_ends is None:
+        return message
+    message = mask_quoted_values(_ECHO.sub(rf"\1{MASK}", message))
+    prompt = _ESCAPE.sub(lambda escape: json.loads(f'"{escape[0]}"'), prompt_ends.decode(errors="ignore"))
+    masked = mask_echoes_of(prompt, message)
+    # An echo may run into the part of a long prompt that was not held, so the rest of the message goes with it.
+    return message if masked == message else commonprefix([message, masked]) + MASK

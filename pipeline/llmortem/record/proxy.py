@@ -13,7 +13,7 @@ from llmortem.record.call import Call
 from llmortem.record.masking import caller_name, credentials
 from llmortem.record.options import MIB, Options
 from llmortem.record.request import read_request
-from llmortem.record.websocket import relay_websocket
+from llmortem.record.websocket import NotUpgradedError, relay_websocket, stop_unless_upgraded
 
 BUFFER_BYTES = 64 * 1024
 LONGEST_HEADER_BYTES = 64 * 1024
@@ -40,6 +40,7 @@ def upstream_session() -> aiohttp.ClientSession:
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=(hdrs.ACCEPT, hdrs.ACCEPT_ENCODING, hdrs.CONTENT_TYPE, hdrs.USER_AGENT),
         auto_decompress=False,
+        middlewares=[stop_unless_upgraded],
         read_bufsize=BUFFER_BYTES,
         max_field_size=LONGEST_HEADER_BYTES,
     )
@@ -91,7 +92,7 @@ class Proxy:
         caller = caller_name(header, request.headers[header]) if header and header in request.headers else None
         # The query is left out, since some clients put their key there.
         url = str(self._options.upstream_url(request.rel_url.raw_path))
-        return Call(route[1] or route[2], url, caller, credentials(request.headers))
+        return Call(route[1] or route[2], url, caller, credentials([*request.headers.items(), *request.query.items()]))
 
     async def _forward(self, request: web.Request, call: Call | None) -> web.StreamResponse:
         url = self._options.upstream_url(request.rel_url.raw_path, request.rel_url.raw_query_string)
@@ -105,6 +106,8 @@ class Proxy:
                 request.method, url, data=await self._body(request, call, headers), headers=headers,
                 allow_redirects=False,
             )  # fmt: skip
+        except NotUpgradedError as refusal:
+            answer = refusal.answer
         except aiohttp.ClientError as error:
             failure = _note_failure(call, error)
             body = {"error": {"message": f"llmortem record: {failure}", "type": "bad_gateway", "code": 502}}
@@ -125,8 +128,9 @@ class Proxy:
                 size += len(piece)
             call.request = read_request(b"".join(pieces), keeps_prompts=self._options.keeps_prompts)
             # vLLM prefers the header to the body's `request_id`, so adding one would replace the client's id.
+            # A body that was not parsed may hold one.
             id_ = headers.get(_REQUEST_ID) or call.request.fields.get("request_id")
-            if not id_:
+            if not id_ and call.request.is_parsed:
                 id_ = headers[_REQUEST_ID] = uuid.uuid4().hex
             if call.api in _ID_PREFIXES and isinstance(id_, str) and id_.isprintable():
                 call.request_id = _ID_PREFIXES[call.api] + id_
@@ -139,6 +143,8 @@ class Proxy:
         self, request: web.Request, answer: aiohttp.ClientResponse, call: Call | None
     ) -> web.StreamResponse:
         response = _Relayed(answer)
+        is_framed = hdrs.CONTENT_LENGTH in answer.headers or hdrs.TRANSFER_ENCODING in answer.headers
+        ended_by = answer.connection.protocol if answer.connection and not is_framed else None
         if self.is_draining or request.version < aiohttp.HttpVersion11:
             response.force_close()
         if call:
@@ -149,6 +155,10 @@ class Proxy:
             while data := await _read(answer, call):
                 # This waits while the client's buffer is full, and so the upstream's socket is not read either.
                 await response.write(data)
+            # aiohttp takes a reset for the proper end of an answer that ends with its connection.
+            if ended_by and isinstance(reset := ended_by.exception(), aiohttp.ClientOSError):
+                _note_failure(call, reset)
+                data = None
             if data is None and request.transport:
                 # Closing without the last chunk tells the client that its answer is incomplete.
                 request.transport.close()
@@ -195,7 +205,9 @@ def _note_failure(call: Call | None, error: aiohttp.ClientError) -> str:
 
 def _end_to_end(headers: MultiMapping[str]) -> CIMultiDict[str]:
     """The headers without those that describe one connection."""
-    kept = CIMultiDict(headers)
+    # aiohttp's client drops a repeated header unless its name is spelt the same each time.
+    spellings: dict[str, str] = {}
+    kept = CIMultiDict((spellings.setdefault(name.lower(), name), value) for name, value in headers.items())
     for name in (*_HOP_BY_HOP, *kept.get(hdrs.CONNECTION, "").split(",")):
         kept.popall(name.strip(), None)
     return kept

@@ -25,6 +25,9 @@ class Request:
     prompt_ends: bytes | None = b""
     """The prompt's start and end, as JSON, to recognise it in an error's message. None if it may be written."""
     held_bytes: int = 0
+    is_parsed: bool = False
+    may_echo: bool = True
+    """Whether the answer may open with the prompt. Only a body that was parsed can rule that out."""
 
 
 def read_request(body: bytes, *, keeps_prompts: bool) -> Request:
@@ -36,12 +39,18 @@ def read_request(body: bytes, *, keeps_prompts: bool) -> Request:
         if keeps_prompts:
             texts = {name: Raw(msgspec.json.format(raw, indent=-1)) for name, raw in public.items()}
             plain = {name: value for name, value in settings.items() if isinstance(value, str | int | float)}
-            return Request(texts | {name: plain[name] for name in plain.keys() - _GRAMMAR_FIELDS}, None, len(body))
+            fields = texts | {name: plain[name] for name in plain.keys() - _GRAMMAR_FIELDS}
+            return Request(fields, None, len(body), is_parsed=True, may_echo=_asks_for_echo(given))
     except (msgspec.MsgspecError, ValueError, RecursionError):
         return Request(prompt_ends=_ends(memoryview(body)), held_bytes=2 * _PROMPT_END_BYTES)
     ends = b"\n".join(_ends(memoryview(given[name])) for name in _PROMPT_FIELDS if name in given)
     ends = ends or _ends(memoryview(body))
-    return Request(settings, ends, len(ends))
+    return Request(settings, ends, len(ends), is_parsed=True, may_echo=_asks_for_echo(given))
+
+
+def _asks_for_echo(given: dict[str, Raw]) -> bool:
+    """The server also takes "true", "yes" and 1 for true."""
+    return bytes(given.get("echo", b"null")) not in (b"false", b"null", b"0")
 
 
 def _ends(text: memoryview) -> bytes:

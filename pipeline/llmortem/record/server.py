@@ -11,8 +11,9 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 
 import uvloop
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
+from aiohttp import web, web_protocol
+from aiohttp.http import HttpProcessingError, RawRequestMessage
+from aiohttp.http_parser import HttpRequestParserPy
 from yarl import URL
 
 from llmortem.errors import LlmortemError
@@ -42,6 +43,16 @@ class Recording:
     """Set it to cut the drain short."""
 
 
+class _RequestParser(HttpRequestParserPy):
+    """vLLM accepts a repeated Content-Type or User-Agent and reads the first. aiohttp's parser refuses the request."""
+
+    def parse_message(self, lines: list[bytes]) -> RawRequestMessage:
+        for name in (b"content-type:", b"user-agent:"):
+            repeats = [number for number, line in enumerate(lines) if line[: len(name)].lower() == name][1:]
+            lines = [line for number, line in enumerate(lines) if number not in repeats]
+        return super().parse_message(lines)
+
+
 def record(options: Options) -> None:
     logging.basicConfig(format="llmortem: %(message)s", handlers=[_own_messages()], level=logging.INFO)
     sys.setswitchinterval(_THREAD_TURN_S)
@@ -49,6 +60,8 @@ def record(options: Options) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_OPEN_FILES)), hard))
+    # aiohttp has no setting for its parser.
+    vars(web_protocol)["HttpRequestParser"] = _RequestParser
     uvloop.run(_record_until_signalled(options))
 
 

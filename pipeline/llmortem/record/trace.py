@@ -34,7 +34,7 @@ def trace_line(call: Call, *, keeps_prompts: bool, may_thin: bool) -> bytes:
 class _Trace:
     def __init__(self, call: Call, keeps_prompts: bool) -> None:
         self._call = call
-        self._hides_text = bool(call.request.fields.get("echo")) and not keeps_prompts
+        self._hides_text = call.request.may_echo and not keeps_prompts
         self._is_answered = False
 
     def record(self, may_thin: bool) -> dict[str, Any]:
@@ -65,6 +65,7 @@ class _Trace:
     def _answer(self, may_thin: bool) -> dict[str, Any]:
         call = self._call
         blocks = decompressed(call.body.blocks(), call.encoding)
+        may_thin = may_thin and not self._hides_text
         may_thin = may_thin and call.body.size < _LARGEST_THINNED_BYTES and is_plain_request(call.request.fields)
         if call.is_stream:
             events: Iterable[Event] = stream_events(blocks)

@@ -1,6 +1,7 @@
 """Relays a WebSocket, such as vLLM's /v1/realtime. Nothing of it is recorded."""
 
 import asyncio
+from http import HTTPStatus
 
 import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, hdrs, web
@@ -14,17 +15,29 @@ Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 _LARGEST_MESSAGE_BYTES = 16 * MIB
 
 
+class NotUpgradedError(Exception):
+    """The upstream gave an ordinary answer, which the client must get as it is."""
+
+    def __init__(self, answer: aiohttp.ClientResponse) -> None:
+        self.answer = answer
+
+
+async def stop_unless_upgraded(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """A client middleware. Without it `ws_connect` follows redirects, with the client's keys, and drops a refusal."""
+    answer = await send(request)
+    if hdrs.UPGRADE in request.headers and answer.status != HTTPStatus.SWITCHING_PROTOCOLS:
+        raise NotUpgradedError(answer)
+    return answer
+
+
 async def relay_websocket(
     request: web.Request, session: aiohttp.ClientSession, url: URL, headers: CIMultiDict[str]
 ) -> web.StreamResponse:
     offered = [name.strip() for name in headers.get(hdrs.SEC_WEBSOCKET_PROTOCOL, "").split(",") if name.strip()]
     passed_on = [(name, value) for name, value in headers.items() if not name.lower().startswith("sec-websocket-")]
-    try:
-        upstream = await session.ws_connect(
-            url, headers=passed_on, protocols=offered, max_msg_size=_LARGEST_MESSAGE_BYTES
-        )
-    except aiohttp.WSServerHandshakeError as refusal:
-        return web.Response(status=refusal.status if refusal.status >= 400 else 502)
+    upstream = await session.ws_connect(url, headers=passed_on, protocols=offered, max_msg_size=_LARGEST_MESSAGE_BYTES)
     async with upstream:
         chosen = [upstream.protocol] if upstream.protocol else []
         client = web.WebSocketResponse(protocols=chosen, max_msg_size=_LARGEST_MESSAGE_BYTES, compress=False)

@@ -5,48 +5,20 @@ must change nothing more. In each pattern the groups are kept, and what lies bet
 """
 
 import hashlib
-import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import polars as pl
 
-MASK = "[redacted]"
+from llmortem.text.quotes import mask_quoted_values
+from llmortem.text.secrets import MASK as MASK
+from llmortem.text.secrets import MAY_HOLD_SECRET, MAY_NAME_SECRET, mask_secrets
+from llmortem.text.secrets import SECRET_NAME as SECRET_NAME
+
 NAME_COLUMNS = ("request_id", "model", "caller")
 """Clients choose these, and some put a key there."""
 _LONGEST_SECRET = 300
-_NAMES = (
-    r"api[-_ ]?keys?|secret(?:[-_]?(?:access[-_])?key)?|pass(?:w(?:or)?d|phrase)"
-    r"|(?:hf|hub|access|auth|session|api|refresh|sas|bearer|security)[-_]token|(?:access|private|account)[-_]?key(?:_id)?"
-)
-# These name a secret only as a whole key: `eos_token` and `token: 5` do not.
-_WHOLE_NAMES = r"token|auth|(?:proxy-)?authorization|(?:set-)?cookie|credentials?"
-SECRET_NAME = re.compile(rf"(?i)(?:{_NAMES}|^(?:{_WHOLE_NAMES})|credentials?|(?-i:_TOKEN|_KEY))$")
-
 _QUOTE = r"""\\?['"]"""
-_VARIABLE = r"\b[A-Z_]*[A-Z]_(?:TOKEN|KEY|PASS|PAT|CREDENTIALS?)"
-_FLAG_VALUE = r"""['"]?(?:[^\s'"-][^\s'"]{5,}|[^\s'"-]*\d[^\s'"]*)"""
-_SECRETS = (
-    r"""(?i)(\b(?:bearer|authorization\W{1,8}(?:b['"])?(?:basic|token))\s+)[\w.~+/=-]{6,}""",
-    # The quotes stay, so that JSON is still JSON. A header may be a pair: (b'x-api-key', b'...').
-    rf"""(?i)((?:(?:{_NAMES})(?:{_QUOTE})?\s*[:=]|{_QUOTE}(?:{_WHOLE_NAMES}){_QUOTE}\s*:|\btoken="""
-    rf"""|\(b?{_QUOTE}(?:[\w-]*(?:{_NAMES})|{_WHOLE_NAMES}){_QUOTE},)\s*b?{_QUOTE})(?:[^'"\\\n]|\\[^'"])+""",
-    rf"""(?i)((?:{_NAMES}|[?&](?:token|key|sig|x-amz-(?:signature|credential)))(?:{_QUOTE})?\s*[:=][ \t]*)"""
-    r"""(?:\[[^\]]*\]|[^\s,&'"\\)}]{2}[^\s,&'")}]{3,})""",
-    rf"""(?i)(--api[-_]k\w*['"]?,?\s+(?:- )?){_FLAG_VALUE}(?:['"]?,?[ \t]+{_FLAG_VALUE})*""",
-    rf"""(?i)(--(?:[\w-]*(?:{_NAMES})|token)(?:['"]?,?\s+(?:- )?|=)){_FLAG_VALUE}""",
-    rf"""({_VARIABLE}(?:{_QUOTE})?(?:\s*[:=]|\s+value:)\s*(?:{_QUOTE})?)[\w.~+/=-]{{8,}}""",
-    r"""(\w://)[^/\s'"]+(@)""",
-    r"()\b(?:sk-[\w-]{16,}|hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|A[KS]IA[0-9A-Z]{16}"
-    r"|(?:nvapi|xox[abp]|glpat)-[\w-]{16,}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)",
-)
-_HINTS = [
-    "bearer", "auth", "api_k", "api-k", "api key", "apikey", "secret", "passw", "passph", "_pass", "_token=",
-    "_token:", "token'", 'token"', "token\\", "_token ", "_token\n", "-token", "token=", "key=", "_key", "-key",
-    "sskey", "tekey", "ntkey", "_pat", "sig=", "signature=", "credential", "cookie", "@", "sk-", "hf_", "ghp_", "gho_",
-    "ghu_", "ghs_", "ghr_", "akia", "asia", "nvapi-", "xox", "glpat-", "aiza", "eyj",
-]  # fmt: skip
-
 # A string that was cut short runs to the end of its line.
 _STRING = r"""(?:'(?:[^'\\\n]|\\.)*(?:'|\\?$)|"(?:[^"\\\n]|\\.)*(?:"|\\?$))"""
 _TEXT_NAMES = (
@@ -70,45 +42,44 @@ _USER_TEXT = (
     r"|tokens remaining in message header: ).+",
     r"(;base64,)[\w+/=]+",
     r"(⟦).*(⟧)",
-    r"""(/[^\s'"?]*\?)[^\s'"=]+=[^\s'"]*[^\s'"),.:]""",
 )
 _ANY_USER_TEXT = "(?m)" + "|".join(f"(?:{pattern})" for pattern in _USER_TEXT)
 
 
-def _masked(text: pl.Expr, patterns: Sequence[str]) -> pl.Expr:
-    for pattern in patterns:
-        text = text.str.replace_all(f"(?m){pattern}", "${1}" + MASK + "${2}")
-    return text
+def _masked_rows(texts: pl.Series, suspect: str, mask: Callable[[str], str]) -> pl.Series:
+    """Few texts match `suspect`, and those repeat, so Python sees each of them once."""
+    rows = texts.str.contains(suspect).arg_true()
+    if rows.is_empty():
+        return texts
+    suspects = texts.gather(rows)
+    distinct = suspects.unique()
+    return texts.clone().scatter(rows, suspects.replace_strict(distinct, [mask(text) for text in distinct]))
 
 
 def without_secrets(texts: pl.Series) -> pl.Series:
-    """The texts with their secrets masked. The patterns run only on rows that could hold one."""
-    suspects = texts.str.contains_any(_HINTS, ascii_case_insensitive=True).arg_true()
-    if suspects.is_empty():
-        return texts
-    return texts.clone().scatter(
-        suspects, texts.gather(suspects).to_frame().select(_masked(pl.first(), _SECRETS)).to_series()
-    )
-
-
-def without_echoes(text: pl.Expr) -> pl.Expr:
-    """A message without the prompts, answers, token ids and URL queries that it echoes."""
-    marked = text.str.replace_all(rf"""(['"](?:{_SAFE_KEYS}))(['"]:)""", "${1}" + _KEEP + "${2}")
-    return _masked(marked, _USER_TEXT).str.replace_all(_KEEP, "", literal=True)
+    return _masked_rows(texts, MAY_HOLD_SECRET, mask_secrets)
 
 
 def without_user_text(texts: pl.Series) -> pl.Series:
-    """As `without_echoes`, for texts of which few hold any."""
-    suspects = texts.str.contains(_ANY_USER_TEXT).arg_true()
-    if suspects.is_empty():
+    """Any messages, without the prompts, answers and token ids that they print under a known name."""
+    rows = texts.str.contains(_ANY_USER_TEXT).arg_true()
+    if rows.is_empty():
         return texts
-    masked = texts.gather(suspects).to_frame().select(without_echoes(pl.first())).to_series()
-    return texts.clone().scatter(suspects, masked)
+    masked = texts.gather(rows).str.replace_all(rf"""(['"](?:{_SAFE_KEYS}))(['"]:)""", "${1}" + _KEEP + "${2}")
+    for pattern in _USER_TEXT:
+        masked = masked.str.replace_all(f"(?m){pattern}", "${1}" + MASK + "${2}")
+    return texts.clone().scatter(rows, masked.str.replace_all(_KEEP, "", literal=True))
+
+
+def without_request_values(errors: pl.Series) -> pl.Series:
+    """Errors about a request, which may quote any part of it under any name."""
+    return _masked_rows(without_user_text(errors), r"""(?:^|[^A-Za-z])b?['"]|[<\[]""", mask_quoted_values)
 
 
 def without_secret_names(names: pl.Series) -> pl.Series:
     """Ids and names, with a digest in place of any that is a key, so that different ones stay different."""
-    masked = without_secrets(names)
+    # Some servers' request ids are random words, so that alone does not make a name a key.
+    masked = _masked_rows(names, MAY_NAME_SECRET, mask_secrets)
     if masked is names or (rows := (masked != names).arg_true()).is_empty():
         return names
     digests = (hashlib.blake2b(name.encode(), digest_size=4).hexdigest() for name in names.gather(rows))
@@ -124,7 +95,7 @@ def without_secret_values(value: Any, name: str = "") -> Any:
     if isinstance(value, list):
         return [without_secret_values(inner) for inner in value]
     if isinstance(value, str):
-        return without_secrets(pl.Series([value.encode(errors="replace").decode()]))[0]
+        return mask_secrets(value.encode(errors="replace").decode())
     return value
 
 

@@ -8,7 +8,7 @@ import polars as pl
 
 from llmortem.readers.logs.errors import EXCEPTION_LINE, shorten_traceback
 from llmortem.readers.logs.fields import MESSAGE
-from llmortem.text.redact import MASK, excerpts, without_secrets, without_user_text
+from llmortem.text.redact import MASK, excerpts, without_request_values, without_secrets, without_user_text
 
 # A launch configuration runs to some 10,000 characters. A crash dump can run to millions.
 _MESSAGE_HEAD, _MESSAGE_TAIL = 24_000, 8_000
@@ -22,6 +22,19 @@ _PARSERS_WORDS = (
     r"^(?:Parsed|Invalid|Failed|Error|Skipping|Tool|Required|Could not|Cannot|Unable|Unknown|Unexpected|Missing|Regex"
     r"""|Detected|Model attempted|Malformed|Incomplete|No)\b[^:'"{\[<\n]*"""
 )
+# An error is about a request if one of these logged it, if it passed through a handler, or if it prints a request.
+_REQUEST_LOGGER = (
+    rf"{_PARSER}|serving|chat_utils|harmony|protocol|grammar|backend_(?:guidance|outlines)|input_processor|preprocess"
+)
+_REQUEST_FRAME = (
+    r", in (?:run_asgi|create_(?:chat_completion|completion|responses|messages|embedding)|\w+_(?:stream|full)_generator"
+    r"|_?preprocess\w*|process_inputs|extract_(?:tool_calls|reasoning)\w*|apply_\w*chat_template|compile_grammar"
+    r"|_?parse_chat_\w+|generate_request|handle_request)\n"
+)
+_PRINTS_REQUEST = (
+    r"""^Dumping scheduler output|SamplingParams\(|RequestValidationError|Error code: 4|['"](?:role|messages|arguments)['"]:"""
+)
+_PEM_END, _PEM_LINE = "-----END ", r"^\s*[A-Za-z0-9+/]+={0,2}\s*$"
 _LONGEST_BARE_LINE = 2000
 # The end of a request's line, or of a JSON body, whose beginning is not on this line.
 END_OF_REQUEST = (
@@ -66,19 +79,21 @@ def safe_messages(records: pl.DataFrame, kind: str, *, keeps_text: bool) -> pl.S
     if kind not in (*_SETTINGS_KINDS, *_FREE_TEXT_KINDS):
         return messages
     if kind in _FREE_TEXT_KINDS and not keeps_text:
-        messages = without_user_text(_without_parsed_text(records) if kind in ("other", "warning") else messages)
+        messages = without_user_text(_without_parsed_text(records))
+        messages = _without_quoted_requests(records.with_columns(messages), kind)
     if kind in ("error", "engine_death"):
         messages = _shorten_tracebacks(messages)
-    return excerpts(messages, _MESSAGE_HEAD, _MESSAGE_TAIL)
+    return excerpts(_without_key_lines(messages), _MESSAGE_HEAD, _MESSAGE_TAIL)
 
 
 def _without_parsed_text(records: pl.DataFrame) -> pl.Series:
     """Tool and reasoning parsers log pieces of the answer in any wording, and so does request handling at DEBUG."""
     logger, level = pl.col("logger"), pl.col("level")
-    if not records["level"].is_in(["DEBUG", "WARNING"]).any():
+    if not records["level"].is_in(["DEBUG", "WARNING", "ERROR"]).any():
         return records["message"]
     words = MESSAGE.str.extract(_PARSERS_WORDS, 0)
-    is_parsers_warning = (level == "WARNING") & logger.str.contains(_PARSER) & ~MESSAGE.str.contains("Traceback \\(")
+    is_parsers_warning = (level == "WARNING") | ((level == "ERROR") & words.is_not_null())
+    is_parsers_warning &= logger.str.contains(_PARSER) & ~MESSAGE.str.contains("Traceback \\(")
     return records.select(
         message=pl.when((level == "DEBUG") & logger.str.contains(_HANDLES_REQUESTS))
         .then(pl.lit(MASK))
@@ -86,6 +101,24 @@ def _without_parsed_text(records: pl.DataFrame) -> pl.Series:
         .then(pl.concat_str(words.str.strip_chars_end(), pl.lit(MASK), separator=" ", ignore_nulls=True))
         .otherwise(MESSAGE)
     ).to_series()
+
+
+def _without_quoted_requests(records: pl.DataFrame, kind: str) -> pl.Series:
+    is_about_request = MESSAGE.str.contains(f"{_PRINTS_REQUEST}|{_REQUEST_FRAME}")
+    if kind != "other":
+        is_about_request |= pl.col("logger").str.contains(_REQUEST_LOGGER)
+    messages, rows = records["message"], records.select(is_about_request.arg_true()).to_series()
+    if rows.is_empty():
+        return messages
+    return messages.clone().scatter(rows, without_request_values(messages.gather(rows)))
+
+
+def _without_key_lines(messages: pl.Series) -> pl.Series:
+    """Each line of a PEM block may be a record. Full lines are known by their length, and the last by what follows."""
+    ends = messages.str.contains(_PEM_END, literal=True)
+    if not ends.any():
+        return messages
+    return messages.clone().scatter((ends.shift(-1) & messages.str.contains(_PEM_LINE)).arg_true(), MASK)
 
 
 def _shorten_tracebacks(messages: pl.Series) -> pl.Series:

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from llmortem.readers.shapes import Decoder, Int, Shape, compact
+from llmortem.text.quotes import mask_echoes_of
 
 _NAN_LOGPROB = re.compile(rb'logprob": ?NaN')
 
@@ -74,6 +75,7 @@ class _Request(Shape):
     model: str | None = None
     user: str | None = None
     stream: bool | None = None
+    echo: Any = None
     ignore_eos: bool | None = None
     tools: list[Shape] | None = None
     max_tokens: Int | None = None
@@ -221,6 +223,10 @@ def flat_row(text: bytes) -> Row:
         _add_events(row, record.chunks)
     elif record.response:
         _add_events(row, [record.response])
+    if record.request and record.request.echo:
+        _remove_echo(row, text)
+    if record.request and row.error and (prompt := prompt_of(text)):
+        row.error = mask_echoes_of(prompt, row.error)
     row.omitted_chars, row.omitted_reasoning_chars = record.omitted_chars, record.omitted_reasoning_chars
     row.is_raw_text = record.is_raw_text
     if record.client_left:
@@ -233,6 +239,18 @@ def prompt_of(text: bytes) -> str | None:
     request = record and record.request
     prompt = request and _first(request.messages, request.prompt, request.input)
     return prompt if prompt is None or isinstance(prompt, str) else compact(prompt)
+
+
+def _remove_echo(row: Row, text: bytes) -> None:
+    """With `echo`, an answer opens with its prompt. Where the two cannot be told apart, the answer's text is unknown."""
+    record = _decode_prompt(text)
+    request = (record and record.request) or _Prompts()
+    prompts = request.prompt if isinstance(request.prompt, list) else [request.prompt]
+    if isinstance(request.messages, list):
+        prompts = [message.get("content") for message in request.messages[-1:] if isinstance(message, dict)]
+    echoed = max((p for p in prompts if isinstance(p, str) and row.content.startswith(p)), key=len, default="")
+    row.content = row.content.removeprefix(echoed) if echoed else ""
+    row.has_answer = bool(row.content)
 
 
 def _first(*values: Any) -> Any:

@@ -11,7 +11,7 @@ from llmortem.readers.shapes import columns
 from llmortem.readers.times import Written, epoch_instant, iso_instant
 from llmortem.readers.traces.chat import Row, flat_row, prompt_of
 from llmortem.readers.traces.features import add_features, severity
-from llmortem.text.redact import excerpts, without_echoes, without_secrets
+from llmortem.text.redact import excerpts, without_request_values, without_secrets
 
 _LONGEST_REQUEST_S = 30 * 86400
 _ERROR_CHARS = 400
@@ -141,7 +141,7 @@ def stage_rows(parsed: Parsed, parts: list[pl.DataFrame], chunk: Chunk) -> None:
         is_worst = severity().rank("ordinal", descending=True).over("line", "exchange") == 1
         rows = rows.filter(is_worst)
     rows = rows.with_columns(
-        excerpts(rows["error"], _ERROR_CHARS, _ERROR_CHARS),
+        excerpts(without_request_values(rows["error"]), _ERROR_CHARS, _ERROR_CHARS),
         without_secrets(rows["caller"]),
         without_secrets(rows["prompt"]),
     )
@@ -167,7 +167,7 @@ def _error_message(error: pl.Expr) -> pl.Expr:
         ignore_nulls=True,
     )
     text = pl.when(message != "").then(message).otherwise(error)
-    return without_echoes(pl.when(~text.is_in(["", "{}", "false", "None", "null"])).then(text))
+    return pl.when(~text.is_in(["", "{}", "false", "None", "null"])).then(text)
 
 
 def _fill_times(rows: pl.DataFrame, parsed: Parsed, chunk: Chunk) -> pl.DataFrame:

@@ -1,0 +1,87 @@
+"""An error about a request, with its type, frames and wording, and without the values that it quotes.
+
+A quoted value is masked unless it is known to be a program's own: a field's name, a flag, a path, an id or another
+error. Masking twice changes nothing more.
+"""
+
+import re
+
+from llmortem.text.secrets import MASK
+
+# A frame and its source lines are the program's. A SyntaxError's frame has no function, and shows the parsed text.
+_FRAME = r'^[ |]*File "[^"\n]+", line \d+, in [^\n]*(?:\n[ |]{4}(?![ |]*File ")[^\n]*)*|File "[^"\n]+", line \d+'
+_PARSED_SOURCE = re.compile(r'(File "<\w+>", line \d+\n[ |]{4})[^\n]+')
+# A string that was cut short runs to the end of its line. An apostrophe neither opens nor closes one.
+_STRING = r"""(?<![A-Za-z0-9_\\])(?P<open>b?(?P<quote>\\*+['"]))(?P<value>.*?)(?P<close>(?<!\\)(?P=quote)(?![A-Za-z])|$)"""
+_PIECE = re.compile(rf"(?m){_FRAME}|{_STRING}")
+_CHAT_MARKUP = re.compile(r"(<tool_call>|<function=|<think>|\[TOOL_CALLS\]|\[INST\]|<\|im_start\|>)(?=\s?[^\s'\"`]).+")
+_LONG_NUMBER = re.compile(r"""(['"]: ?)\d{9,}""")
+_KEYWORD = re.compile(r"(\w+)=[\[({ ]*$")
+_SAME_FIELD = re.compile(r"[\s:,\[(\d]*")
+_BEFORE_ERROR = re.compile(r"(?i)(?:error|exception|warning)[ (]$|\(\d+, $")
+_WORDING_FIELDS = re.compile(r"msg|message|errors?|err_msg|error_message|detail|reason")
+_NAME_FIELDS = re.compile(
+    r"type|code|param|loc|status|role|object|format|tool_choice|model|(?:model|lora)_(?:name|path)|_?backend|dtype"
+    r"|device|modality|method|host|remote_host|url|mm_hash(?:es)?|finish_reason|\w*req(?:uest)?_ids?|rids?"
+)
+_PROGRAM_WORD = re.compile(
+    r"""[a-z_]{1,24}(?:[._-][a-z_]+|[A-Z][a-z]+)*\d{0,2}   # a field, a module, a host or a keyword of a schema
+      | _?(?:[A-Z]+[a-z]+\d?){2,}[A-Z]* | [A-Z]+(?:_[A-Z]+)+  # a class or a variable
+      | --[\w-]+ | /[\w./-]+ | [\w.-]+/[\w.-]+              # a flag, a path or a model
+      | (?:(?:chat)?cmpl-|resp_)[\w-]+ | <[\w|/]+> | \W{0,3} | -?[\d.]{1,6} | .""",
+    re.VERBOSE | re.ASCII,
+)
+_FIELD_NAME = re.compile(r"[\w$./-]{1,100}", re.ASCII)
+_URL_PATH = re.compile(r"(?<=\w)(://[^/]*/).+")
+_DEEPEST_ERROR = 4
+# Shorter stretches of a prompt are in an error's own words by chance.
+_SHORTEST_ECHO = 16
+_WORD_START = re.compile(r"\b\w|[^\x00-\x7f]")
+_MESSAGE_START = re.compile(r"""(?:^|message['"]: ?['"])$""")
+_SEARCHED_CHARS = 2000
+
+
+def mask_quoted_values(error: str, depth: int = 0) -> str:
+    error = _LONG_NUMBER.sub(rf"\1{MASK}", _PARSED_SOURCE.sub(rf"\1{MASK}", error))
+    pieces, done, field = [], 0, None
+    for found in _PIECE.finditer(error):
+        between, done = error[done : found.start()], found.end()
+        pieces.append(between)
+        if (value := found["value"]) is None:
+            pieces.append(found[0])
+            continue
+        if keyword := _KEYWORD.search(between[-60:]):
+            field = keyword[1]
+        elif not _SAME_FIELD.fullmatch(between):
+            field = None
+        is_in_object = between.rstrip().endswith(("{", ","))
+        if is_in_object and error.startswith(":", done) and _FIELD_NAME.fullmatch(value):
+            field = value
+        elif _WORDING_FIELDS.fullmatch(field) if field else _BEFORE_ERROR.search(between[-20:]):
+            value = mask_quoted_values(value, depth + 1) if depth < _DEEPEST_ERROR else MASK
+        elif field and _NAME_FIELDS.fullmatch(field) and " " not in value and value.isascii():
+            value = _URL_PATH.sub(rf"\1{MASK}", value)
+        elif value and (field or not (_PROGRAM_WORD.fullmatch(value[:200]) or error.startswith(" object", done))):
+            value = MASK
+        pieces.append(found["open"] + value + found["close"])
+    return _CHAT_MARKUP.sub(rf"\1{MASK}", "".join([*pieces, error[done:]]))
+
+
+def mask_echoes_of(prompt: str, error: str) -> str:
+    """The error without the stretches that repeat the prompt, quoted or not."""
+    spans: list[list[int]] = []
+    for word in _WORD_START.finditer(error, 0, _SEARCHED_CHARS):
+        start, end = word.start(), word.start() + _SHORTEST_ECHO
+        if end <= len(error) and error[start:end] in prompt:
+            while end < min(len(error), start + 3 * _SHORTEST_ECHO) and error[start : end + 1] in prompt:
+                end += 1
+            if spans and start <= spans[-1][1]:
+                spans[-1][1] = max(end, spans[-1][1])
+            else:
+                spans.append([start, end])
+    for start, end in reversed(spans):
+        # An agent may send an earlier error back in its prompt. A message that is repeated from its start is that.
+        if not _MESSAGE_START.search(error[:start]):
+            rest = "" if end >= _SEARCHED_CHARS else error[start + len(error[start:end].rstrip("\"'}],\\")) :]
+            error = error[:start] + MASK + rest
+    return error

@@ -1,0 +1,139 @@
+"""Finds the secrets in one text by where they stand: in a URL, in a PEM block, or after a credential's name.
+
+Lists of vendors' key formats, such as gitleaks', are not used: they hold hundreds of patterns and miss every key that
+an operator makes up. A long random word is masked instead, whoever issued it. Masking twice changes nothing more.
+"""
+
+import re
+from itertools import pairwise
+
+MASK = "[redacted]"
+
+# Whatever follows a name with one of these words is a secret.
+_CERTAIN = (
+    r"api[-_ ]?key|secret|passw(?:or)?d|pass[-_]?phrase|pwd|credential|authorization|cookie|conn(?:ection)?[-_]?str"
+    r"|(?:access|private|account|license|signing|encryption|master|subscription|admin|app)[-_]?key"
+    r"|(?:hf|hub|access|auth|session|api|refresh|sas|bearer|security|private)[-_]?token"
+)
+# Engines use these for other things too (`eos_token`, a weight's key), so the name or the value must settle it.
+_POSSIBLE = r"token|key|pass|pw|pat|auth|sig|signature|session|sid|jwt|creds?|dsn|salt|webhook"
+_VARIABLE = r"(?:^|_)(?:TOKENS?_(?:PROD|DEV)|TOKEN|KEYS?|PASS|PW|PAT|AUTH|JWT|CREDS?|DSN|SALT|WEBHOOK|HEADERS)(?:_|\d*$)"
+SECRET_NAME = re.compile(
+    rf"(?i)^(?!.*(?:error|exception|warning|[-_](?:file|path|dir|name|env))$)"
+    rf"(?:.*(?:{_CERTAIN})|(?:token|auth)$|.*(?-i:{_VARIABLE}))"
+)
+_POSSIBLE_NAME = re.compile(rf"(?:(?:^|[-_])(?i:{_POSSIBLE})|[a-z](?:Token|Key|Auth|Signature))\d*$")
+
+_KNOWN_KEY = (
+    r"sk-[\w-]{16,}|[sr]k_(?:live|test)_\w{10,}|(?:hf|gsk|npm|gh[pousr])_[A-Za-z0-9]{20,}|github_pat_\w{20,}"
+    r"|A[KS]IA[0-9A-Z]{16}|(?:nvapi|xox[abp]|glpat)-[\w-]{16,}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+"
+)
+_PASSWORD_OPTION = r"(?:login|sshpass|mysql|redis-cli) (?:[^\n]{0,120}? )?-[pa] ?"
+MAY_NAME_SECRET = (
+    rf"(?i:{_CERTAIN}|bearer|basic |(?:{_POSSIBLE})[0-9]*(?:\\*['\x22]|[ \t]*[:=\n]| [a-z :]{{0,16}}[^ \n]{{10}}))"
+    r"|_(?:TOKEN|KEY|PASS|PW|PAT|AUTH|JWT|CRED|DSN|SALT|WEBHOOK|HEADERS)|(?:TOKEN|KEY|PASS|AUTH|JWT|WEBHOOK)_"
+    r"|://[^ \n]*(?:[?#@]|hook|/bot[0-9])|:[^ \n]*@|\?[^ \n]*=|-----(?:BEGIN|END)|-u |--(?:proxy-)?user"
+    r"|(?:login|sshpass|mysql|redis-cli) |sk-|k_live|k_test|(?:hf|gsk|npm|gh[pousr])_|github_pat|A[KS]IA|nvapi-|xox"
+    r"|glpat-|AIza|eyJ"
+)
+"""A quick test for polars, which lets most texts skip `mask_secrets`."""
+MAY_HOLD_SECRET = rf"{MAY_NAME_SECRET}|[A-Z][A-Za-z0-9+]{{23}}|[A-Za-z0-9+/]{{60}}"
+
+_QUOTE = r"""\\*+['"]"""
+_ASSIGNED = re.compile(
+    rf"""(?<![\w-])(?P<name>(?i:api\ key)|[\w-]++)
+    (?P<link>
+        (?:{_QUOTE})?,?\s+(?:{_QUOTE})?value(?:{_QUOTE})?:[ ]*    # Kubernetes' and HAR's name and value
+      | (?:{_QUOTE})?[ \t]*(?:=>|:(?!:)|=(?!=))[ \t]*
+      | {_QUOTE},[ ]*(?=b?{_QUOTE}[^'"\n]*['"]\))                 # a header as a pair
+      | >(?=[^<\n]+</)
+      | (?:[ ](?:is|was|provided|given|used|set|to))*:?[ \t]+     # a sentence, or a command's arguments
+    )""",
+    re.VERBOSE,
+)
+_QUOTED = re.compile(r"""(?m)(b?(\\*+['"]))(.*?)(?:(?<!\\)\2|$)""")
+_LIST = re.compile(r"\[[^\]]*\]")
+_BARE = re.compile(r"""(?:(?![,;&][\w-]+=[^=\s]|</|\\+['"n])[^\s'"`])+(?<![,;)}\]])""")
+_REST_OF_LINE = re.compile(r"""(?:(?!\\+['"n])[^\n'"])+""")
+_NO_SECRET = re.compile(r"(?i)(?:none|null|true|false|\d{0,3}|<.*>?|\$\{?[a-z_]+\}?|\[\]|[{(].{0,1}|\*+)")
+_FLAG_VALUE = r"""['"]?(?:[^\s'"-][^\s'"]{5,}|[^\s'"-]*\d[^\s'"]*)"""
+# In each, group 1 is kept and the rest is masked.
+_PLACES = [
+    re.compile(pattern)
+    for pattern in (
+        r"()-----BEGIN [A-Z0-9 ]+-----(?:(?:(?!-----)[\s\S]){0,20000}+-----END [A-Z0-9 ]+-----|(?:\\n|[\s\w+/=])*)",
+        r"(?m)(^[ \t]*)(?=.*[a-z])(?=.*[A-Z].*[A-Z].*[A-Z])[A-Za-z0-9+][A-Za-z0-9+/]{59,}={0,2}$",
+        r"""(\w://)(?:[^/\s'":]*+:[^\s'"]{0,300}|[^/\s'"]{1,300})(?=@(?!sha256:))""",
+        r"""((?<![\w.:/-])[\w.-]++:)(?!//)[^\s'"/]{1,300}(?=@(?!sha256:)[\w-])""",
+        r"""(\w://[^\s'"?#]{1,2000}+[?#])(?!\[redacted)[^\s'"]*[^\s'"),.:]""",
+        r"""(/[^\s'"?/]*+\?)[^\s'"=]++=[^\s'"]*[^\s'"),.:]""",
+        r"""(\w://[^\s'"]{0,200}?(?:hook[^\s'"/]*/|/bot(?=\d)))[^\s'"]+""",
+        r"(?i)(\bbearer(?:\s+|%20))[\w.~+/=-]{6,}",
+        r"(\bBasic )(?=[a-zA-Z]*[\d+/=]|\w+[A-Z]\w*[A-Z])[\w+/=]{8,}",
+        r"""((?<!\S)(?:-u|--(?:proxy-)?user)[ =]['"]?[^\s:'"]*+:)(?!\d+\s)[^\s'"]+""",
+        rf"(\b{_PASSWORD_OPTION})(?!\d+\s)[^\s-]\S*",
+        rf"""(?i)(--api[-_]k\w*['"]?,?\s+(?:- )?){_FLAG_VALUE}(?:['"]?,?[ \t]+{_FLAG_VALUE})*""",
+        rf"""(?i)(--(?:[\w-]{{0,40}}(?:{_CERTAIN})s?|token)['"]?,?\s+(?:- )?){_FLAG_VALUE}""",
+        rf"()\b(?:{_KNOWN_KEY})",
+    )
+]
+_LONG_WORD = re.compile(r"[A-Za-z0-9+]{32,}")
+_WORD = re.compile(r"[A-Za-z0-9]{10,}")
+# Random text changes between capitals, small letters and digits at 6 places in 10, and class names at fewer than 4.
+_RANDOM_CHANGES = 0.45
+
+
+def mask_secrets(text: str) -> str:
+    for place in _PLACES:
+        text = place.sub(rf"\1{MASK}", text)
+    return _LONG_WORD.sub(lambda word: MASK if _is_random(word[0]) else word[0], _without_named_values(text))
+
+
+def _without_named_values(text: str) -> str:
+    pieces, done = [], 0
+    for found in _ASSIGNED.finditer(text):
+        if found.start() >= done and (span := _secret_after(found)):
+            pieces += [text[done : span[0]], MASK]
+            done = span[1]
+    return "".join([*pieces, text[done:]])
+
+
+def _secret_after(assigned: re.Match[str]) -> tuple[int, int] | None:
+    """Where the value is, if it is a secret. Its quotes stay, so that JSON is still JSON."""
+    text, start, name, link = assigned.string, assigned.end(), assigned["name"], assigned["link"]
+    is_certain = SECRET_NAME.search(name[-100:]) is not None
+    if not is_certain and not _POSSIBLE_NAME.search(name[-100:]):
+        return None
+    is_sentence = link[0] in " \t" and not re.search(r"=|value|^\s*:", link)
+    if quoted := _QUOTED.match(text, start):
+        span = quoted.span(3)
+    else:
+        # A header's value has several words, and so may a password on a line of its own.
+        opens_line = not text[max(assigned.start() - 20, 0) : assigned.start()].rpartition("\n")[2].strip()
+        has_words = re.search("(?i)authorization|cookie", name) or (opens_line and ":" in link and "pass" in name.lower())
+        value = _LIST.match(text, start) or (_REST_OF_LINE if has_words and not is_sentence else _BARE).match(text, start)
+        if value is None:
+            return None
+        span = value.span()
+        # "Unexpected token: word" is an error's own wording.
+        is_certain &= not (name.lower() in ("token", "auth") and link.startswith(":"))
+    secret = text[span[0] : span[1]]
+    if _NO_SECRET.fullmatch(secret) or ("TOKEN" in name and secret.isdigit()):
+        return None
+    return span if (is_certain and not is_sentence) or _is_opaque(secret) else None
+
+
+def _is_opaque(value: str) -> bool:
+    """Whether it reads as a key, and not as a word, a number, a path or a weight's name."""
+    if value.startswith("/") or "://" in value or re.match(r"(?:chat)?cmpl-", value):
+        return False
+    is_uuid = re.search(r"[0-9a-f]{8}-[0-9a-f]{4}-", value) is not None
+    return is_uuid or any(not (word.isalpha() or word.isdigit()) or _is_random(word) for word in _WORD.findall(value))
+
+
+def _is_random(word: str) -> bool:
+    """Hashes and request ids have one case only, and so are kept."""
+    if word in (word.lower(), word.upper()):
+        return False
+    kinds = [(letter.isupper(), letter.isdigit()) for letter in word]
+    return sum(one != other for one, other in pairwise(kinds)) >= _RANDOM_CHANGES * len(word)
