@@ -32,7 +32,13 @@ SECRET_PLACES = [
     "remote_url: redis://:{s}@redis:6379", "Cloning https://{s}@host/repo", "Using amqp://me:p@{s}@host",
     "Fetching https://host/m.safetensors?sv=1&X-Amz-Signature={s}", "Headers({{'cookie': 'session={s}'}})",
     "scope [(b'authorization', b'Basic {s}'), (b'x-api-key', b'{s}')]", 'Config: {{\\"token\\": \\"{s}\\"}}',
-    "login(token='{s}')",
+    "login(token='{s}')", "Cookie: a=b; session={s}", "token: {s}", "X_HEADERS=Authorization=Bearer%20{s}",
+    "REDIS_PASSWORD=x9&{s}", "R2_TOKEN={s}", "VLLM_API_KEY_PROD={s}", "DB=Server=db;Uid=sa;Pwd={s};",
+    "api_key=SecretStr('{s}')", "auth=('bob', '{s}')", "'credentials': {{'user': 'a', 'blob': '{s}'}}",
+    "https_proxy=bob:{s}@proxy:3128", "Authorization: Api-Key {s}", "posting to https://hooks.example/services/T0/{s}",
+    "+ curl -u admin:{s} https://repo/m.tar", "+ aws configure set aws_secret_access_key {s}",
+    "cannot reach redis://default:ab/cd{s}@redis:6379/0", "'uri': 'https://b.example/m?Id=x&Signature={s}%3D'",
+    "TLS=-----BEGIN PRIVATE KEY-----\n{s}{s}{s}Aa1B\n{s}==\n-----END PRIVATE KEY-----",
 ]  # fmt: skip
 PROMPT_PLACES = [
     ("INFO", "logger", "Received request a: prompt: {p!r}, params: SamplingParams(n=1)"),
@@ -56,6 +62,11 @@ PROMPT_PLACES = [
     ("ERROR", "serving", "Invalid: [{{'type': 'missing', 'input': {body}}}]"),
     ("ERROR", "serving", "Upstream said {escaped}"),
     ("ERROR", "serving", "Bad request, cut short: {{'prompt': ['a', '{word}"),
+    ("ERROR", "dump_input", "Dumping scheduler output: SamplingParams(stop=[{p!r}], choice=['a', '{word}'])"),
+    ("ERROR", "hermes_tool_parser", "Failed to parse tool call: <tool_call>{word}"),
+    ("ERROR", "serving", "ValueError: Invalid call {{'name': 'pay', 'args': {{'iban': '{word}'}}}}"),
+    ("ERROR", "serving", "ValueError: Invalid request {{'question': '我的{word}请'}}"),
+    ("ERROR", "serving", "ValueError: Cannot fetch https://host/{word}.png for prompt: say {word}"),
     ("ERROR", "connector", "OSError: cannot open data:image/png;base64,{word} or https://host/a.png?q={word}"),
 ]  # fmt: skip
 BARE_PLACES = [
@@ -70,6 +81,7 @@ CLIENT_ERRORS = [
     "litellm.Timeout: Request timed out.\nMessages: `[{{'role': 'user', 'content': {p!r}}}]`",
     "[{{'type': 'missing', 'msg': 'Field required', 'input': {body}}}]",
     "Incorrect API key provided: sk-{s}",
+    "Error code: 400 - {{'error': {{'message': \"Cannot encode 'pin {word}'\"}}}}",
 ]
 
 
@@ -135,6 +147,21 @@ def test_an_errors_own_words_stay(message):
     assert redact.without_secrets(redact.without_user_text(pl.Series([message]))).to_list() == [message]
 
 
+@pytest.mark.parametrize(
+    "message",
+    [
+        "SchedulerOutput(req_id='chatcmpl-8f3a', prompt_token_ids_len=5, SamplingParams(temperature=0.7, stop=[]))",
+        "CachedRequestData(req_ids=['a-1', 'b-2'], num_scheduled_tokens={'a-1': 5})",
+        "Error code: 400 - {'error': {'message': \"This model's 'max_tokens' is too large: 9000.\", 'param': None}}",
+        "AttributeError: 'Router' object has no attribute 'path'",
+        'ValueError: Grammar error: Unimplemented keys: ["uniqueItems"]',
+        '  File "/vllm/serving.py", line 1, in run_asgi\n    raise ValueError("No such one")\nKeyError: \'role\'',
+    ],
+)
+def test_an_error_about_a_request_keeps_what_diagnosis_reads(message):
+    assert redact.without_secrets(redact.without_request_values(pl.Series([message]))).to_list() == [message]
+
+
 def test_a_masked_json_object_is_still_json():
     (masked,) = redact.without_secrets(pl.Series([json.dumps({"api_key": "a secret", "n": "1"})]))
     assert json.loads(masked) == {"api_key": redact.MASK, "n": "1"}
@@ -144,7 +171,8 @@ def test_a_masked_json_object_is_still_json():
 def test_a_rebuild_scrubs_what_an_older_release_stored(tmp_path, monkeypatch, is_pruned):
     needles, lake = planted(tmp_path / "in", 7), Lake(tmp_path / "lake")
     with monkeypatch.context() as older:
-        older.setattr(redact, "_SECRETS", ())
+        older.setattr(redact, "mask_secrets", str)
+        older.setattr(redact, "mask_quoted_values", str)
         older.setattr(redact, "_USER_TEXT", ())
         older.setattr(privacy, "END_OF_REQUEST", "^$")
         analyse(lake.root, tmp_path / "in")

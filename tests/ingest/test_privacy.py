@@ -1,13 +1,24 @@
 """Keys never reach the lake, and users' text only as far as `store_text` allows."""
 
+import io
 import json
+import tarfile
 
 import polars as pl
 import pytest
 
+from llmortem.batch import open_batch
+from llmortem.ingest.containers import Budget, members, unpacked
+from llmortem.ingest.discover import spool
+from llmortem.lake.store import Lake
+from llmortem.present.render.report_files import write_weekly_report
 from llmortem.settings import Settings
 from llmortem.text.redact import without_secrets
+from llmortem.upkeep.prune import mark_everything
+from llmortem.upkeep.scrub import scrub
 from tests.ingest.staging import Staging
+from tests.ingest.test_planted_text import found_in
+from tests.lakes import analyse
 from tests.readers.samples import REQUEST, chat, json_lines, lines, record
 
 SECRET = "Zq81madeUpValue77"
@@ -69,3 +80,56 @@ def test_what_reaches_the_lake(tmp_path, store_text):
     assert SECRET not in stored
     assert (PROMPT in stored) == (store_text == "all")
     assert (ANSWER in stored) == (store_text != "none")
+
+
+def test_a_prompt_that_comes_back_in_an_answer_or_an_error_is_not_stored(tmp_path):
+    prompt = "Zebediah Quill has a rare illness."
+    echo = {"object": "text_completion", "choices": [{"text": f"{prompt} Rest.", "finish_reason": "stop"}]}
+    trace = json_lines(
+        record(request={"prompt": prompt, "echo": True}, response=echo),
+        record(request={"prompt": [7, 8], "echo": True}, response=echo),
+        record(request={"prompt": prompt}, status=400, error=f"Cannot render {prompt} Shorten it."),
+    )
+    stored = everything_in(Staging(tmp_path, Settings()).read({"trace": trace}))
+    assert ("Quill" in stored, " Rest." in stored, "Shorten it." in stored) == (False, True, True)
+
+
+def test_piped_and_unpacked_input_is_in_no_file_that_a_kill_could_leave(tmp_path):
+    packed, lake = io.BytesIO(), Lake(tmp_path)
+    with tarfile.open(fileobj=packed, mode="w") as archive:
+        (entry := tarfile.TarInfo("server.log")).size = len(SECRET)
+        archive.addfile(entry, io.BytesIO(SECRET.encode()))
+    with lake.writing():
+        pipe = spool(io.BytesIO(packed.getvalue()), "stdin", lake)
+        with unpacked(pipe, Budget(Settings().limits)) as (stream, budget):
+            ((member, _),) = members(pipe, stream, budget, lake)
+        with member.open() as file:
+            assert file.read() == SECRET.encode()
+        assert not any(SECRET.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize(
+    ("store_text", "gone"), [("excerpt", [PROMPT, "Middle"]), ("none", [PROMPT, "Middle", ANSWER])]
+)
+def test_a_rebuild_applies_the_present_store_text(tmp_path, store_text, gone):
+    answer = f"{ANSWER} {'word ' * 40} Middle {'!' * 500}"
+    (tmp_path / "in").mkdir()
+    trace = (record(request=REQUEST, response=chat(answer, id_=f"chatcmpl-{n}")) for n in range(20))
+    (tmp_path / "in/trace.jsonl").write_text(json_lines(*trace))
+    (tmp_path / "in/server.log").write_text(
+        lines(
+            f"{INFO}Received request a: prompt: '{PROMPT}', params: SamplingParams(n=1)",
+            f"{INFO}Generated response a: output: '{answer}', finish_reason: stop",
+        )
+    )
+    lake, settings = Lake(tmp_path / "lake"), Settings(store_text=store_text)
+    analyse(lake.root, tmp_path / "in", settings=Settings(store_text="all"))
+    write_weekly_report(lake, Settings(store_text="all"), None)
+    assert {place for place, _ in found_in(lake.root, [ANSWER])} >= {"staged", "tables", "reports"}
+    with open_batch(lake, settings, []) as batch:
+        mark_everything(lake)
+        scrub(lake, settings)
+        batch.find_incidents()
+        assert scrub(lake, settings) == 0
+    assert found_in(lake.root, gone) == set()
+    assert bool(found_in(lake.root, [ANSWER])) == (store_text == "excerpt")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import IO, Any
 
 import zstandard
@@ -19,6 +19,7 @@ import zstandard
 from llmortem.errors import RefusedError, SkippedError
 from llmortem.ingest.discover import Found
 from llmortem.ingest.encodings import UNICODE, encoding_of
+from llmortem.ingest.unnamed import UnnamedFile
 from llmortem.lake.store import Lake
 from llmortem.settings import MIB, Limits
 from llmortem.workers.reading_positions import watched
@@ -165,40 +166,37 @@ def is_archive(stream: ByteStream) -> bool:
 
 
 def members(archive: Found, stream: ByteStream, budget: Budget, lake: Lake) -> Iterator[tuple[Found, Budget]]:
-    """Each member in turn, copied to a scratch file whose name owes nothing to the archive."""
+    """Each member in turn, copied to a file without a name."""
     budget, total = budget.deeper(), 0
     room = budget.room or max(_FREE_EXPANSION, archive.size * budget.limits.expansion_ratio)
 
-    def copy(read: Read, target: Path) -> int:
-        nonlocal total
-        with target.open("wb") as file:
-            while data := read(_STEP_BYTES):
-                total += len(data)
-                budget.check(total, archive.size)
-                file.write(data)
-            return file.tell()
+    def copy(read: Read) -> UnnamedFile:
+        def counting(size: int) -> bytes:
+            nonlocal total
+            data = read(size)
+            total += len(data)
+            budget.check(total, archive.size)
+            return data
+
+        return UnnamedFile(counting, lake)
 
     with ExitStack() as cleanup:
-        scratch, spooled = lake.scratch(".member"), lake.scratch(".zip")
-        cleanup.callback(scratch.unlink, missing_ok=True)
-        cleanup.callback(spooled.unlink, missing_ok=True)
         if stream.peek(2) != b"PK":
             listing = _tar_members(stream)
         else:
-            if stream.file is None:
-                copy(stream.read, spooled)
-            listing = _zip_members(stream.file or spooled)
+            listing = _zip_members(stream.file or cleanup.enter_context(copy(stream.read).open()))
         for name, modified, read in listing:
             parts = [
                 part for part in PurePosixPath(name.encode(errors="replace").decode()).parts if part not in ("/", "..")
             ]
             if any(part.startswith((".", "__MACOSX")) for part in parts):
                 continue
-            member = Found(f"{archive.path}!/{'/'.join(parts)}", archive.root, str(scratch), 0, modified, "")
+            member = Found(f"{archive.path}!/{'/'.join(parts)}", archive.root, archive.location, 0, modified, "")
             if isinstance(read, str):
                 yield replace(member, problem=read), budget
             else:
-                yield replace(member, size=copy(read, scratch)), replace(budget, room=max(room - total, 1))
+                held = copy(read)
+                yield replace(member, size=held.size, copy=held), replace(budget, room=max(room - total, 1))
 
 
 def _tar_members(stream: Any) -> Iterator[tuple[str, float, Read | str]]:
@@ -210,7 +208,7 @@ def _tar_members(stream: Any) -> Iterator[tuple[str, float, Read | str]]:
                 yield member.name, 0, "a link or device inside an archive"
 
 
-def _zip_members(file: IO[bytes] | Path) -> Iterator[tuple[str, float, Read | str]]:
+def _zip_members(file: IO[bytes]) -> Iterator[tuple[str, float, Read | str]]:
     with zipfile.ZipFile(file) as archive:
         if "[Content_Types].xml" in archive.namelist():
             raise SkippedError("an Office document; save the sheet as CSV")

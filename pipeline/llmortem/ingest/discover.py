@@ -3,9 +3,9 @@
 import glob
 import os
 import re
-import shutil
 import stat
 import time
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from llmortem.errors import LlmortemError
+from llmortem.ingest.unnamed import UnnamedFile
 from llmortem.lake.store import Lake
 from llmortem.settings import CONFIG_NAME
 from llmortem.text.names import expanded, public_name
@@ -36,6 +37,8 @@ class Found:
     inode: int | None = None
     problem: str | None = None
     """Why it cannot be read, where that shows without opening it."""
+    copy: UnnamedFile | None = None
+    """For a pipe or an archive's member, what is opened in place of `location`."""
 
     @property
     def is_hidden(self) -> bool:
@@ -43,6 +46,8 @@ class Found:
         return self.signature == _HIDDEN
 
     def open(self) -> IO[bytes]:
+        if self.copy:
+            return self.copy.open()
         if "://" not in self.location:
             return Path(self.location).open("rb")
         filesystem, path = _filesystem(self.location)
@@ -99,10 +104,8 @@ def _is_lake(path: Path, lake: Lake) -> bool:
 
 def spool(stream: IO[bytes], name: str, lake: Lake) -> Found:
     """A pipe can be read only once, and recognising a source may take two passes."""
-    path = lake.scratch(".pipe")
-    with path.open("wb") as file:
-        shutil.copyfileobj(stream, file)
-    return Found(name, str(Path(name).parent), str(path), path.stat().st_size, time.time(), path.name)
+    copy = UnnamedFile(stream.read, lake)
+    return Found(name, str(Path(name).parent), name, copy.size, time.time(), uuid.uuid4().hex, copy=copy)
 
 
 def _filesystem(url: str) -> tuple[Any, str]:

@@ -3,7 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, wait
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -102,7 +102,7 @@ def ingest(
         groups = _grouped(changed)
         is_large = len(groups) > 1 and _new_bytes(manifest, changed) >= PROCESS_BYTES
         tasks = [Task(lake, settings, files, candidates, stop_file, chunk_bytes, is_large) for files in groups]
-        futures, results = [executor.submit(task) for task in tasks], []
+        futures, results = [_submit(task, executor) for task in tasks], []
         try:
             # polars has waits resume after a signal, so one without a limit would outlast Ctrl-C.
             for future in futures:
@@ -133,6 +133,16 @@ def ingest(
         result.rows = dict(new.group_by("kind").agg(pl.col("rows").sum()).iter_rows())
         result.new_segments = new["segment"].to_list()
     return result
+
+
+def _submit(task: Task, executor: Executor) -> Future[TaskResult]:
+    """Only this process can read the copy of a pipe."""
+    if not any(file.copy for file in task.files):
+        return executor.submit(task)
+    here = ThreadPoolExecutor(1)
+    future = here.submit(task)
+    here.shutdown(wait=False)
+    return future
 
 
 def _new_bytes(manifest: Manifest, files: list[Found]) -> int:

@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
-from os.path import commonprefix
 from typing import Any
 
 from llmortem.text.quotes import mask_echoes_of, mask_quoted_values
@@ -44,6 +43,6 @@ def safe_message(error: Any, keys: list[str], prompt_ends: bytes | None) -> str:
         return message
     message = mask_quoted_values(_ECHO.sub(rf"\1{MASK}", message))
     prompt = _ESCAPE.sub(lambda escape: json.loads(f'"{escape[0]}"'), prompt_ends.decode(errors="ignore"))
-    masked = mask_echoes_of(prompt, message)
+    before, mask, _ = mask_echoes_of(prompt, message.replace(MASK, "\0")).partition(MASK)
     # An echo may run into the part of a long prompt that was not held, so the rest of the message goes with it.
-    return message if masked == message else commonprefix([message, masked]) + MASK
+    return before.replace("\0", MASK) + mask

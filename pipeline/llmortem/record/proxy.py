@@ -156,7 +156,7 @@ class Proxy:
                 # This waits while the client's buffer is full, and so the upstream's socket is not read either.
                 await response.write(data)
             # aiohttp takes a reset for the proper end of an answer that ends with its connection.
-            if ended_by and isinstance(reset := ended_by.exception(), aiohttp.ClientOSError):
+            if ended_by is not None and isinstance(reset := ended_by.exception(), aiohttp.ClientOSError):
                 _note_failure(call, reset)
                 data = None
             if data is None and request.transport:

@@ -11,10 +11,20 @@ from llmortem.text.secrets import MASK
 # A frame and its source lines are the program's. A SyntaxError's frame has no function, and shows the parsed text.
 _FRAME = r'^[ |]*File "[^"\n]+", line \d+, in [^\n]*(?:\n[ |]{4}(?![ |]*File ")[^\n]*)*|File "[^"\n]+", line \d+'
 _PARSED_SOURCE = re.compile(r'(File "<\w+>", line \d+\n[ |]{4})[^\n]+')
-# A string that was cut short runs to the end of its line. An apostrophe neither opens nor closes one.
-_STRING = r"""(?<![A-Za-z0-9_\\])(?P<open>b?(?P<quote>\\*+['"]))(?P<value>.*?)(?P<close>(?<!\\)(?P=quote)(?![A-Za-z])|$)"""
-_PIECE = re.compile(rf"(?m){_FRAME}|{_STRING}")
-_CHAT_MARKUP = re.compile(r"(<tool_call>|<function=|<think>|\[TOOL_CALLS\]|\[INST\]|<\|im_start\|>)(?=\s?[^\s'\"`]).+")
+# A string that was cut short runs to the end of its exception. An apostrophe neither opens nor closes one.
+_EXCEPTION_END = r"\Z|\n[\s|]*(?:Traceback|During handling|The above exception|File )"
+_STRING = (
+    r"""(?<![A-Za-z0-9_\\])(?P<open>b?(?P<quote>'{3}|\x22{3}|\\*+['"]))(?P<value>(?s:.*?))"""
+    rf"""(?P<close>(?<!\\)(?P=quote)(?![A-Za-z])|(?={_EXCEPTION_END}))"""
+)
+# These quote modules and commands.
+_ABOUT_PROGRAMS = r"\b(?:ModuleNotFound|Import|CalledProcess)Error: [^\n]*|^(?:nvcc|ptxas|gcc)\b[^\n]*"
+_PIECE = re.compile(rf"(?m){_FRAME}|{_ABOUT_PROGRAMS}|{_STRING}")
+# What follows one of these is a user's, though it has no quotes.
+_UNQUOTED = (
+    r"""(?:<tool_call>|<function=|<think>|\[TOOL_CALLS\]|\[INST\]|<\|im_start\|>|[“「]) ?(?=[^\s'"`])"""
+    r"""|(?<![\w'"])(?i:prompt|text|content|regex|pattern|arguments): (?![\d'"\[{])"""
+)
 _LONG_NUMBER = re.compile(r"""(['"]: ?)\d{9,}""")
 _KEYWORD = re.compile(r"(\w+)=[\[({ ]*$")
 _SAME_FIELD = re.compile(r"[\s:,\[(\d]*")
@@ -32,7 +42,9 @@ _PROGRAM_WORD = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _FIELD_NAME = re.compile(r"[\w$./-]{1,100}", re.ASCII)
-_URL_PATH = re.compile(r"(?<=\w)(://[^/]*/).+")
+# The path of a request's image or file may name a person. That of the API does not.
+_URL_PATH = re.compile(r"""(https?://[^/\s'"]++/)(?![^\s'"]{0,80}\bv1/)[^\s'"]*[^\s'"),.:]""")
+_LONGEST_WORD = 200
 _DEEPEST_ERROR = 4
 # Shorter stretches of a prompt are in an error's own words by chance.
 _SHORTEST_ECHO = 16
@@ -46,7 +58,7 @@ def mask_quoted_values(error: str, depth: int = 0) -> str:
     pieces, done, field = [], 0, None
     for found in _PIECE.finditer(error):
         between, done = error[done : found.start()], found.end()
-        pieces.append(between)
+        pieces.append(_without_unquoted(between))
         if (value := found["value"]) is None:
             pieces.append(found[0])
             continue
@@ -59,12 +71,20 @@ def mask_quoted_values(error: str, depth: int = 0) -> str:
             field = value
         elif _WORDING_FIELDS.fullmatch(field) if field else _BEFORE_ERROR.search(between[-20:]):
             value = mask_quoted_values(value, depth + 1) if depth < _DEEPEST_ERROR else MASK
-        elif field and _NAME_FIELDS.fullmatch(field) and " " not in value and value.isascii():
-            value = _URL_PATH.sub(rf"\1{MASK}", value)
-        elif value and (field or not (_PROGRAM_WORD.fullmatch(value[:200]) or error.startswith(" object", done))):
+        elif not _is_programs_own(value, field) and not error.startswith(" object", done):
             value = MASK
         pieces.append(found["open"] + value + found["close"])
-    return _CHAT_MARKUP.sub(rf"\1{MASK}", "".join([*pieces, error[done:]]))
+    return _URL_PATH.sub(rf"\1{MASK}", "".join([*pieces, _without_unquoted(error[done:])]))
+
+
+def _is_programs_own(value: str, field: str | None) -> bool:
+    if field and value:
+        return _NAME_FIELDS.fullmatch(field) is not None and " " not in value and value.isascii()
+    return len(value) < _LONGEST_WORD and _PROGRAM_WORD.fullmatch(value) is not None
+
+
+def _without_unquoted(text: str) -> str:
+    return re.sub(rf"({_UNQUOTED}).+", rf"\1{MASK}", text)
 
 
 def mask_echoes_of(prompt: str, error: str) -> str:

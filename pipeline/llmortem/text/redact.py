@@ -15,7 +15,7 @@ from llmortem.text.secrets import MASK as MASK
 from llmortem.text.secrets import MAY_HOLD_SECRET, MAY_NAME_SECRET, mask_secrets
 from llmortem.text.secrets import SECRET_NAME as SECRET_NAME
 
-NAME_COLUMNS = ("request_id", "model", "caller")
+NAME_COLUMNS = ("request_id", "custom_id", "model", "caller")
 """Clients choose these, and some put a key there."""
 _LONGEST_SECRET = 300
 _QUOTE = r"""\\?['"]"""
@@ -73,7 +73,7 @@ def without_user_text(texts: pl.Series) -> pl.Series:
 
 def without_request_values(errors: pl.Series) -> pl.Series:
     """Errors about a request, which may quote any part of it under any name."""
-    return _masked_rows(without_user_text(errors), r"""(?:^|[^A-Za-z])b?['"]|[<\[]""", mask_quoted_values)
+    return _masked_rows(without_user_text(errors), r"""(?:^|[^A-Za-z])b?['"]|[<\[:“「]""", mask_quoted_values)
 
 
 def without_secret_names(names: pl.Series) -> pl.Series:

@@ -16,11 +16,13 @@ _CERTAIN = (
     r"|(?:hf|hub|access|auth|session|api|refresh|sas|bearer|security|private)[-_]?token"
 )
 # Engines use these for other things too (`eos_token`, a weight's key), so the name or the value must settle it.
-_POSSIBLE = r"token|key|pass|pw|pat|auth|sig|signature|session|sid|jwt|creds?|dsn|salt|webhook"
-_VARIABLE = r"(?:^|_)(?:TOKENS?_(?:PROD|DEV)|TOKEN|KEYS?|PASS|PW|PAT|AUTH|JWT|CREDS?|DSN|SALT|WEBHOOK|HEADERS)(?:_|\d*$)"
+_POSSIBLE = r"tokens?|keys?|pass|pw|pat|auth|sig|signature|session|sid|jwt|creds?|dsn|salt|webhook|login|license"
+_VARIABLE = (
+    r"(?:^|_)(?:TOKENS?_(?:PROD|DEV)|TOKEN|KEYS?|PASS|PW|PAT|AUTH|JWT|CREDS?|DSN|SALT|WEBHOOK|HEADERS)(?:_|\d*$)"
+)
 SECRET_NAME = re.compile(
     rf"(?i)^(?!.*(?:error|exception|warning|[-_](?:file|path|dir|name|env))$)"
-    rf"(?:.*(?:{_CERTAIN})|(?:token|auth)$|.*(?-i:{_VARIABLE}))"
+    rf"(?:.*(?:{_CERTAIN})|(?:token|auth|pass)$|.*_pass$|.*(?-i:{_VARIABLE}))"
 )
 _POSSIBLE_NAME = re.compile(rf"(?:(?:^|[-_])(?i:{_POSSIBLE})|[a-z](?:Token|Key|Auth|Signature))\d*$")
 
@@ -30,7 +32,7 @@ _KNOWN_KEY = (
 )
 _PASSWORD_OPTION = r"(?:login|sshpass|mysql|redis-cli) (?:[^\n]{0,120}? )?-[pa] ?"
 MAY_NAME_SECRET = (
-    rf"(?i:{_CERTAIN}|bearer|basic |(?:{_POSSIBLE})[0-9]*(?:\\*['\x22]|[ \t]*[:=\n]| [a-z :]{{0,16}}[^ \n]{{10}}))"
+    rf"(?i:{_CERTAIN}|bearer|basic |(?:{_POSSIBLE})[0-9]*(?:\\*['\x22]|[ \t]*[:=\n]| (?-i:[a-z :]{{0,24}}[0-9A-Z][^ \n]{{4}})))"
     r"|_(?:TOKEN|KEY|PASS|PW|PAT|AUTH|JWT|CRED|DSN|SALT|WEBHOOK|HEADERS)|(?:TOKEN|KEY|PASS|AUTH|JWT|WEBHOOK)_"
     r"|://[^ \n]*(?:[?#@]|hook|/bot[0-9])|:[^ \n]*@|\?[^ \n]*=|-----(?:BEGIN|END)|-u |--(?:proxy-)?user"
     r"|(?:login|sshpass|mysql|redis-cli) |sk-|k_live|k_test|(?:hf|gsk|npm|gh[pousr])_|github_pat|A[KS]IA|nvapi-|xox"
@@ -44,7 +46,7 @@ _ASSIGNED = re.compile(
     rf"""(?<![\w-])(?P<name>(?i:api\ key)|[\w-]++)
     (?P<link>
         (?:{_QUOTE})?,?\s+(?:{_QUOTE})?value(?:{_QUOTE})?:[ ]*    # Kubernetes' and HAR's name and value
-      | (?:{_QUOTE})?[ \t]*(?:=>|:(?!:)|=(?!=))[ \t]*
+      | (?:{_QUOTE})?[ \t]*(?:=>|:(?!:)|=(?!=)|%3D)[ \t]*
       | {_QUOTE},[ ]*(?=b?{_QUOTE}[^'"\n]*['"]\))                 # a header as a pair
       | >(?=[^<\n]+</)
       | (?:[ ](?:is|was|provided|given|used|set|to))*:?[ \t]+     # a sentence, or a command's arguments
@@ -52,7 +54,8 @@ _ASSIGNED = re.compile(
     re.VERBOSE,
 )
 _QUOTED = re.compile(r"""(?m)(b?(\\*+['"]))(.*?)(?:(?<!\\)\2|$)""")
-_LIST = re.compile(r"\[[^\]]*\]")
+# A list, an object or a call, such as `SecretStr('...')`, with one more level inside it.
+_GROUP = re.compile(r"\w*+[\[{(](?:[^\[\]{}()]++|[\[{(][^\[\]{}()]*+[\]})])*+[\]})]")
 _BARE = re.compile(r"""(?:(?![,;&][\w-]+=[^=\s]|</|\\+['"n])[^\s'"`])+(?<![,;)}\]])""")
 _REST_OF_LINE = re.compile(r"""(?:(?!\\+['"n])[^\n'"])+""")
 _NO_SECRET = re.compile(r"(?i)(?:none|null|true|false|\d{0,3}|<.*>?|\$\{?[a-z_]+\}?|\[\]|[{(].{0,1}|\*+)")
@@ -62,10 +65,10 @@ _PLACES = [
     re.compile(pattern)
     for pattern in (
         r"()-----BEGIN [A-Z0-9 ]+-----(?:(?:(?!-----)[\s\S]){0,20000}+-----END [A-Z0-9 ]+-----|(?:\\n|[\s\w+/=])*)",
-        r"(?m)(^[ \t]*)(?=.*[a-z])(?=.*[A-Z].*[A-Z].*[A-Z])[A-Za-z0-9+][A-Za-z0-9+/]{59,}={0,2}$",
-        r"""(\w://)(?:[^/\s'":]*+:[^\s'"]{0,300}|[^/\s'"]{1,300})(?=@(?!sha256:))""",
-        r"""((?<![\w.:/-])[\w.-]++:)(?!//)[^\s'"/]{1,300}(?=@(?!sha256:)[\w-])""",
-        r"""(\w://[^\s'"?#]{1,2000}+[?#])(?!\[redacted)[^\s'"]*[^\s'"),.:]""",
+        r"(?m)(^[ \t]*+)(?=.*[a-z])(?=(?:[^A-Z\n]*+[A-Z]){3})[A-Za-z0-9+][A-Za-z0-9+/]{59,}={0,2}$",
+        r"""(\w:\\?/\\?/)(?:[^/\s'":]*+:(?:[^\s'"]|'(?=\w)){0,300}|[^/\s'"]{1,300})(?=@(?!sha256:))""",
+        r"""((?<![\w.:/-])[\w.-]++:)(?!//|\d{1,5}@)[^\s'"/]{1,300}(?=@(?!sha256:)[\w-])""",
+        r"""(\w://[^\s'"?#]{1,2000}+(?:\?|#(?=[\w-]+=)))[^\s'"]*[^\s'"),.:]""",
         r"""(/[^\s'"?/]*+\?)[^\s'"=]++=[^\s'"]*[^\s'"),.:]""",
         r"""(\w://[^\s'"]{0,200}?(?:hook[^\s'"/]*/|/bot(?=\d)))[^\s'"]+""",
         r"(?i)(\bbearer(?:\s+|%20))[\w.~+/=-]{6,}",
@@ -102,7 +105,7 @@ def _secret_after(assigned: re.Match[str]) -> tuple[int, int] | None:
     """Where the value is, if it is a secret. Its quotes stay, so that JSON is still JSON."""
     text, start, name, link = assigned.string, assigned.end(), assigned["name"], assigned["link"]
     is_certain = SECRET_NAME.search(name[-100:]) is not None
-    if not is_certain and not _POSSIBLE_NAME.search(name[-100:]):
+    if not is_certain and not (_POSSIBLE_NAME.search(name[-100:]) and _has_long_word_near(text, start)):
         return None
     is_sentence = link[0] in " \t" and not re.search(r"=|value|^\s*:", link)
     if quoted := _QUOTED.match(text, start):
@@ -110,17 +113,26 @@ def _secret_after(assigned: re.Match[str]) -> tuple[int, int] | None:
     else:
         # A header's value has several words, and so may a password on a line of its own.
         opens_line = not text[max(assigned.start() - 20, 0) : assigned.start()].rpartition("\n")[2].strip()
-        has_words = re.search("(?i)authorization|cookie", name) or (opens_line and ":" in link and "pass" in name.lower())
-        value = _LIST.match(text, start) or (_REST_OF_LINE if has_words and not is_sentence else _BARE).match(text, start)
+        has_words = re.search("(?i)authorization|cookie", name) or (
+            opens_line and ":" in link and "pass" in name.lower()
+        )
+        value = _GROUP.match(text, start) or (_REST_OF_LINE if has_words and not is_sentence else _BARE).match(
+            text, start
+        )
         if value is None:
             return None
         span = value.span()
         # "Unexpected token: word" is an error's own wording.
-        is_certain &= not (name.lower() in ("token", "auth") and link.startswith(":"))
+        is_certain &= not (name.lower() in ("token", "auth", "pass") and link.startswith(":"))
     secret = text[span[0] : span[1]]
     if _NO_SECRET.fullmatch(secret) or ("TOKEN" in name and secret.isdigit()):
         return None
     return span if (is_certain and not is_sentence) or _is_opaque(secret) else None
+
+
+def _has_long_word_near(text: str, start: int) -> bool:
+    """A cheap first test, which spares reading a long value to its end."""
+    return re.search(r"[A-Za-z0-9]{8}", text[start : start + 100]) is not None
 
 
 def _is_opaque(value: str) -> bool:

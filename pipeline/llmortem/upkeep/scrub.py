@@ -1,4 +1,4 @@
-"""Removes from a lake the secrets and prompts that this release would not have stored.
+"""Removes from a lake the secrets and text that this release, under the present `store_text`, would not store.
 
 It covers what a rebuild does not make again from staged data: the staged files themselves, what is kept of pruned
 days, and old reports. Each file is replaced whole, and scrubbing twice changes nothing, so a kill does no harm.
@@ -13,11 +13,20 @@ from llmortem.lake.staged import FINDINGS, SEGMENTS, STAGED
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import FAILURE_FACTORS, LOG_EVENTS, RUN_CHANGES
 from llmortem.present.render.scrub import scrub_json, scrub_report
-from llmortem.readers.logs.privacy import END_OF_REQUEST, safe_messages, without_fragments
+from llmortem.readers.logs.privacy import (
+    END_OF_REQUEST,
+    safe_messages,
+    without_fragments,
+    without_logged_text,
+    without_printed_requests,
+)
+from llmortem.readers.traces.features import EXCERPT_HEAD, EXCERPT_TAIL
 from llmortem.settings import Settings
 from llmortem.text.redact import (
     MASK,
     NAME_COLUMNS,
+    excerpts,
+    without_request_values,
     without_secret_names,
     without_secret_values,
     without_secrets,
@@ -30,8 +39,8 @@ _OTHER_TEXT_COLUMNS = ("prompt", "excerpt", "labels", "address", "origin", "temp
 
 def scrub(lake: Lake, settings: Settings) -> int:
     """Returns how many files it changed. The caller holds the writer's lock, and rebuilds afterwards."""
-    keeps_text = settings.store_text == "all"
-    changed = _scrub_staged(lake, keeps_text)
+    keeps_text, keeps_answers = settings.store_text == "all", settings.store_text != "none"
+    changed = _scrub_staged(lake, settings)
     manifest = lake.manifest()
     kept = [
         *((FINDINGS, path) for path in (lake.root / "findings").glob("*.parquet")),
@@ -39,11 +48,11 @@ def scrub(lake: Lake, settings: Settings) -> int:
         *((table, lake.published(table)) for table in (RUN_CHANGES, FAILURE_FACTORS)),
     ]
     for table, path in kept:
-        if path.exists() and (rows := _scrubbed(table, path, keeps_text)) is not None:
+        if path.exists() and (rows := _scrubbed(table, path, settings)) is not None:
             lake.install(lake.write(table, rows), path)
             changed += 1
     for path in (lake.root / "reports").glob("*"):
-        if text := scrub_report(path, lambda texts: _safe_text(texts, keeps_text)):
+        if text := scrub_report(path, lambda texts: _safe_text(texts, keeps_text), keeps_answers=keeps_answers):
             temporary = lake.scratch(path.suffix)
             temporary.write_text(text, encoding="utf-8")
             lake.install(temporary, path)
@@ -51,11 +60,12 @@ def scrub(lake: Lake, settings: Settings) -> int:
     return changed
 
 
-def _scrub_staged(lake: Lake, keeps_text: bool) -> int:
+def _scrub_staged(lake: Lake, settings: Settings) -> int:
+    keeps_text = settings.store_text == "all"
     manifest, renamed = lake.manifest(), {}
     for name, table_name in list(manifest.staged.items()):
         table = STAGED[table_name]
-        if table_name != "samples" and (rows := _scrubbed(table, lake.staged(name), keeps_text)) is not None:
+        if table_name != "samples" and (rows := _scrubbed(table, lake.staged(name), settings)) is not None:
             renamed[name] = lake.stage(table, rows)
             manifest.staged[renamed[name]] = manifest.staged.pop(name)
     if not renamed:
@@ -71,17 +81,30 @@ def _scrub_staged(lake: Lake, keeps_text: bool) -> int:
     return len(renamed)
 
 
-def _scrubbed(table: Table, path: Path, keeps_text: bool) -> pl.DataFrame | None:
+def _scrubbed(table: Table, path: Path, settings: Settings) -> pl.DataFrame | None:
     """A file's rows, if scrubbing changes any."""
     before = table.scan([path]).collect()
     if before.is_empty():
         return None
+    keeps_text = settings.store_text == "all"
     rows = _scrubbed_columns(before, keeps_text)
+    if "excerpt" in rows.columns and not keeps_text:
+        rows = _with_less_text(rows, settings)
     if table is RUN_CHANGES:
         rows = rows.with_columns(_safe_setting(rows, name) for name in ("failing_value", "clean_value"))
     if "message" in rows.columns:
         rows = _scrubbed_messages(rows, keeps_text)
     return None if rows.equals(before) else rows
+
+
+def _with_less_text(requests: pl.DataFrame, settings: Settings) -> pl.DataFrame:
+    nothing = pl.lit(None, pl.String)
+    shorter = excerpts(requests["excerpt"], EXCERPT_HEAD, EXCERPT_TAIL)
+    return requests.with_columns(
+        prompt=nothing,
+        excerpt=nothing if settings.store_text == "none" else shorter,
+        error=without_request_values(requests["error"]),
+    )
 
 
 def _safe_setting(changes: pl.DataFrame, name: str) -> pl.Series:
@@ -95,6 +118,8 @@ def _safe_text(texts: pl.Series, keeps_text: bool) -> pl.Series:
         # Where a message was masked to its end already, what follows the mask is our own sentence.
         is_masked = (texts.str.starts_with(pl.lit(masked)) & (masked != MASK)).fill_null(False)
         texts = texts.zip_with(is_masked, masked)
+        # A finding or a report quotes an error without the logger and frames that say what it is about.
+        texts = without_printed_requests(texts)
     return without_secrets(texts)
 
 
@@ -126,6 +151,7 @@ def _scrubbed_messages(records: pl.DataFrame, keeps_text: bool) -> pl.DataFrame:
     parts = []
     for (kind,), part in records.with_row_index().partition_by("kind", as_dict=True).items():
         messages = safe_messages(part, str(kind), keeps_text=keeps_text)
-        is_request = kind in ("request_received", "response", "request_details")
-        parts.append(part.with_columns(without_secrets(messages) if is_request else messages))
+        if kind in ("request_received", "response", "request_details"):
+            messages = without_secrets(messages if keeps_text else without_logged_text(part, str(kind)))
+        parts.append(part.with_columns(messages))
     return pl.concat(parts).sort("index").select(columns)

@@ -9,21 +9,28 @@ from pathlib import Path
 import polars as pl
 
 from llmortem.text.escaping import markdown_text
+from llmortem.text.secrets import MASK
 
 Mask = Callable[[pl.Series], pl.Series]
 _JSON_STRING = r'("(?:[^"\\\n]|\\.)*")'
 # Styles and scripts match too, but as part of no group.
 _HTML_TEXT = r'(?s)<(?:style|script)\b.*?</(?:style|script)>|(?<=>)([^<]+)|(?<= title=")([^"]+)'
 _MARKDOWN_TEXT = r"((?:[^|\\\n]|\\.)+)"
+# Where each format shows an answer. Then what takes its place.
+_ANSWERS = {
+    ".html": (r"(?s)(?<=<h4>An affected output</h4>\n<pre>).*?(?=</pre>)", MASK),
+    ".md": (r"(?ms)(?<=\*\*An affected output\*\*\n\n)(`{3,}).*?^\1$", MASK),
+    ".json": (rf'"excerpt": ?{_JSON_STRING}', '"excerpt": null'),
+}
 
 
-def scrub_report(path: Path, mask: Mask) -> str | None:
+def scrub_report(path: Path, mask: Mask, *, keeps_answers: bool) -> str | None:
     """The report's new text, if masking changes it."""
     scrubber = {".html": _scrub_html, ".md": _scrub_markdown, ".json": scrub_json}.get(path.suffix)
     if scrubber is None or not path.is_file():
         return None
     text = path.read_text(encoding="utf-8", errors="replace")
-    scrubbed = scrubber(text, mask)
+    scrubbed = scrubber(text if keeps_answers else re.sub(*_ANSWERS[path.suffix], text), mask)
     return None if scrubbed == text else scrubbed
 
 

@@ -32,7 +32,8 @@ _REQUEST_FRAME = (
     r"|_?parse_chat_\w+|generate_request|handle_request)\n"
 )
 _PRINTS_REQUEST = (
-    r"""^Dumping scheduler output|SamplingParams\(|RequestValidationError|Error code: 4|['"](?:role|messages|arguments)['"]:"""
+    r"""^Dumping scheduler output|SamplingParams\(|RequestValidationError|['"](?:role|messages|arguments)['"]:"""
+    r"""|(?:[Rr]equest|[Mm]essage|call|part|[Ii]nput|[Bb]ody|[Pp]rompt)s?(?:=|:? )\[?\{['"]|Error code: 4\d\d - """
 )
 _PEM_END, _PEM_LINE = "-----END ", r"^\s*[A-Za-z0-9+/]+={0,2}\s*$"
 _LONGEST_BARE_LINE = 2000
@@ -86,6 +87,26 @@ def safe_messages(records: pl.DataFrame, kind: str, *, keeps_text: bool) -> pl.S
     return excerpts(_without_key_lines(messages), _MESSAGE_HEAD, _MESSAGE_TAIL)
 
 
+def without_logged_text(records: pl.DataFrame, kind: str) -> pl.Series:
+    """The stored messages of requests and answers, cut down to what is stored unless `store_text` is "all"."""
+    own_words = {
+        "request_received": pl.lit("Received request ") + pl.col("request_id").fill_null(""),
+        "response": MESSAGE.str.extract(r"^Generated response \S*[^\s:](?: \(streaming \w+\))?", 0).fill_null("Finish"),
+        "request_details": MESSAGE.str.extract(r"^.*?(?:details|JSON body)", 0),
+    }
+    holds_text = MESSAGE.str.contains(r": |\{")
+    return records.select(message=pl.when(holds_text).then(own_words[kind]).otherwise(MESSAGE)).to_series()
+
+
+def without_printed_requests(texts: pl.Series) -> pl.Series:
+    return _without_values_in(texts, texts.str.contains(_PRINTS_REQUEST))
+
+
+def _without_values_in(texts: pl.Series, is_about_request: pl.Series) -> pl.Series:
+    rows = is_about_request.arg_true()
+    return texts if rows.is_empty() else texts.clone().scatter(rows, without_request_values(texts.gather(rows)))
+
+
 def _without_parsed_text(records: pl.DataFrame) -> pl.Series:
     """Tool and reasoning parsers log pieces of the answer in any wording, and so does request handling at DEBUG."""
     logger, level = pl.col("logger"), pl.col("level")
@@ -107,10 +128,9 @@ def _without_quoted_requests(records: pl.DataFrame, kind: str) -> pl.Series:
     is_about_request = MESSAGE.str.contains(f"{_PRINTS_REQUEST}|{_REQUEST_FRAME}")
     if kind != "other":
         is_about_request |= pl.col("logger").str.contains(_REQUEST_LOGGER)
-    messages, rows = records["message"], records.select(is_about_request.arg_true()).to_series()
-    if rows.is_empty():
-        return messages
-    return messages.clone().scatter(rows, without_request_values(messages.gather(rows)))
+    # A fault of the engine passes through a handler too, and quotes kernels, devices and commands.
+    is_about_request &= ~MESSAGE.str.contains(", in execute_model\n", literal=True) | MESSAGE.str.contains(_PRINTS_REQUEST)
+    return _without_values_in(records["message"], records.select(is_about_request).to_series())
 
 
 def _without_key_lines(messages: pl.Series) -> pl.Series:

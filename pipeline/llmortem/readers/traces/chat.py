@@ -242,7 +242,7 @@ def prompt_of(text: bytes) -> str | None:
 
 
 def _remove_echo(row: Row, text: bytes) -> None:
-    """With `echo`, an answer opens with its prompt. Where the two cannot be told apart, the answer's text is unknown."""
+    """With `echo`, an answer opens with its prompt. Where the two cannot be told apart, its text is unknown."""
     record = _decode_prompt(text)
     request = (record and record.request) or _Prompts()
     prompts = request.prompt if isinstance(request.prompt, list) else [request.prompt]
