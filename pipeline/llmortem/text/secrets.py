@@ -32,7 +32,8 @@ _KNOWN_KEY = (
 )
 _PASSWORD_OPTION = r"(?:login|sshpass|mysql|redis-cli) (?:[^\n]{0,120}? )?-[pa] ?"
 MAY_NAME_SECRET = (
-    rf"(?i:{_CERTAIN}|bearer|basic |(?:{_POSSIBLE})[0-9]*(?:\\*['\x22]|[ \t]*[:=\n]| (?-i:[a-z :]{{0,24}}[0-9A-Z][^ \n]{{4}})))"
+    rf"(?i:{_CERTAIN}|bearer|basic |(?:{_POSSIBLE})[0-9]*(?:\\*['\x22]|[ \t]*[:=\n]"
+    r"| (?-i:[a-z :]{0,24}[0-9A-Z][^ \n]{4})))"
     r"|_(?:TOKEN|KEY|PASS|PW|PAT|AUTH|JWT|CRED|DSN|SALT|WEBHOOK|HEADERS)|(?:TOKEN|KEY|PASS|AUTH|JWT|WEBHOOK)_"
     r"|://[^ \n]*(?:[?#@]|hook|/bot[0-9])|:[^ \n]*@|\?[^ \n]*=|-----(?:BEGIN|END)|-u |--(?:proxy-)?user"
     r"|(?:login|sshpass|mysql|redis-cli) |sk-|k_live|k_test|(?:hf|gsk|npm|gh[pousr])_|github_pat|A[KS]IA|nvapi-|xox"

@@ -129,7 +129,9 @@ def _without_quoted_requests(records: pl.DataFrame, kind: str) -> pl.Series:
     if kind != "other":
         is_about_request |= pl.col("logger").str.contains(_REQUEST_LOGGER)
     # A fault of the engine passes through a handler too, and quotes kernels, devices and commands.
-    is_about_request &= ~MESSAGE.str.contains(", in execute_model\n", literal=True) | MESSAGE.str.contains(_PRINTS_REQUEST)
+    is_about_request &= ~MESSAGE.str.contains(", in execute_model\n", literal=True) | MESSAGE.str.contains(
+        _PRINTS_REQUEST
+    )
     return _without_values_in(records["message"], records.select(is_about_request).to_series())
 
 
