@@ -34,9 +34,6 @@ from llmortem.text.redact import (
 )
 
 _ECHOING_COLUMNS = ("error", "statement", "reason")
-_CAUSES_ABOUT_REQUESTS = (
-    "invalid_request", "request_handler_bug", "media_fetch_failure", "tool_parser_failure", "grammar_unsupported",
-)  # fmt: skip
 _OTHER_TEXT_COLUMNS = ("prompt", "excerpt", "labels", "address", "origin", "template", "condition")
 
 
@@ -93,8 +90,6 @@ def _scrubbed(table: Table, path: Path, settings: Settings) -> pl.DataFrame | No
     rows = _scrubbed_columns(before, keeps_text)
     if "excerpt" in rows.columns and not keeps_text:
         rows = _with_less_text(rows, settings)
-    if table is FINDINGS and not keeps_text:
-        rows = _without_quoted_requests(rows)
     if table is RUN_CHANGES:
         rows = rows.with_columns(_safe_setting(rows, name) for name in ("failing_value", "clean_value"))
     if "message" in rows.columns:
@@ -109,21 +104,6 @@ def _with_less_text(requests: pl.DataFrame, settings: Settings) -> pl.DataFrame:
         prompt=nothing,
         excerpt=nothing if settings.store_text == "none" else shorter,
         error=without_request_values(requests["error"]),
-    )
-
-
-def _without_quoted_requests(findings: pl.DataFrame) -> pl.DataFrame:
-    """A finding quotes an error without its logger and frames, so only its cause says that it is about a request."""
-    is_about_request = pl.col("cause").is_in(_CAUSES_ABOUT_REQUESTS)
-    quoting = findings.filter(is_about_request)
-    statements, objects = (quoting[name].drop_nulls().unique() for name in ("statement", "parameters"))
-    masked = {
-        "statement": dict(zip(statements, without_request_values(statements), strict=True)),
-        "parameters": {text: scrub_json(text, without_request_values) for text in objects},
-    }
-    return findings.with_columns(
-        pl.when(is_about_request).then(pl.col(name).replace(changes)).otherwise(name)
-        for name, changes in masked.items()
     )
 
 

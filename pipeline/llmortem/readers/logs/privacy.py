@@ -34,6 +34,7 @@ _REQUEST_FRAME = (
 _PRINTS_REQUEST = (
     r"""^Dumping scheduler output|SamplingParams\(|RequestValidationError|['"](?:role|messages|arguments)['"]:"""
     r"""|(?:[Rr]equest|[Mm]essage|call|part|[Ii]nput|[Bb]ody|[Pp]rompt)s?(?:=|:? )\[?\{['"]|Error code: 4\d\d - """
+    r"|\b[Pp]rompt: [^\d\[]"
 )
 _PEM_END, _PEM_LINE = "-----END ", r"^\s*[A-Za-z0-9+/]+={0,2}\s*$"
 _LONGEST_BARE_LINE = 2000
