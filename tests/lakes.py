@@ -39,13 +39,14 @@ def contents(lake):
     return tables
 
 
-def assert_same_contents(lake, other):
+def assert_same_contents(lake, other, but=()):
     from polars.testing import assert_frame_equal
 
     expected = contents(other)
     for name, rows in contents(lake).items():
         try:
-            assert_frame_equal(rows, expected[name])
+            if name not in but:
+                assert_frame_equal(rows, expected[name])
         except AssertionError as error:
             raise AssertionError(f"{name} differs: {error}") from None
 

@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 __all__ = ["LlmortemError", "connect"]
 
 
-def connect(lake: str | os.PathLike[str], *, snapshot: bool = False) -> duckdb.DuckDBPyConnection:
+def connect(lake: str | os.PathLike[str], *, snapshot: bool = True) -> duckdb.DuckDBPyConnection:
     """Open a lake as an in-memory DuckDB database of views and macros. It never blocks a batch run.
 
-    The views follow the lake, so a query can fail if a run replaces a file under it. A `snapshot` stays as it is.
+    The tables stay as they are now. Without `snapshot` they follow the lake, and a query can fail during a run.
     """
     from llmortem.lake.catalog import open_views
     from llmortem.lake.store import Lake

@@ -15,6 +15,7 @@ from llmortem.detect.stage import rules_key
 from llmortem.ingest.discover import STANDARD_INPUT
 from llmortem.ingest.stage import Ingested, changed_files, find_inputs
 from llmortem.lake.manifest import Entry
+from llmortem.lake.opening import open_for_writing
 from llmortem.lake.staged import PLACEMENTS
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import INCIDENTS, REQUESTS, SOURCES
@@ -136,7 +137,7 @@ def open_batch(
 ) -> Iterator[Batch]:
     os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
     scheduler = scheduler or settings.scheduler
-    with lake.writing(wait_s), open_executor(scheduler, lake.root, may_spawn=may_spawn) as executor:
+    with open_for_writing(lake, wait_s), open_executor(scheduler, lake.root, may_spawn=may_spawn) as executor:
         finish_pruning(lake)
         batch = Batch(lake, settings, paths, executor)
         try:

@@ -103,6 +103,7 @@ def _diagnose(work: Work, days: list[str]) -> None:
 def _resolve(work: Work, _: list[str]) -> None:
     work.progress("Grouping findings into incidents")
     resolve(work.lake, work.settings, work.executor)
+    work.lake.clear_pending(work.lake.manifest())
 
 
 def _check(work: Work, _: list[str]) -> None:

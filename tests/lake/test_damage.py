@@ -5,8 +5,10 @@ import shutil
 import pytest
 
 from llmortem.errors import LlmortemError
+from llmortem.lake.opening import open_for_writing
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import INCIDENTS
+from llmortem.upkeep.prune import mark_everything
 from tests.align.test_lasting_ids import crashing
 from tests.lakes import analyse, assert_same_contents, query
 from tests.telemetry import exchange, save_trace
@@ -41,7 +43,7 @@ def test_a_reader_names_the_file_and_never_says_there_are_no_incidents(lake, spo
     for _ in ("before a run", "after one that died"):
         with pytest.raises(LlmortemError, match=r"incidents/all\.parquet is"):
             Lake(lake).read(INCIDENTS)
-        with Lake(lake).writing():
+        with open_for_writing(Lake(lake)):
             pass
 
 
@@ -60,11 +62,13 @@ def test_the_next_run_mends_it_without_the_raw_files(sound, lake, patterns, capl
     assert_same_contents(lake, sound / "lake")
 
 
-def test_damage_inside_a_file_is_found_once_it_causes_an_error(lake):
+def test_damage_inside_a_file_is_named_as_such_and_a_rebuild_mends_it(lake):
     path = lake / "tables/incidents/all.parquet"
     path.write_bytes(bytes(200) + path.read_bytes()[200:])
-    with pytest.raises(LlmortemError, match="had a damaged file"), Lake(lake).writing():
+    with pytest.raises(LlmortemError, match=r"cannot be decoded.*llmortem rebuild"), open_for_writing(Lake(lake)):
         Lake(lake).read(INCIDENTS)
+    with open_for_writing(Lake(lake)):
+        mark_everything(Lake(lake))
     assert len(analyse(lake)("from incidents")) == 2
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from llmortem.lake.catalog import export_catalog
 from llmortem.lake.manifest import FORMAT_VERSION
+from llmortem.lake.opening import open_for_writing
 from llmortem.lake.staged import PLACEMENTS
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import ENGINE_STATS, INCIDENTS, REQUESTS, RUN_CHANGES, TABLES
@@ -83,10 +84,10 @@ def test_an_upgrade_that_dies_is_finished_by_the_next_writer(lake, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Lake, "publish", die_after_one)
-        with store.writing():
+        with open_for_writing(store):
             pass
     assert (store.manifest().format_version, row_counts(lake, ROWS)) == (1, ROWS)
-    with store.writing():
+    with open_for_writing(store):
         assert (store.manifest().format_version, row_counts(lake, ROWS)) == (FORMAT_VERSION, ROWS)
     for name, table in TABLES.items():
         assert pl.read_parquet(lake / f"tables/{name}/*.parquet").columns == table.names

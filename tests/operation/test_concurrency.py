@@ -32,7 +32,7 @@ def test_a_reader_during_a_run(tmp_path):
     server.write(tmp_path / "in", 3 * MINUTE)
     analyse(lake, tmp_path / "in")
     server.write(tmp_path / "in", 5 * MINUTE)
-    assert while_running(lambda: analyse(lake, tmp_path / "in"), lambda: assert_readable(lake, snapshot=True))
+    assert while_running(lambda: analyse(lake, tmp_path / "in"), lambda: assert_readable(lake))
 
 
 def publish_versions(folder, versions):
@@ -45,7 +45,7 @@ def publish_versions(folder, versions):
 
 
 def with_duckdb(folder):
-    with llmortem.connect(folder, snapshot=True) as connection:
+    with llmortem.connect(folder) as connection:
         return connection.sql("select waiting from timeline").pl()["waiting"]
 
 

@@ -145,9 +145,9 @@ def test_new_data_after_a_prune_joins_the_old_incidents(original, lake, tmp_path
 @pytest.mark.parametrize("arguments", [("run", "server.log"), ("sql", "select 1"), ("prune", "--days", "1")])
 def test_a_newer_format_is_refused_by_name(lake, tmp_path, arguments):
     (tmp_path / "server.log").write_text("INFO 11-03 12:00:00 [utils.py:1] Hello\n")
-    (lake / "manifest.json").write_text(json.dumps({"format_version": 3, "unheard_of": []}))
+    (lake / "manifest.json").write_text(json.dumps({"format_version": 99, "unheard_of": []}))
     before = file_states(lake)
     result = command(*arguments, "--lake", lake, cwd=tmp_path)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
-    assert "has format 3, and this llmortem reads formats up to 2" in result.stderr
+    assert "has format 99, and this llmortem reads formats up to 3" in result.stderr
     assert changed_files(lake, before) == []

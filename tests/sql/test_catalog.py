@@ -7,7 +7,7 @@ import duckdb
 import pytest
 
 import llmortem
-from llmortem.lake.catalog import export_catalog
+from llmortem.lake.catalog import export_catalog, renew_views
 from llmortem.lake.tables import REQUESTS
 from tests.report.lakes import at, make_lake, request
 
@@ -36,7 +36,7 @@ def test_a_moved_lake_still_opens(lake, tmp_path):
         assert connection.execute(COUNT).fetchall() == [(1,)]
 
 
-def test_analysts_never_block_a_writer_and_see_its_rows(lake):
+def test_analysts_never_block_a_writer_and_keep_their_version_unless_they_follow_the_lake(lake):
     script = (
         "import duckdb, sys; c = duckdb.connect(sys.argv[1], read_only=True)\n"
         "for line in sys.stdin: print(c.execute(line).fetchall(), flush=True)"
@@ -44,15 +44,27 @@ def test_analysts_never_block_a_writer_and_see_its_rows(lake):
     command = [sys.executable, "-c", script, lake.root / "catalog.duckdb"]
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as analyst,
-        llmortem.connect(lake.root) as connection,
+        llmortem.connect(lake.root) as snapshot,
+        llmortem.connect(lake.root, snapshot=False) as following,
     ):
         for expected in (1, 3):
-            print(COUNT, file=analyst.stdin, flush=True)
-            assert analyst.stdout.readline() == f"[({expected},)]\n"
-            assert connection.execute(COUNT).fetchall() == [(expected,)]
-            (lake.root / ".catalog").unlink()
+            print(f"select ({COUNT}), (select count(*) from live('requests'))", file=analyst.stdin, flush=True)
+            assert analyst.stdout.readline() == f"[(1, {expected})]\n"
+            assert [each.execute(COUNT).fetchall() for each in (snapshot, following)] == [[(1,)], [(expected,)]]
             make_lake(lake.root, requests=[request(at()), request(at()), request(at(days=1))])
             export_catalog(lake)
+        renew_views(snapshot, lake)
+        assert snapshot.execute(COUNT).fetchall() == [(3,)]
+    with duckdb.connect(lake.root / "catalog.duckdb", read_only=True) as connection:
+        assert connection.execute(COUNT).fetchall() == [(3,)]
+
+
+def test_replaced_files_leave_the_disk_after_an_hour(lake, monkeypatch):
+    make_lake(lake.root, requests=[request(at()), request(at())])
+    for keep_s, versions in ((3600, 2), (-1, 1)):
+        monkeypatch.setattr("llmortem.lake.catalog._KEEP_REPLACED_S", keep_s)
+        export_catalog(lake)
+        assert len(list(lake.root.glob("versions/requests.*"))) == versions
 
 
 def test_an_unchanged_catalog_is_left_alone(lake):

@@ -50,7 +50,7 @@ def sql(
     else:
         parameters = parse_parameters(param or [])
         is_prompt = query is None and sys.stdin.isatty()
-        with open_session(open_lake(lake, config), format, snapshot=not is_prompt) as session:
+        with open_session(open_lake(lake, config), format) as session:
             if is_prompt:
                 prompt(session)
             elif query is None or query == "-":

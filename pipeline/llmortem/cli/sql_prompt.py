@@ -36,6 +36,7 @@ def prompt(session: Session) -> None:
             entry = pending.strip()
             if entry in (".quit", ".exit"):
                 return
+            session.follow_lake()
             if entry.startswith("."):
                 pending = ""
                 _command(session, entry)

@@ -13,7 +13,7 @@ import duckdb
 from llmortem.cli.sql_empty import why_empty
 from llmortem.cli.sql_library import ready_query, suggestion
 from llmortem.errors import LlmortemError
-from llmortem.lake.catalog import open_views
+from llmortem.lake.catalog import open_views, renew_views
 from llmortem.lake.engine import literal
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import TABLES
@@ -29,6 +29,17 @@ _SILENT = {"CREATE", "DROP", "ALTER", "SET", "VARIABLE_SET", "COPY", "INSERT", "
 class Session:
     connection: duckdb.DuckDBPyConnection
     format: Format
+    lake: Lake
+    _committed_ns: int = 0
+
+    def follow_lake(self) -> None:
+        """Move on to the lake's newest version, if a run has made one."""
+        committed_ns = self.lake.manifest_path.stat().st_mtime_ns
+        if committed_ns != self._committed_ns:
+            # The user may have put a table of their own in a view's place.
+            with suppress(duckdb.CatalogException):
+                renew_views(self.connection, self.lake)
+            self._committed_ns = committed_ns
 
     def run_ready(self, name: str, parameters: Mapping[str, str]) -> None:
         query = ready_query(name)
@@ -80,11 +91,11 @@ class Session:
 
 
 @contextmanager
-def open_session(lake: Lake, format: Format, *, snapshot: bool = False) -> Iterator[Session]:
+def open_session(lake: Lake, format: Format) -> Iterator[Session]:
     # A query that outgrows memory would otherwise spill into the working directory.
-    with tempfile.TemporaryDirectory(prefix="llmortem-") as spill, open_views(lake, snapshot=snapshot) as connection:
+    with tempfile.TemporaryDirectory(prefix="llmortem-") as spill, open_views(lake) as connection:
         connection.execute(f"set temp_directory = {literal(spill)}")
-        yield Session(connection, format)
+        yield Session(connection, format, lake)
 
 
 def parse_parameters(pairs: list[str]) -> dict[str, str]:

@@ -86,6 +86,7 @@ def prune(
     config: ConfigOption = None,
 ) -> None:
     """Delete old log records, samples and requests. Incidents, evidence, runs and the timeline stay."""
+    from llmortem.lake.opening import open_for_writing
     from llmortem.settings import MIB
     from llmortem.upkeep.prune import prune as prune_lake
 
@@ -95,7 +96,7 @@ def prune(
     if days is None:
         raise LlmortemError("Say how much to keep: pass --days, or set `days` under [retention] in llmortem.toml.")
     keep_from = datetime.now(UTC).date() - timedelta(days=min(days, 20_000))
-    with store.writing(wait):
+    with open_for_writing(store, wait):
         pruned = prune_lake(store, keep_from, is_dry_run=dry_run)
     amount = f"{count(len(pruned.days), 'day')} before {keep_from}, {pruned.size_bytes / MIB:,.1f} MiB"
     print(f"{'Would delete' if dry_run else 'Deleted'} the detail of {amount}.")

@@ -1,60 +1,98 @@
-"""Cuts a busy day into parts whose requests can be joined apart, so that memory does not follow the fleet's size."""
+"""Cuts a busy day into parts by hour and server, so that new data costs what it holds and memory stays bounded.
 
-import math
+The cut follows from the day's data alone, and not from how it arrived. Hours are gathered from midnight on, so a new
+hour leaves the earlier parts as they are.
+"""
+
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import timedelta
 from itertools import pairwise
 from typing import NamedTuple
 
 import polars as pl
 
-from llmortem.lake.days import MARGIN
+from llmortem.lake.days import MARGIN, day_bounds
+from llmortem.lake.parts import Bounds, part_name
 
-PART_REQUESTS = 300_000
-_LOG_LINES_PER_REQUEST = 3
-# A shorter slice would be mostly margin.
-_MOST_SLICES = 24
-_KIND, _ROWS = pl.col("kind"), pl.col("rows")
-_SIZE = pl.max_horizontal(
-    _ROWS.filter(_KIND == "requests").sum(),
-    _ROWS.filter(_KIND == "spans").sum(),
-    _ROWS.filter(_KIND == "logs").sum() // _LOG_LINES_PER_REQUEST,
-)
+# Costs are in metric samples, of which a core correlates about a million a second.
+_COST_OF_ROW = {"samples": 1, "logs": 3, "requests": 12, "spans": 3}
+LEAST_COST = 2_000_000
+"""A stretch of hours ends once it holds this much. Any part costs a third of a second, whatever it holds."""
+MOST_COST = 4_000_000
+"""More than this is shared out by server."""
+# Each divides an hour into multiples of the five minutes for which `histograms` chooses a source.
+_SLICES = (1, 2, 3, 4, 6)
+_KIND, _FIRST, _LAST = pl.col("kind"), pl.col("first_at"), pl.col("last_at")
+_COST = pl.col("rows") * _KIND.replace_strict(_COST_OF_ROW, default=0)
 
 
 class Part(NamedTuple):
+    name: str
+    bounds: Bounds
     placed: pl.DataFrame
-    bounds: tuple[datetime, datetime]
+    """The segments of its servers, within the margin of its bounds."""
 
 
-def cut(day: Part) -> list[Part]:
-    """By server where no trace ties servers together, and then by time."""
-    if day.placed.select(_SIZE).item() <= PART_REQUESTS:
-        return [day]
+def cut(day: str, placed: pl.DataFrame) -> list[Part]:
+    """`placed` holds the segments within the margin of the day."""
+    parts = [
+        Part(part_name(bounds[0], number), bounds, _near(pack, bounds))
+        for hours in _stretches(day, placed)
+        for slices, packs in [_shared_out(hours, _near(placed, hours))]
+        for bounds in slices
+        for number, pack in enumerate(packs)
+    ]
+    return parts if len(parts) > 1 else [Part(day, day_bounds(day), placed)]
+
+
+def _near(placed: pl.DataFrame, bounds: Bounds) -> pl.DataFrame:
+    return placed.filter(bounds[1] + MARGIN > _FIRST, bounds[0] - MARGIN <= _LAST)
+
+
+def _cost_within(bounds: Bounds) -> pl.Expr:
+    return _COST.filter(_FIRST.is_between(*bounds, closed="left")).sum()
+
+
+def _has_undated_requests(placed: pl.DataFrame) -> bool:
+    """Such a record takes the time of the span or log line with its id, which may be in any hour."""
+    return not placed.filter(_KIND == "requests", ~pl.col("is_dated")).is_empty()
+
+
+def _stretches(day: str, placed: pl.DataFrame) -> Iterator[Bounds]:
+    start, end = day_bounds(day)
+    hours = placed.group_by(_FIRST.dt.truncate("1h")).agg(cost=_cost_within((start, end))).filter(pl.col("cost") > 0)
+    filled = 0
+    # The last hour with data closes no stretch, since the last one runs to midnight.
+    for hour, cost in [] if _has_undated_requests(placed) else hours.sort("first_at").rows()[:-1]:
+        filled += cost
+        if filled >= LEAST_COST:
+            yield start, (start := hour + timedelta(hours=1))
+            filled = 0
+    yield start, end
+
+
+def _shared_out(bounds: Bounds, placed: pl.DataFrame) -> tuple[list[Bounds], list[pl.DataFrame]]:
+    """By server where no trace ties servers together. Where one ties too many, the last hour is also sliced."""
     is_shared = pl.col("server").is_null() & _KIND.is_in(["requests", "spans"])
     group = (
         pl.when((is_shared & pl.col("deployment").is_null()).any()).then(pl.lit(""))
         .when(is_shared.any().over("deployment")).then("deployment")
         .otherwise("server")
     )  # fmt: skip
-    placed = day.placed.with_columns(group=group)
-    packs: list[list[str | None]] = []
-    filled = PART_REQUESTS
-    for name, size in placed.group_by("group").agg(_SIZE).sort("group").iter_rows():
-        if not packs or filled + size > PART_REQUESTS:
-            packs.append([])
-            filled = 0
-        packs[-1].append(name)
-        filled += size
-    groups = (placed.filter(pl.col("group").is_in(pack, nulls_equal=True)).drop("group") for pack in packs)
-    return [part for own in groups for part in _slices(Part(own, day.bounds))]
-
-
-def _slices(part: Part) -> Iterator[Part]:
-    count = min(max(math.ceil(part.placed.select(_SIZE).item() / PART_REQUESTS), 1), _MOST_SLICES)
-    start, end = part.bounds
-    edges = [start + (end - start) * n // count for n in range(count + 1)]
-    for since, until in pairwise(edges):
-        yield Part(
-            part.placed.filter(pl.col("first_at") < until + MARGIN, pl.col("last_at") >= since - MARGIN), (since, until)
-        )
+    placed = placed.with_columns(group=group)
+    groups = placed.group_by("group").agg(cost=_cost_within(bounds)).sort("group")
+    # Packs of like size keep the workers equally busy.
+    total, largest = int(groups["cost"].sum()), int(str(groups["cost"].max() or 0))
+    pack_count = max(-(-total // MOST_COST), 1)
+    middle = pl.col("cost").cum_sum() - pl.col("cost") / 2
+    groups = groups.with_columns(pack=(middle * pack_count // max(total, 1)).clip(0, pack_count - 1))
+    packs = [
+        placed.filter(pl.col("group").is_in(pack["group"].implode(), nulls_equal=True)).drop("group")
+        for pack in groups.partition_by("pack")
+    ]
+    slices = next((count for count in _SLICES if largest <= 2 * count * MOST_COST), _SLICES[-1])
+    if slices == 1 or _has_undated_requests(placed):
+        return [bounds], packs
+    hour = placed.select(_FIRST.filter(bounds[1] > _FIRST).max().dt.truncate("1h")).item()
+    edges = [bounds[0], *(hour + timedelta(hours=n / slices) for n in range(1, slices)), bounds[1]]
+    return list(pairwise(edges)), packs

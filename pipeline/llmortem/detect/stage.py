@@ -1,4 +1,4 @@
-"""Runs all rules on each marked day, and stores what they found."""
+"""Runs all rules on the changed hours of each marked day, and stores what they found."""
 
 import hashlib
 from concurrent.futures import Executor
@@ -13,6 +13,7 @@ from llmortem.detect.request_findings import request_findings, request_traffic
 from llmortem.detect.start_signs import start_signs
 from llmortem.detect.window_findings import prepare_readings, window_findings
 from llmortem.lake.days import MARGIN, day_bounds, days_between
+from llmortem.lake.parts import Bounds, periods_of
 from llmortem.lake.staged import FINDINGS
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, REQUESTS, SERVER_RUNS
@@ -27,23 +28,27 @@ def rules_key(settings: Settings) -> str:
 
 
 @dataclass(frozen=True)
-class DiagnoseDay:
+class Diagnose:
     lake: Lake
-    day: str
+    bounds: Bounds
+    """A day, or some hours of a busy one."""
     settings: Settings
 
-    def __call__(self) -> tuple[Path, int]:
+    def __call__(self) -> Path:
         # The task may run in another process.
         CAUSES.use_folders(self.settings.cause_folders)
         lake, thresholds = self.lake, self.settings.thresholds
-        start, end = day_bounds(self.day)
+        start, end = self.bounds
         around = days_between(start - MARGIN, end + MARGIN)
         runs = lake.read(SERVER_RUNS)
-        requests, events = lake.scan(REQUESTS, [self.day]), lake.scan(LOG_EVENTS, [self.day])
+        day = [f"{start:%F}"]
+        is_inside = pl.col("started_at").is_between(start, end, closed="left")
+        requests = lake.scan(REQUESTS, day).filter(is_inside)
+        events = lake.scan(LOG_EVENTS, day).filter(pl.col("logged_at").is_between(start, end, closed="left"))
         stats = lake.scan(ENGINE_STATS, around).filter(pl.col("sampled_at").is_between(start - MARGIN, end + MARGIN))
         nearby = lake.scan(LOG_EVENTS, around).filter(pl.col("logged_at").is_between(start - MARGIN, end + MARGIN))
-        across_midnight = lake.scan(REQUESTS, [day for day in around if day != self.day]).filter(
-            pl.col("started_at").is_between(start - MARGIN, end + MARGIN)
+        across_midnight = lake.scan(REQUESTS, around).filter(
+            pl.col("started_at").is_between(start - MARGIN, end + MARGIN), ~is_inside
         )
         parts = (
             request_findings(requests, across_midnight, runs, thresholds),
@@ -53,18 +58,45 @@ class DiagnoseDay:
             start_signs(events, runs),
         )
         found = pl.concat(FINDINGS.conform(part) for part in parts)
-        return lake.write(FINDINGS, found), found.filter(~pl.col("scope").is_in(["traffic", "sign"])).height
+        return lake.write(FINDINGS, found)
 
 
-def diagnose(lake: Lake, settings: Settings, days: list[str], executor: Executor) -> int:
-    """Returns the number of findings. A day that has yet to be correlated is left for a later run."""
+def diagnose(lake: Lake, settings: Settings, days: list[str], executor: Executor) -> None:
     manifest = lake.manifest()
-    days = [day for day in days if manifest.marked.get(day) != "correlate" and lake.newest(REQUESTS, day)]
-    if not days:
-        return 0
-    results = [future.result() for future in [executor.submit(DiagnoseDay(lake, day, settings)) for day in days]]
-    for day, (path, _) in zip(days, results, strict=True):
-        lake.install(path, lake.findings(day))
+    since = {day: manifest.changed_from(day) if lake.findings(day).exists() else day_bounds(day)[0] for day in days}
+    futures = {
+        day: [
+            executor.submit(Diagnose(lake, bounds, settings))
+            for bounds in periods_of(day, lake.files(REQUESTS, [day]))
+            if bounds[0] >= since[day]
+        ]
+        for day in days
+    }
+    for day, paths in {day: [future.result() for future in tasks] for day, tasks in futures.items()}.items():
+        if day in manifest.parts:
+            is_kept = since[day] > day_bounds(day)[0]
+            found = (
+                FINDINGS.scan([lake.findings(day)] if is_kept else [])
+                .filter(pl.col("started_at") < since[day])
+                .collect()
+            )
+            for path in paths:
+                found = pl.concat([found, _counted_on_from(found, FINDINGS.scan([path]).collect())])
+            paths = [lake.write(FINDINGS, found)]
+        for path in paths:
+            lake.install(path, lake.findings(day))
     manifest.finish_diagnose(days, rules_key(settings))
     lake.commit(manifest)
-    return sum(count for _, count in results)
+
+
+def _counted_on_from(earlier: pl.DataFrame, found: pl.DataFrame) -> pl.DataFrame:
+    """A `position` counts from the start of the day, and a task counts from the start of its hours."""
+    place = pl.coalesce("server", "deployment")
+    traffic = earlier.filter(pl.col("scope") == "traffic").group_by(place=place, counts="symptom")
+    counts = pl.when(pl.col("scope") == "request").then(pl.lit("requests")).otherwise(pl.lit("access"))
+    return (
+        found.with_columns(place=place, counts=counts)
+        .join(traffic.agg(before=pl.col("weight").sum()), on=["place", "counts"], how="left", maintain_order="left")
+        .with_columns(pl.col("position") + pl.col("before").fill_null(0).cast(pl.Int64))
+        .select(FINDINGS.names)
+    )

@@ -1,7 +1,6 @@
 """Publishes `requests` with their symptoms, causes and incidents, and the `timeline` that counts them."""
 
 import hashlib
-import os
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,37 +10,49 @@ import polars as pl
 from llmortem.catalog.symptoms import DEGENERATE
 from llmortem.lake.days import ROW_GROUP_ROWS, day_bounds, open_day
 from llmortem.lake.manifest import Manifest
+from llmortem.lake.parts import day_of
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, REQUESTS, TIMELINE
 
 _VERDICT = ("symptom", "cause", "incident_id")
+_GIVEN_HERE = (*_VERDICT, "server_basis")
 
 
 @dataclass(frozen=True)
-class PublishDay:
+class PublishPart:
     lake: Lake
-    day: str
+    part: str
+    source: Path
+    """The part's newest requests."""
     verdicts: pl.DataFrame
-    tasks: int
+    tasks: int = 1
 
-    def __call__(self) -> tuple[Path, Path]:
-        lake, requests = self.lake, self.lake.scratch()
-        is_recorded = pl.col("recorded_server").is_not_null()
-        is_inferred = pl.col("inferred_server").is_not_null()
-        lake.scan(REQUESTS, [self.day]).drop(_VERDICT).join(
-            self.verdicts.lazy(), on="request_key", how="left", maintain_order="left"
-        ).with_columns(
-            server=pl.coalesce("recorded_server", "inferred_server"),
-            server_basis=pl.when(is_inferred).then(pl.lit("incident")).when(is_recorded).then("server_basis"),
-        ).select(REQUESTS.names).sink_parquet(
-            requests, compression="zstd", compression_level=1, row_group_size=ROW_GROUP_ROWS
-        )
-        with open_day(lake, day_bounds(self.day), self.tasks) as database:
+    def __call__(self) -> tuple[Path, Path] | None:
+        """The part's new `requests` and `timeline`, or None if it has them already."""
+        lake, published = self.lake, self.lake.published(REQUESTS, self.part)
+        rows = self._with_causes(REQUESTS.scan([self.source]))
+        # Of a busy day, most parts were not correlated again, and few of those have other causes now.
+        if self.part != day_of(self.part) and published.exists() and published.samefile(self.source):
+            now, before = (each.select(_GIVEN_HERE).collect() for each in (rows, REQUESTS.scan([published])))
+            if now.equals(before):
+                return None
+        requests = lake.scratch()
+        rows.sink_parquet(requests, compression="zstd", compression_level=1, row_group_size=ROW_GROUP_ROWS)
+        with open_day(lake, day_bounds(day_of(self.part)), self.tasks) as database:
             database.attach(REQUESTS.name, REQUESTS, [requests])
             for table in (ENGINE_STATS, LOG_EVENTS):
-                database.attach(table.name, table, [lake.published(table, self.day)])
+                database.attach(table.name, table, [lake.published(table, self.part)])
             database.connection.execute("set variable degenerate = ?", [sorted(DEGENERATE)])
             return requests, database.write(TIMELINE)[0]
+
+    def _with_causes(self, requests: pl.LazyFrame) -> pl.LazyFrame:
+        is_recorded = pl.col("recorded_server").is_not_null()
+        is_inferred = pl.col("inferred_server").is_not_null()
+        rows = requests.drop(_VERDICT).join(self.verdicts.lazy(), on="request_key", how="left", maintain_order="left")
+        return rows.with_columns(
+            server=pl.coalesce("recorded_server", "inferred_server"),
+            server_basis=pl.when(is_inferred).then(pl.lit("incident")).when(is_recorded).then("server_basis"),
+        ).select(REQUESTS.names)
 
 
 def publish_verdicts(lake: Lake, manifest: Manifest, verdicts: pl.DataFrame, executor: Executor) -> list[str]:
@@ -57,11 +68,15 @@ def publish_verdicts(lake: Lake, manifest: Manifest, verdicts: pl.DataFrame, exe
         if manifest.needs_publishing(day, digest):
             changed[day] = rows
             manifest.record_verdicts(day, digest)
-            # Publishing blanks a file before it replaces it, so its rows must be safe elsewhere until the commit.
-            if not lake.pending(REQUESTS, day).exists():
-                os.link(lake.published(REQUESTS, day), lake.pending(REQUESTS, day))
-    futures = {day: executor.submit(PublishDay(lake, day, rows, len(changed))) for day, rows in changed.items()}
-    written = {day: future.result() for day, future in futures.items()}
-    for n, table in enumerate((REQUESTS, TIMELINE)):
-        lake.publish(table, {day: paths[n] for day, paths in written.items()})
+    sources = lake.files(REQUESTS, changed)
+    futures = {
+        part: executor.submit(PublishPart(lake, part, path, changed[day_of(part)], len(sources)))
+        for part, path in sources.items()
+    }
+    written = {part: paths for part, future in futures.items() if (paths := future.result())}
+    lake.publish_files({
+        table: dict.fromkeys(lake.files(table, changed, published=True).keys() - sources.keys())
+        | {part: paths[n] for part, paths in written.items()}
+        for n, table in enumerate((REQUESTS, TIMELINE))
+    })  # fmt: skip
     return list(changed)

@@ -53,7 +53,7 @@ class _File:
             self._writer = pq.ParquetWriter(
                 self.path, self.table.schema, compression="zstd", compression_level=1, column_encoding=deltas,
                 use_dictionary=[name for name in self.table.names if name not in (*deltas, "request_id", "message")],
-                write_statistics=[name for name in ("segment",) if name in self.table.names],
+                write_statistics=[name for name in ("segment", "written_at") if name in self.table.names],
                 write_batch_size=_BATCH_ROWS,
             )  # fmt: skip
         if self._waiting:

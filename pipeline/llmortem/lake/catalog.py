@@ -1,73 +1,106 @@
 """The lake as DuckDB views: in memory for llmortem's own commands, and as a file for other tools."""
 
 import hashlib
+import time
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import IO
 
 import duckdb
 
 from llmortem.lake.engine import all_macros, glob_escaped, literal, no_rows, open_database, parquet_rows
+from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import TABLES
 
 CATALOG_NAME = "catalog.duckdb"
 # SQL has no constant for "the folder of this database", but DuckDB names its default spill folder after the file.
 _OWN_FOLDER = f"nullif(regexp_extract(current_setting('temp_directory'), '^(.*)/{CATALOG_NAME}[.]tmp$', 1), '')"
+_KEEP_REPLACED_S = 3600
+_closers: weakref.WeakKeyDictionary[duckdb.DuckDBPyConnection, Callable[[], object]] = weakref.WeakKeyDictionary()
+"""For each snapshot, what closes its files."""
 
 
-def _views(lake: Lake, root: str, pinned: dict[str, list[IO[bytes]]] | None = None) -> list[str]:
-    """`root` is an SQL expression for the lake's folder. A table that an older lake lacks is empty."""
-    statements = []
-    for table in TABLES.values():
-        descriptors = [f"/dev/fd/{file.fileno()}" for file in (pinned or {}).get(table.name, [])]
-        files = str(descriptors) if descriptors else f"{root} || '/tables/{table.name}/*.parquet'"
-        has_files = descriptors or any(lake.published(table).parent.glob("*.parquet"))
-        statements += [
-            f"create view {table.name} as from {parquet_rows(table, files) if has_files else no_rows(table)}",
-            f"comment on view {table.name} is {literal(table.description)}",
-        ]
-    return statements
+def _view(table: Table, files: str | None) -> list[str]:
+    """`files` is an SQL expression. A table without any, as one that an older lake lacks, is empty."""
+    return [
+        f"create or replace view {table.name} as from {parquet_rows(table, files) if files else no_rows(table)}",
+        f"comment on view {table.name} is {literal(table.description)}",
+    ]
 
 
-def open_views(lake: Lake, *, snapshot: bool = False) -> duckdb.DuckDBPyConnection:
-    """With `snapshot`, the views read the files that are there now, whatever a run does meanwhile."""
+def open_views(lake: Lake, *, snapshot: bool = True) -> duckdb.DuckDBPyConnection:
+    """The views read the files that are there now, whatever a run does meanwhile. Without `snapshot` they follow it."""
     lake.require()
-    lake.require_tables()
-    with ExitStack() as stack:
-        pinned = {name: [stack.enter_context(file) for file in lake.pin(table)] for name, table in TABLES.items()}
-        connection = open_database()
-        if snapshot:
-            weakref.finalize(connection, stack.pop_all().close)
-    views = _views(lake, literal(glob_escaped(lake.root)), pinned if snapshot else None)
-    # Day files are replaced under the same name, so nothing read from them may be remembered.
-    connection.execute(";".join(["set enable_external_file_cache = false", *views, all_macros()])).fetchall()
+    connection = open_database()
+    # Files are replaced under the same name, so nothing read from them may be remembered.
+    connection.execute("set enable_external_file_cache = false")
+    renew_views(connection, lake, snapshot=snapshot)
+    connection.execute(all_macros()).fetchall()
     return connection
 
 
-def export_catalog(lake: Lake) -> None:
-    """Write the catalog file, unless it already describes these tables at this location.
+def renew_views(connection: duckdb.DuckDBPyConnection, lake: Lake, *, snapshot: bool = True) -> None:
+    lake.require_tables()
+    with ExitStack() as stack:
+        pinned = stack.enter_context(lake.pinned(TABLES.values()))
+        if snapshot:
+            files = {table: str([f"/dev/fd/{each.fileno()}" for each in own]) for table, own in pinned.items() if own}
+        else:
+            folders = {table: lake.published(table).parent for table in pinned}
+            files = {table: literal(f"{glob_escaped(at)}/*.parquet") for table, at in folders.items() if at.exists()}
+        connection.execute(";".join(line for table in pinned for line in _view(table, files.get(table)))).fetchall()
+        if close_earlier := _closers.get(connection):
+            close_earlier()
+        if snapshot:
+            _closers[connection] = weakref.finalize(connection, stack.pop_all().close)
 
-    Its views look for the lake in the variable `llmortem_lake`, else beside the file, else where it is now.
+
+def export_catalog(lake: Lake, *, keeps_replaced: bool = True) -> None:
+    """Write the catalog file, unless it already describes these files at this location.
+
+    Its views name the files of this version, through links that outlive it by an hour for queries that are under way.
+    `live('requests')` follows tables/. Both look for the lake in the variable `llmortem_lake`, else beside the
+    catalog, else where it is now.
     """
     if lake.is_temporary:
         return
     folder = f"coalesce(getvariable('llmortem_lake'), {_OWN_FOLDER}, {literal(lake.root)})"
-    comments = (
-        f'comment on column {table.name}."{column.name}" is {literal(column.description)}'
-        for table in TABLES.values()
-        for column in table.columns
-    )
-    views = _views(lake, rf"regexp_replace({folder}, '[*?\[]', '[\0]', 'g')")
-    script = ";".join(["begin", *views, *comments, all_macros(), "commit"])
+    root = rf"regexp_replace({folder}, '[*?\[]', '[\0]', 'g')"
+    links = {table: _link_version(lake, table) for table in TABLES.values()}
+    statements = [f"create macro live(name) as table from read_parquet({root} || '/tables/' || name || '/*.parquet')"]
+    for table, names in links.items():
+        files = f"[{root} || '/versions/' || name for name in {names}]" if names else None
+        statements += _view(table, files)
+        statements += [
+            f'comment on column {table.name}."{column.name}" is {literal(column.description)}'
+            for column in table.columns
+        ]
+    script = ";".join(["begin", *statements, all_macros(), "commit"])
     digest = hashlib.sha256(script.encode()).hexdigest()
     target, stamp = lake.root / CATALOG_NAME, lake.root / ".catalog"
-    if target.exists() and stamp.exists() and stamp.read_text() == digest:
-        return
-    temporary = lake.scratch(".duckdb")
-    with open_database(str(temporary), storage_compatibility_version="v1.4.0") as connection:
-        connection.execute(script).fetchall()
-    # A log left by someone who wrote to the old file would keep everyone out of the new one.
-    target.with_name(f"{CATALOG_NAME}.wal").unlink(missing_ok=True)
-    lake.install(temporary, target)
-    stamp.write_text(digest)
+    if not (target.exists() and stamp.exists() and stamp.read_text() == digest):
+        temporary = lake.scratch(".duckdb")
+        with open_database(str(temporary), storage_compatibility_version="v1.4.0") as connection:
+            connection.execute(script).fetchall()
+        # A log left by someone who wrote to the old file would keep everyone out of the new one.
+        target.with_name(f"{CATALOG_NAME}.wal").unlink(missing_ok=True)
+        lake.install(temporary, target)
+        stamp.write_text(digest)
+    in_use = {name for names in links.values() for name in names}
+    for path in (lake.root / "versions").glob("*"):
+        # A file's ctime moves when it loses its name in tables/.
+        if path.name not in in_use and not (keeps_replaced and time.time() - path.stat().st_ctime < _KEEP_REPLACED_S):
+            path.unlink()
+
+
+def _link_version(lake: Lake, table: Table) -> list[str]:
+    """Give each of the table's files a second name, which no other content ever gets. Returns those names."""
+    (folder := lake.root / "versions").mkdir(exist_ok=True)
+    names = []
+    for part, path in lake.files(table, published=True).items():
+        status = path.stat()
+        names.append(f"{table.name}.{part}.{status.st_ino:x}-{status.st_size:x}.parquet")
+        if not (folder / names[-1]).exists():
+            (folder / names[-1]).hardlink_to(path)
+    return names

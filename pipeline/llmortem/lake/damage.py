@@ -3,56 +3,26 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import polars as pl
+import pyarrow as pa
 
 from llmortem.errors import LlmortemError
 from llmortem.lake.manifest import Manifest
+from llmortem.lake.parts import day_of
 from llmortem.lake.staged import SEGMENTS, SERIES
-from llmortem.lake.tables import (
-    ENGINE_STATS,
-    INCIDENTS,
-    LOG_EVENTS,
-    METRIC_SAMPLES,
-    REQUESTS,
-    SIGNALS,
-    TABLES,
-    TIMELINE,
-)
+from llmortem.lake.store import EMPTY, Lake
+from llmortem.lake.tables import CHECKS, REQUESTS, TABLES
 from llmortem.text.escaping import one_line
 from llmortem.text.words import count
-
-if TYPE_CHECKING:
-    from llmortem.lake.store import Lake
 
 _MOST_NAMED = 3
 _LOST_NOTE = "Some of its records were lost from the lake. Give this file, or a copy, to `llmortem run` again."
 _log = logging.getLogger("llmortem")
 
 
-def damage_error(path: Path | str, state: str) -> LlmortemError:
-    return LlmortemError(
-        f"Cannot open a table: {path} is {state}. `llmortem rebuild` makes it again from the lake's staged data."
-    )
-
-
-def missing_tables(lake: "Lake", manifest: Manifest) -> list[Path]:
-    """The published files that the lake had and has no longer. A table that it never had is not missing."""
-    # Format 1 did not list its tables.
-    known = manifest.table_widths or {
-        name for name, table in TABLES.items() if table is INCIDENTS or lake.published(table).parent.exists()
-    }
-    expected = [lake.published(table) for name, table in TABLES.items() if name in known and not table.is_daily]
-    # The first release kept no `correlated`, and made no signals.
-    detail = [REQUESTS, LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, *([SIGNALS] if manifest.correlated else [])]
-    for day in manifest.finished_days():
-        tables = [TIMELINE, *([] if manifest.is_pruned(day) else detail)]
-        expected += [lake.published(table, day) for table in tables]
-    return [path for path in expected if not path.exists()]
-
-
 def decodes(path: Path) -> bool:
     """The thorough test, which also finds damage inside a file."""
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
@@ -64,7 +34,7 @@ def decodes(path: Path) -> bool:
     return True
 
 
-def mend(lake: "Lake", manifest: Manifest, is_sound: Callable[[Path], bool], missing: list[Path]) -> bool:
+def mend(lake: Lake, manifest: Manifest, is_sound: Callable[[Path], bool], missing: list[Path]) -> bool:
     """Mark the work that replaces each bad file, and say so. Returns whether there was any. Needs the writer's lock."""
     if manifest.segments and not is_sound(lake.staged(manifest.segments)):
         raise LlmortemError(
@@ -91,12 +61,14 @@ def mend(lake: "Lake", manifest: Manifest, is_sound: Callable[[Path], bool], mis
     # A table stays missing until it is published again, so that no reader takes it for an empty one.
     for path in bad:
         path.unlink(missing_ok=True)
+        if path.stem == EMPTY or path == lake.published(CHECKS):
+            lake.start_table(TABLES[path.parent.name])
     return True
 
 
-def _plan_remaking(lake: "Lake", manifest: Manifest, path: Path) -> bool:
+def _plan_remaking(lake: Lake, manifest: Manifest, path: Path) -> bool:
     """False if the file cannot be made again."""
-    day = path.stem.rpartition(".")[2]
+    day = day_of(path.stem.rpartition(".")[2])
     if path.parent.name == "staged":
         manifest.forget_alignment()
     elif day == "all":
@@ -109,10 +81,8 @@ def _plan_remaking(lake: "Lake", manifest: Manifest, path: Path) -> bool:
     return True
 
 
-def _give_up_staged(lake: "Lake", manifest: Manifest, names: list[str]) -> None:
+def _give_up_staged(lake: Lake, manifest: Manifest, names: list[str]) -> None:
     """The rows stay in the index without a file, as pruned ones do, until their sources are read again."""
-    import polars as pl
-
     segments = lake.read_staged(SEGMENTS, manifest.segments)
     is_lost = pl.col("file").is_in(names).fill_null(False)
     # Any source of samples may have had its series' names in such a file.

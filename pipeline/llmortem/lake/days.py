@@ -1,24 +1,22 @@
 """Work on one UTC day: its bounds, and a DuckDB connection that turns models into that day's files."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
 
 import duckdb
 import pyarrow as pa
 
 from llmortem.lake.engine import file_list, literal, no_rows, one_macro, open_database, parquet_rows, sql_text, sql_type
+from llmortem.lake.machine import machine, task_slots
+from llmortem.lake.parts import Bounds
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
 
 MARGIN = timedelta(hours=1)
 """How far a day's work looks into its neighbours. A request or a counter's step that is longer is cut there."""
-# Past this DuckDB spills to the scratch folder, so that memory does not follow the size of a day.
-_MEMORY = "600MB"
 ROW_GROUP_ROWS = 61_440
 _PARQUET = f"format parquet, parquet_version v2, write_bloom_filter false, row_group_size {ROW_GROUP_ROWS}"
 
@@ -38,27 +36,23 @@ class DayDatabase:
     lake: Lake
     connection: duckdb.DuckDBPyConnection
 
-    def attach(self, name: str, table: Table, paths: list[Path], columns: str = "*") -> None:
+    def attach(self, name: str, table: Table, paths: list[Path], columns: str = "*", where: str = "true") -> None:
         """Make a view of some files of a table, which is empty if there are none."""
         if paths:
             rows = parquet_rows(table, file_list(paths))
         else:
             # The planner drops whole joins on these, which it cannot do for an empty file.
             rows = no_rows(table) + (", (select 0::bigint as file_row_number)" if "file_row_number" in columns else "")
-        self.connection.execute(f"create view {name} as select {columns} from {rows}")
+        self.connection.execute(f"create view {name} as select {columns} from {rows} where {where}")
 
     def run(self, *models: str) -> None:
         for model in models:
-            for statement in self.connection.extract_statements(sql_text(f"models/{model}")):
-                self._execute(statement.query)
+            self.connection.execute(sql_text(f"models/{model}")).fetchall()
 
-    def _execute(self, statement: str) -> list[tuple[Any, ...]]:
-        try:
-            return self.connection.execute(statement).fetchall()
-        except duckdb.OutOfMemoryException:
-            # Some steps cannot spill. Using more memory is better than failing.
-            self.connection.execute("reset memory_limit").fetchall()
-            return self.connection.execute(statement).fetchall()
+    def set_bounds(self, bounds: Bounds) -> None:
+        """The time whose rows the models give: a day, or a part of one."""
+        for name, moment in zip(("day_start", "day_end"), bounds, strict=True):
+            self.connection.execute(f"create or replace macro {name}() as timestamptz '{moment}'")
 
     def write(self, table: Table, *, is_draft: bool = False) -> tuple[Path, int]:
         """Write the table's model to a scratch file, in the table's declared shape. Returns it and its rows."""
@@ -73,23 +67,23 @@ class DayDatabase:
 
         columns = ", ".join(shaped(name, type_) for name, type_, _ in table.columns)
         options = f"{_PARQUET}, compression " + ("snappy" if is_draft else "zstd, compression_level 1")
-        copied = self._execute(f"copy (select {columns} from ({query}\n) as model) to {literal(path)} ({options})")
+        copy = f"copy (select {columns} from ({query}\n) as model) to {literal(path)} ({options})"
+        copied = self.connection.execute(copy).fetchall()
         return path, copied[0][0]
 
 
 @contextmanager
-def open_day(lake: Lake, bounds: tuple[datetime, datetime], tasks: int = 1) -> Iterator[DayDatabase]:
-    """`bounds` are the day's, or a slice's. `tasks` is how many days share the machine's cores."""
-    start, end = bounds
-    threads = max(min(os.cpu_count() or 1, 4) // tasks, 1)
-    config = {"threads": threads, "memory_limit": _MEMORY, "temp_directory": str(lake.scratch(".spill"))}
-    with open_database(**config) as connection:  # type: ignore[arg-type]
+def open_day(lake: Lake, bounds: Bounds, tasks: int = 1) -> Iterator[DayDatabase]:
+    """`tasks` is how many such databases there are to work through. Those that run at once share the machine."""
+    at_once = min(tasks, task_slots())
+    threads, memory = max(min(machine().cores, 4) // at_once, 1), f"{machine().memory_bytes // at_once}B"
+    with open_database(threads=threads, memory_limit=memory, temp_directory=str(lake.scratch(".spill"))) as connection:
         connection.execute(f"""
             set enable_external_file_cache = false;
-            create macro day_start() as timestamptz '{start}';
-            create macro day_end() as timestamptz '{end}';
             create macro margin_s() as {int(MARGIN.total_seconds())};
             create macro bucket(moment) as epoch_us(moment) // 10000000;
             {one_macro("counter_delta")};
         """)
-        yield DayDatabase(lake, connection)
+        database = DayDatabase(lake, connection)
+        database.set_bounds(bounds)
+        yield database

@@ -1,9 +1,7 @@
-"""The lake's two kinds of lock: one for its single writer, and a brief one on each table's folder."""
+"""The lake's two locks: one for its single writer, and a brief one that keeps publishing apart from opening."""
 
 import fcntl
-import os
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,9 +9,9 @@ from pathlib import Path
 from llmortem.errors import LlmortemError
 
 LOCK_NAME = ".lock"
+TABLES_LOCK_NAME = ".tables.lock"
 # The sensor takes the lock for an instant, to see whether it is free. That must not turn a run away.
 _LEAST_WAIT_S = 0.5
-_FOLDER_WAIT_S = 5
 _writers: dict[Path, int] = {}
 """The lakes that this process is writing to, each with the thread that took the lock."""
 
@@ -61,22 +59,13 @@ def writer_lock(root: Path, wait_s: float) -> Iterator[None]:
 
 
 @contextmanager
-def folder_lock(folder: Path, *, is_exclusive: bool) -> Iterator[None]:
-    """Keeps the renaming of a table's files apart from their opening. Either takes a moment, so neither waits long.
-
-    It locks the folder itself, because a reader may have no right to make a lock file.
-    """
-    descriptor, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + _FOLDER_WAIT_S
-    try:
-        while time.monotonic() < deadline:
-            try:
-                fcntl.flock(descriptor, (fcntl.LOCK_EX if is_exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(0.002)
-                continue
-            except OSError:
-                pass  # NFS locks no folders.
-            break
+def tables_lock(root: Path, *, is_exclusive: bool) -> Iterator[None]:
+    """Held while files are renamed into tables/, or opened there. A reader needs no right to write."""
+    path = root / TABLES_LOCK_NAME
+    if not is_exclusive and not path.exists():
+        # No release that takes this lock has written to the lake.
         yield
-    finally:
-        os.close(descriptor)
+        return
+    with path.open("a" if is_exclusive else "r") as file:
+        fcntl.flock(file, fcntl.LOCK_EX if is_exclusive else fcntl.LOCK_SH)
+        yield

@@ -4,13 +4,15 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 from typing import Any, Literal
 
 import zstandard
 
 from llmortem.errors import LlmortemError
+from llmortem.lake.parts import start_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 WHOLE_FILES = "files"
 """Stands among the unchecked days for the checks of whole files."""
 RETRY = "retry"
@@ -103,6 +105,10 @@ class Manifest:
     """The segments and settings that the placements were worked out from."""
     marked: dict[str, DayStage] = field(default_factory=dict)
     """Each day that is out of date, with the next stage that it needs."""
+    parts: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For each day that is cut into parts: each part, with a digest of what it was correlated from."""
+    unchanged_until: dict[str, str] = field(default_factory=dict)
+    """For a marked day whose first parts are still good, the instant at which the others begin."""
     is_resolved: bool = True
     verdicts: dict[str, str] = field(default_factory=dict)
     """A digest of each day's published causes and incident ids."""
@@ -159,6 +165,10 @@ class Manifest:
     def days_at(self, stage: DayStage) -> list[str]:
         return sorted(day for day, next_stage in self.marked.items() if next_stage == stage)
 
+    def changed_from(self, day: str) -> datetime:
+        """The first instant of a marked day whose rows or findings may differ from those of the last finished run."""
+        return datetime.fromisoformat(self.unchanged_until[day]) if day in self.unchanged_until else start_of(day)
+
     def is_pruned(self, day: str) -> bool:
         return day < (self.pruned_before or "")
 
@@ -177,15 +187,16 @@ class Manifest:
         return self.marked[day] == "publish" if day in self.marked else self.verdicts.get(day) != digest
 
     def mark(self, days: Iterable[str]) -> None:
-        """Send days back to their first stage."""
-        self._advance((day for day in days if not self.is_pruned(day)), "correlate")
+        """Send days back to their first stage, whole."""
+        self.redo(days, "correlate")
 
     def redo(self, days: Iterable[str], stage: DayStage) -> None:
-        """Have days that are past this stage go through it again."""
-        if stage == "correlate":
-            self.mark(days)
-        else:
-            self._advance({day for day in days if not self.is_pruned(day)} - set(self.days_at("correlate")), stage)
+        """Have all parts of these days go through a stage again, and through those after it."""
+        for day in [day for day in days if not self.is_pruned(day)]:
+            self.unchanged_until.pop(day, None)
+            if stage == "correlate":
+                self.parts.pop(day, None)
+            self._advance([day], "correlate" if self.marked.get(day) == "correlate" else stage)
 
     def start_over(self, days: Iterable[str]) -> None:
         """Have everything worked out again from the staged data. `days` are those that have files."""
@@ -195,7 +206,7 @@ class Manifest:
     def publish_again(self, days: Iterable[str]) -> None:
         """Have every table that is not a daily one made again. The analyses are redone only for changed days."""
         days = {day for day in days if not self.is_pruned(day)}
-        self._advance(days - set(self.days_at("correlate")), "diagnose")
+        self.redo(days, "diagnose")
         self.aligned, self.unchecked = None, sorted({*self.unchecked, *days})
 
     def forget_alignment(self) -> None:
@@ -212,7 +223,7 @@ class Manifest:
 
     def change_rules(self, rules: str, days: Iterable[str]) -> None:
         """Have `days`, and every marked day, diagnosed again."""
-        self._advance({*days, *self.marked} - set(self.days_at("correlate")), "diagnose")
+        self.redo({*days, *self.marked}, "diagnose")
         self.rules = rules
 
     def change_correlation(self, key: str, days: Iterable[str]) -> None:
@@ -222,12 +233,26 @@ class Manifest:
 
     def finish_align(self, key: str, *, placements: str, runs: str, changed_days: Iterable[str]) -> None:
         self.aligned, self.placements, self.runs = key, placements, runs
-        self.mark(changed_days)
+        days = [day for day in changed_days if not self.is_pruned(day)]
+        for day in self.parts.keys() & days - self.marked.keys():
+            # The parts' digests will tell how much of it has changed.
+            self.unchanged_until[day] = (start_of(day) + timedelta(days=1)).isoformat()
+        self._advance(days, "correlate")
         self.unchecked = sorted({*self.unchecked, WHOLE_FILES})
 
-    def finish_correlate(self, days: list[str]) -> None:
-        self._advance(days, "diagnose")
-        self.unchecked = sorted({*self.unchecked, *days})
+    def begin_correlate(self, day: str, changed_parts: set[str]) -> None:
+        """These parts are about to be written or removed, so a run that dies must not leave them trusted."""
+        if day in self.parts:
+            self.parts[day] = {part: key for part, key in self.parts[day].items() if part not in changed_parts}
+            self.unchanged_until[day] = min([self.changed_from(day), *map(start_of, changed_parts)]).isoformat()
+
+    def finish_correlate(self, parts_by_day: dict[str, dict[str, str]]) -> None:
+        for day, parts in parts_by_day.items():
+            self.parts[day] = parts
+            if day in parts:
+                del self.parts[day]
+        self._advance(parts_by_day, "diagnose")
+        self.unchecked = sorted({*self.unchecked, *parts_by_day})
 
     def finish_diagnose(self, days: list[str], rules: str) -> None:
         self._advance(days, "publish")
@@ -238,6 +263,7 @@ class Manifest:
 
     def finish_resolve(self) -> None:
         self.marked = {day: stage for day, stage in self.marked.items() if stage != "publish"}
+        self.unchanged_until = {day: until for day, until in self.unchanged_until.items() if day in self.marked}
         self.is_resolved = not self.marked
         self.unchecked = sorted({*self.unchecked, WHOLE_FILES})
 

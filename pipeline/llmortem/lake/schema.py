@@ -7,6 +7,8 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
+from llmortem.errors import LlmortemError
+
 if TYPE_CHECKING:
     import polars as pl
 
@@ -31,7 +33,10 @@ class Table:
     columns: tuple[Column, ...]
     is_daily: bool = False
     key: tuple[str, ...] = ()
-    """The columns that tell its rows apart, which a quality check holds it to. `suites.py` has the other checks."""
+    """The columns that tell its rows apart. A file that breaks this is not published; rows with a null there pass."""
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -67,6 +72,17 @@ class Table:
             glob=False,
             hive_partitioning=False,
         )
+
+    def require_key(self, path: Path) -> None:
+        if not self.key:
+            return
+        keys = self.scan([path]).select(self.key).drop_nulls().collect()
+        if (repeated := keys.filter(keys.is_duplicated())).height:
+            shown = ", ".join(f"{name} = {value}" for name, value in repeated.row(0, named=True).items())
+            raise LlmortemError(
+                f"`{self.name}` would have two rows with {shown}, so it was not published, and stays as it was. "
+                "This is a fault in llmortem: please report it."
+            )
 
     def conform(self, frame: "pl.DataFrame") -> "pl.DataFrame":
         """The frame with exactly this table's columns and types. Absent columns are null."""

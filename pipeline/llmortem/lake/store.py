@@ -2,9 +2,11 @@
 
 manifest.json   replaced last; names everything in staged/ that is live
 staged/         immutable Parquet from the readers and from alignment
-pending/        day files that are worked out but not yet published
+pending/        requests that are joined, but have no causes yet
 findings/       what the rules saw, one file per day
-tables/         the published tables: one file per UTC day, or one in all
+tables/         the published tables: one file in all, or one or more for each UTC day
+publishing/     files that count as published, but have yet to be moved to tables/
+versions/       hard links that keep the files of catalog.duckdb as they are
 announced/      what each listener has been told
 scratch/        files being written
 """
@@ -18,19 +20,18 @@ import re
 import resource
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from llmortem.errors import LlmortemError
 from llmortem.lake import locks
-from llmortem.lake.damage import damage_error, decodes, mend, missing_tables
+from llmortem.lake import tables as t
 from llmortem.lake.manifest import FORMAT_VERSION, Manifest
+from llmortem.lake.parts import day_of
 from llmortem.lake.schema import Table
-from llmortem.lake.tables import CHECKS, TABLES
-from llmortem.lake.upgrade import table_widths, upgrade
 from llmortem.text.names import expanded
 
 if TYPE_CHECKING:
@@ -39,7 +40,10 @@ if TYPE_CHECKING:
 WHOLE = "all"
 EMPTY = "empty"
 _FOLDERS = ("staged", "pending", "findings", "tables", "scratch", "reports")
-_OPEN_FILES = 10_000
+_GONE = ".gone"
+"""In publishing/, the ending of an empty file that stands for the removal of a part."""
+# macOS refuses more than its kern.maxfilesperproc, and calls its hard limit infinite.
+_OPEN_FILES_WITHOUT_LIMIT = 10_240
 _MANIFEST_ATTEMPTS = 3
 
 
@@ -55,6 +59,24 @@ def is_whole_parquet(file: IO[bytes]) -> bool:
     """Whether a file ends as Parquet does. One that was emptied, cut short or overwritten does not."""
     size = os.fstat(file.fileno()).st_size
     return size >= 12 and os.pread(file.fileno(), 4, size - 4) == b"PAR1"
+
+
+def table_widths() -> dict[str, int]:
+    return {name: len(table.columns) for name, table in t.TABLES.items()}
+
+
+def damage_error(path: Path | str, state: str) -> LlmortemError:
+    return LlmortemError(
+        f"Cannot open a table: {path} is {state}. `llmortem rebuild` makes it again from the lake's staged data."
+    )
+
+
+def _listing(folder: Path, prefix: str = "", suffix: str = ".parquet") -> dict[str, Path]:
+    """The files whose names begin and end so, by what lies between."""
+    with suppress(FileNotFoundError):
+        names = (name for name in os.listdir(folder) if name.startswith(prefix) and name.endswith(suffix))  # noqa: PTH208
+        return {name[len(prefix) : -len(suffix)]: folder / name for name in names}
+    return {}
 
 
 @dataclass(frozen=True)
@@ -79,36 +101,40 @@ class Lake:
     def staged(self, name: str) -> Path:
         return self.root / "staged" / name
 
-    def published(self, table: Table, day: str = WHOLE) -> Path:
-        return self.root / "tables" / table.name / f"{day}.parquet"
+    def published(self, table: Table, part: str = WHOLE) -> Path:
+        return self.root / "tables" / table.name / f"{part}.parquet"
 
-    def pending(self, table: Table, day: str) -> Path:
-        return self.root / "pending" / f"{table.name}.{day}.parquet"
+    def pending(self, table: Table, part: str) -> Path:
+        return self.root / "pending" / f"{table.name}.{part}.parquet"
 
     def findings(self, day: str) -> Path:
         return self.root / "findings" / f"{day}.parquet"
 
-    def newest(self, table: Table, day: str) -> Path | None:
-        """The day's pending file, else its published one."""
-        return next((path for path in (self.pending(table, day), self.published(table, day)) if path.exists()), None)
+    def files(self, table: Table, days: Iterable[str] | None = None, *, published: bool = False) -> dict[str, Path]:
+        """A table's files by part: the newest, or the published ones. A day that is pending has all its parts there."""
+        journal, prefix = self.root / "publishing", f"{table.name}."
+        found = _listing(self.published(table).parent) | _listing(journal, prefix)
+        for part in (EMPTY, *_listing(journal, prefix, _GONE)):
+            found.pop(part, None)
+        if not published and (pending := _listing(self.root / "pending", prefix)):
+            replaced = set(map(day_of, pending))
+            found = {part: path for part, path in found.items() if day_of(part) not in replaced} | pending
+        wanted = None if days is None or not table.is_daily else set(days)
+        return {part: found[part] for part in sorted(found) if wanted is None or day_of(part) in wanted}
 
     def days(self, table: Table) -> list[str]:
         """The days that a table has a file for, pending or published."""
-        pending = {path.suffixes[0][1:] for path in (self.root / "pending").glob(f"{table.name}.*.parquet")}
-        return sorted(pending | {path.stem for path in self.published(table).parent.glob("[0-9]*.parquet")})
+        return sorted(set(map(day_of, self.files(table)))) if table.is_daily else []
 
     def scan(self, table: Table, days: list[str] | None = None, *, published: bool = False) -> pl.LazyFrame:
         """The newest rows of a table, or its published ones: a whole-lake table, or some or all days of a daily one."""
-        parts = (self.days(table) if days is None else days) if table.is_daily else [WHOLE]
-        paths = [self.published(table, part) if published else self.newest(table, part) for part in parts]
-        found = [path for path in paths if path and path.exists()]
-        is_writer = locks.is_held_by_process(self.root)
-        if not is_writer and not table.is_daily and not found:
-            self.require_tables(table)
-        with ExitStack() as stack:
+        if locks.is_held_by_process(self.root):
+            return table.scan(list(self.files(table, days, published=published).values()))
+        with self.pinned([table], days, published=published) as files:
+            if not table.is_daily and not files[table]:
+                self.require_tables(table)
             # polars takes copies of the descriptors.
-            sources = found if is_writer else [stack.enter_context(file) for file in self.pin(table, found)]
-            return table.scan(sources)
+            return table.scan(files[table])
 
     def read(self, table: Table, days: list[str] | None = None, columns: list[str] | None = None) -> pl.DataFrame:
         return self.scan(table, days).select(columns or table.names).collect()
@@ -146,12 +172,30 @@ class Lake:
         """Fail if a published file was deleted, which would otherwise pass for a time without data or incidents."""
 
         def missing() -> list[Path]:
-            paths = missing_tables(self, self.manifest()) if self.manifest_path.exists() else []
+            paths = self.missing_files(self.manifest()) if self.manifest_path.exists() else []
             return [path for path in paths if only is None or path.parent.name == only.name]
 
         # A prune may have deleted a day since the manifest was read, so only a second look counts.
         if missing() and (paths := missing()):
             raise damage_error(paths[0], "missing")
+
+    def missing_files(self, manifest: Manifest) -> list[Path]:
+        """The published files that the lake had and has no longer. A table that it never had is not missing."""
+        # Format 1 did not list its tables.
+        known = manifest.table_widths or {
+            name for name, table in t.TABLES.items() if table is t.INCIDENTS or self.published(table).parent.exists()
+        }
+        parts = [part for day in manifest.finished_days() for part in manifest.parts.get(day, [day])]
+        detailed = [part for part in parts if not manifest.is_pruned(day_of(part))]
+        expected = {table: [WHOLE] for name, table in t.TABLES.items() if name in known and not table.is_daily}
+        expected |= dict.fromkeys((t.REQUESTS, t.LOG_EVENTS, t.METRIC_SAMPLES, t.ENGINE_STATS), detailed)
+        # The first release kept no `correlated`, and made no signals.
+        expected |= {t.TIMELINE: parts, t.SIGNALS: detailed if manifest.correlated else []}
+        return [
+            self.published(table, part)
+            for table, names in expected.items()
+            for part in sorted(set(names) - self.files(table, published=True).keys())
+        ]
 
     def manifest(self) -> Manifest:
         self.require()
@@ -204,48 +248,89 @@ class Lake:
         self._sync(temporary)
         temporary.replace(target)
 
-    def publish(self, table: Table, files: dict[str, Path]) -> None:
-        """Move finished files into a table. A file whose content has not changed stays untouched."""
-        changed = {}
-        for day, path in files.items():
-            target = self.published(table, day)
-            if target.exists() and filecmp.cmp(path, target, shallow=False):
-                path.unlink()
-            else:
-                self._sync(path)
-                changed[target] = path
-        with locks.folder_lock(self.published(table).parent, is_exclusive=True):
-            if len(changed) > 1:
-                # A row may be moving to another day. Blanking the old files first keeps it from showing twice.
-                for target in filter(Path.exists, changed):
-                    self.install(self.write(table, table.frame()), target)
-            for target, path in changed.items():
-                path.replace(target)
-        self._sync(self.published(table).parent)
+    def publish(self, table: Table, files: Mapping[str, Path | None]) -> None:
+        self.publish_files({table: files})
 
-    def pin(self, table: Table, paths: list[Path] | None = None) -> list[IO[bytes]]:
-        """Open a table's files as they are now, for a reader that does not hold the writer's lock.
+    def publish_whole(self, table: Table, frame: pl.DataFrame) -> None:
+        self.publish_tables({table: frame})
+
+    def publish_tables(self, frames: Mapping[Table, pl.DataFrame]) -> None:
+        self.publish_files({table: {WHOLE: self.write(table, frame)} for table, frame in frames.items()})
+
+    def publish_files(self, tables: Mapping[Table, Mapping[str, Path | None]]) -> None:
+        """Move finished files into tables, by part; None removes a part. Readers see all of it or none, crash or not.
+
+        A file whose content has not changed stays untouched. If any file breaks its table's key, none is published.
+        """
+        changes: list[tuple[Table, str, Path | None]] = []
+        for table, files in tables.items():
+            for part, path in files.items():
+                target = self.published(table, part)
+                if path and target.exists() and filecmp.cmp(path, target, shallow=False):
+                    path.unlink()
+                elif path:
+                    table.require_key(path)
+                    self._sync(path)
+                    changes.append((table, part, path))
+                elif target.exists():
+                    changes.append((table, part, None))
+        if len(changes) == 1 and (only := changes[0][2]):
+            target = self.published(*changes[0][:2])
+            only.replace(target)
+            self._sync(target.parent)
+        elif changes:
+            (journal := self.scratch("")).mkdir()
+            for table, part, path in changes:
+                name = journal / f"{table.name}.{part}{'.parquet' if path else _GONE}"
+                path.rename(name) if path else name.touch()
+            self._sync(journal)
+            with locks.tables_lock(self.root, is_exclusive=True):
+                journal.rename(self.root / "publishing")
+            self._finish_publishing()
+
+    def _finish_publishing(self) -> None:
+        journal, folders = self.root / "publishing", set()
+        self._sync(self.root)
+        with locks.tables_lock(self.root, is_exclusive=True):
+            for path in sorted(journal.iterdir()):
+                name, part = path.stem.split(".")
+                target = self.root / "tables" / name / f"{part}.parquet"
+                if path.suffix == _GONE:
+                    target.unlink(missing_ok=True)
+                    path.unlink()
+                else:
+                    path.replace(target)
+                folders.add(target.parent)
+        for folder in folders:
+            self._sync(folder)
+        journal.rmdir()
+
+    @contextmanager
+    def pinned(
+        self, tables: Iterable[Table], days: list[str] | None = None, *, published: bool = True
+    ) -> Iterator[dict[Table, list[IO[bytes]]]]:
+        """Tables' files as they are at one instant, held open, for a reader that does not hold the writer's lock.
 
         DuckDB and polars open a path once for its footer and again for its rows, and fail if it is replaced in between.
         """
-        folder = self.published(table).parent
-        files: list[IO[bytes]] = []
-        # Five tables of a year's days are more than the usual soft limit of open files.
+        # A lake has more files than the usual soft limit allows.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < _OPEN_FILES:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES), hard))
-        with locks.folder_lock(folder, is_exclusive=False) if folder.exists() else nullcontext():
-            for path in sorted(folder.glob("*.parquet")) if paths is None else paths:
-                with suppress(FileNotFoundError):
-                    files.append(path.open("rb"))
-        if damaged := [file.name for file in files if not is_whole_parquet(file)]:
-            for file in files:
-                file.close()
-            raise damage_error(damaged[0], "damaged")
-        return files
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, _OPEN_FILES_WITHOUT_LIMIT) if hard < 0 else hard, hard))
+        with ExitStack() as stack:
+            files: dict[Table, list[IO[bytes]]] = {table: [] for table in tables}
+            with locks.tables_lock(self.root, is_exclusive=False):
+                for table, opened in files.items():
+                    for path in self.files(table, days, published=published).values():
+                        with suppress(FileNotFoundError):
+                            opened.append(stack.enter_context(path.open("rb", buffering=0)))
+            if damaged := [file.name for opened in files.values() for file in opened if not is_whole_parquet(file)]:
+                raise damage_error(damaged[0], "damaged")
+            yield files
 
-    def publish_whole(self, table: Table, frame: pl.DataFrame) -> None:
-        self.publish(table, {WHOLE: self.write(table, frame)})
+    def clear_pending(self, manifest: Manifest) -> None:
+        for name, path in _listing(self.root / "pending").items():
+            if day_of(name.partition(".")[2]) not in manifest.marked:
+                path.unlink()
 
     def collect_garbage(self, manifest: Manifest) -> None:
         live = {*manifest.staged, manifest.inputs, manifest.segments, manifest.placements, manifest.runs}
@@ -255,7 +340,10 @@ class Lake:
 
     @contextmanager
     def writing(self, wait_s: float = 0) -> Iterator[None]:
-        """Hold the writer's lock, making the lake if there is none. A thread that holds it may enter again."""
+        """Hold the writer's lock, making the lake if there is none. A thread that holds it may enter again.
+
+        A run takes it through `open_for_writing`, which also mends and upgrades the lake.
+        """
         if locks.is_held_by_thread(self.root):
             yield
             return
@@ -269,16 +357,10 @@ class Lake:
                 raise
             except Exception:
                 self._require_room()
-                if self.mend_thoroughly():
-                    raise LlmortemError("The lake had a damaged file. Run the same command again to mend it.") from None
                 raise
             finally:
                 # After a full disk, this gives back the room that the unfinished files took.
                 self._empty_scratch()
-
-    def mend_thoroughly(self) -> bool:
-        """Decode every file, where each run only looks at their ends. Returns whether any was damaged."""
-        return mend(self, self.manifest(), decodes, missing=[])
 
     def is_being_written(self) -> bool:
         return locks.is_held(self.root)
@@ -306,22 +388,21 @@ class Lake:
         for folder in _FOLDERS:
             (self.root / folder).mkdir(exist_ok=True)
         self._empty_scratch()
+        if (self.root / "publishing").exists():
+            self._finish_publishing()
         is_new = not self.manifest_path.exists()
         manifest = Manifest(table_widths=table_widths()) if is_new else self.manifest()
-        if not is_new:
-            mend(self, manifest, self.is_readable, missing_tables(self, manifest))
-        for table in TABLES.values():
-            # A view needs at least one file, so every table starts with one that has no rows.
+        for table in t.TABLES.values():
+            # A glob needs at least one file, so every table starts with one that has no rows.
             first = self.published(table, EMPTY if table.is_daily else WHOLE)
-            is_being_remade = not (is_new or table.is_daily or table is CHECKS) and table.name in manifest.table_widths
-            if not first.exists():
-                first.parent.mkdir(exist_ok=True)
-                if not is_being_remade:
-                    self.install(self.write(table, table.frame()), first)
+            # A table that the lake has lost stays missing, so that no reader takes it for an empty one.
+            is_lost = not (is_new or table.is_daily) and table.name in (manifest.table_widths or [t.INCIDENTS.name])
+            first.parent.mkdir(exist_ok=True)
+            if not first.exists() and not is_lost:
+                self.start_table(table)
         if is_new:
             self.commit(manifest)
-        upgrade(self, manifest)
-        self.collect_garbage(manifest)
-        if manifest.is_resolved:
-            for path in (self.root / "pending").iterdir():
-                path.unlink()
+        self.clear_pending(manifest)
+
+    def start_table(self, table: Table) -> None:
+        self.install(self.write(table, table.frame()), self.published(table, EMPTY if table.is_daily else WHOLE))

@@ -4,28 +4,24 @@ Every step may be repeated, and the manifest is replaced last, so the next run f
 """
 
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
 
+import polars as pl
+
+from llmortem.lake.announcements import set_past
+from llmortem.lake.catalog import export_catalog
+from llmortem.lake.days import ROW_GROUP_ROWS, day_bounds
 from llmortem.lake.manifest import FORMAT_VERSION, Manifest
 from llmortem.lake.schema import Table
 from llmortem.lake.staged import PLACEMENTS
+from llmortem.lake.store import Lake, table_widths
 from llmortem.lake.tables import INCIDENTS, REQUESTS, TABLES
 
-if TYPE_CHECKING:
-    from llmortem.lake.store import Lake
 
-
-def table_widths() -> dict[str, int]:
-    return {name: len(table.columns) for name, table in TABLES.items()}
-
-
-def upgrade(lake: "Lake", manifest: Manifest) -> None:
+def upgrade(lake: Lake, manifest: Manifest) -> None:
     widths = table_widths()
     wider = [TABLES[name] for name, width in widths.items() if width > manifest.table_widths.get(name, 0)]
     if not wider and manifest.format_version == FORMAT_VERSION:
         return
-    from llmortem.lake.catalog import export_catalog
-
     if manifest.format_version == 1:
         _leave_past_unannounced(lake, manifest)
     for table in wider:
@@ -42,12 +38,8 @@ def upgrade(lake: "Lake", manifest: Manifest) -> None:
     lake.commit(manifest)
 
 
-def _add_columns(lake: "Lake", table: Table) -> None:
+def _add_columns(lake: Lake, table: Table) -> None:
     """llmortem reads files that lack a column, but other programs expect all of a table's files to agree."""
-    import polars as pl
-
-    from llmortem.lake.days import ROW_GROUP_ROWS
-
     for path in sorted(lake.published(table).parent.glob("*.parquet")):
         if lake.is_readable(path) and not set(table.names) <= set(pl.scan_parquet(path, glob=False).collect_schema()):
             wider = lake.scratch()
@@ -55,16 +47,11 @@ def _add_columns(lake: "Lake", table: Table) -> None:
             lake.publish(table, {path.stem: wider})
 
 
-def _leave_past_unannounced(lake: "Lake", manifest: Manifest) -> None:
+def _leave_past_unannounced(lake: Lake, manifest: Manifest) -> None:
     """Format 1 kept no record of its alerts, so all that it had finished with counts as announced.
 
     That is kept as a span for each server, and not as ids, because this release may find other incidents there.
     """
-    import polars as pl
-
-    from llmortem.lake.announcements import set_past
-    from llmortem.lake.days import day_bounds
-
     columns = ("server", "deployment", "first_at", "last_at")
     seen = [PLACEMENTS.frame()]
     if manifest.placements and lake.is_readable(lake.staged(manifest.placements)):

@@ -2,24 +2,27 @@
 
 from dataclasses import dataclass
 from datetime import date
+from pathlib import Path
 
 import polars as pl
 
 from llmortem.align.streams import DATA_KINDS
 from llmortem.errors import LlmortemError
+from llmortem.lake.catalog import export_catalog
+from llmortem.lake.damage import decodes, mend
 from llmortem.lake.days import MARGIN, day_bounds
 from llmortem.lake.staged import PLACEMENTS, SEGMENTS, STAGED
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, METRIC_SAMPLES, REQUESTS
 
-# A day counts as present while it has requests, so they go last.
 _DETAIL = (LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, REQUESTS)
 _TIMES = {LOG_EVENTS: "logged_at", ENGINE_STATS: "sampled_at"}
 
 
 def mark_everything(lake: Lake) -> None:
-    lake.mend_thoroughly()
+    """Also decodes every file, where a run only looks at their ends."""
     manifest = lake.manifest()
+    mend(lake, manifest, decodes, missing=[])
     manifest.start_over(lake.days(REQUESTS))
     lake.commit(manifest)
 
@@ -38,7 +41,7 @@ def prune(lake: Lake, keep_from: date, *, is_dry_run: bool) -> Pruned:
             "The lake has unfinished work, whose incidents would be lost. Run `llmortem run` or `rebuild` first."
         )
     days = [day for day in lake.days(REQUESTS) if day < cutoff]
-    published = [path for table in _DETAIL for day in days if (path := lake.published(table, day)).exists()]
+    published = [path for table in _DETAIL for path in lake.files(table, days).values()]
     placed = lake.read_staged(PLACEMENTS, manifest.placements)
     old = placed.filter(pl.col("kind").is_in(DATA_KINDS), pl.col("last_at") < day_bounds(cutoff)[0] - MARGIN)
     segments = lake.read_staged(SEGMENTS, manifest.segments)
@@ -68,6 +71,7 @@ def prune(lake: Lake, keep_from: date, *, is_dry_run: bool) -> Pruned:
     manifest.prune_before(cutoff)
     lake.commit(manifest)
     finish_pruning(lake)
+    export_catalog(lake, keeps_replaced=False)
     lake.collect_garbage(manifest)
     return Pruned(days, int(size))
 
@@ -82,10 +86,12 @@ def finish_pruning(lake: Lake) -> None:
 def _delete_days(lake: Lake, cutoff: str) -> None:
     """The rules of the first day that stays look back by a margin, so that much of their tables stays too."""
     margin_start = day_bounds(cutoff)[0] - MARGIN
+    eve, changes = str(margin_start.date()), {}
     for table in _DETAIL:
-        for day in (day for day in lake.days(table) if day < cutoff):
-            if table in _TIMES and day == str(margin_start.date()):
-                margin = lake.scan(table, [day]).filter(pl.col(_TIMES[table]) >= margin_start).collect()
-                lake.publish(table, {day: lake.write(table, margin)})
-            else:
-                lake.published(table, day).unlink()
+        files: dict[str, Path | None] = dict.fromkeys(part for part in lake.files(table) if part < cutoff)
+        if table in _TIMES and lake.files(table, [eve]):
+            files[eve] = lake.write(
+                table, lake.scan(table, [eve]).filter(pl.col(_TIMES[table]) >= margin_start).collect()
+            )
+        changes[table] = files
+    lake.publish_files(changes)

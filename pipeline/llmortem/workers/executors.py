@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from llmortem.errors import LlmortemError
+from llmortem.lake.machine import task_slots
 
-# Each task holds a few hundred MB, and polars and DuckDB spread one task over further cores themselves.
-MAX_LOCAL_TASKS = 8
 CONNECT_TIMEOUT_S = 15
 WORKER_TIMEOUT_S = 120
 _LOOK_EVERY_S = 1
@@ -43,7 +42,7 @@ class _LocalExecutor(Executor):
     """Threads suit most tasks, whose work happens in polars and DuckDB. One that `wants_process` gets that."""
 
     def __init__(self, may_spawn: bool) -> None:
-        self._count = min(os.cpu_count() or 1, MAX_LOCAL_TASKS)
+        self._count = task_slots()
         self._threads, self._may_spawn = ThreadPoolExecutor(self._count), may_spawn and self._count > 1
         self._processes: Executor | None = None
 

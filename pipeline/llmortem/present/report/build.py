@@ -42,7 +42,7 @@ class Extent(NamedTuple):
 
 
 def lake_extent(lake: Lake) -> Extent | None:
-    with open_views(lake, snapshot=True) as connection:
+    with open_views(lake) as connection:
         (row,) = fetch(connection, "data_span")
     if row["first_at"] is None:
         return None
@@ -50,7 +50,7 @@ def lake_extent(lake: Lake) -> Extent | None:
 
 
 def measure(lake: Lake, settings: Settings, period: Period) -> Report:
-    with tempfile.TemporaryDirectory(prefix="llmortem-") as spill, open_views(lake, snapshot=True) as connection:
+    with tempfile.TemporaryDirectory(prefix="llmortem-") as spill, open_views(lake) as connection:
         connection.execute(f"set temp_directory = {literal(spill)}")
         return build_report(connection, period, settings, load_notes(lake))
 
