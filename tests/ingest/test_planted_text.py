@@ -35,6 +35,8 @@ SECRET_PLACES = [
     "login(token='{s}')", "Cookie: a=b; session={s}", "token: {s}", "X_HEADERS=Authorization=Bearer%20{s}",
     "REDIS_PASSWORD=x9&{s}", "R2_TOKEN={s}", "VLLM_API_KEY_PROD={s}", "DB=Server=db;Uid=sa;Pwd={s};",
     "api_key=SecretStr('{s}')", "auth=('bob', '{s}')", "'credentials': {{'user': 'a', 'blob': '{s}'}}",
+    "client-key-data: {s}", 'Authorization: Digest response="{s}"', "os.environ['MY_TOKEN'] = '{s}'",
+    "| api_key | {s} |",
     "https_proxy=bob:{s}@proxy:3128", "Authorization: Api-Key {s}", "posting to https://hooks.example/services/T0/{s}",
     "+ curl -u admin:{s} https://repo/m.tar", "+ aws configure set aws_secret_access_key {s}",
     "cannot reach redis://default:ab/cd{s}@redis:6379/0", "'uri': 'https://b.example/m?Id=x&Signature={s}%3D'",

@@ -20,10 +20,13 @@ _STRING = (
 # These quote modules and commands.
 _ABOUT_PROGRAMS = r"\b(?:ModuleNotFound|Import|CalledProcess)Error: [^\n]*|^(?:nvcc|ptxas|gcc)\b[^\n]*"
 _PIECE = re.compile(rf"(?m){_FRAME}|{_ABOUT_PROGRAMS}|{_STRING}")
+_LABEL = "(?i:prompt|text|content|regex|pattern|arguments): "
+MAY_QUOTE = rf"""(?:^|[^A-Za-z])b?['"]|[<\[“「]|://|{_LABEL}"""
+"""A quick test for polars, which lets most errors skip `mask_quoted_values`."""
 # What follows one of these is a user's, though it has no quotes.
 _UNQUOTED = (
     r"""(?:<tool_call>|<function=|<think>|\[TOOL_CALLS\]|\[INST\]|<\|im_start\|>|[“「]) ?(?=[^\s'"`])"""
-    r"""|(?<![\w'"])(?i:prompt|text|content|regex|pattern|arguments): (?![\d'"\[{])"""
+    rf"""|(?<![\w'"]){_LABEL}(?![\d'"\[{{])"""
 )
 _LONG_NUMBER = re.compile(r"""(['"]: ?)\d{9,}""")
 _KEYWORD = re.compile(r"(\w+)=[\[({ ]*$")

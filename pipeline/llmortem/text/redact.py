@@ -10,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from llmortem.text.quotes import mask_quoted_values
+from llmortem.text.quotes import MAY_QUOTE, mask_quoted_values
 from llmortem.text.secrets import MASK as MASK
 from llmortem.text.secrets import MAY_HOLD_SECRET, MAY_NAME_SECRET, mask_secrets
 from llmortem.text.secrets import SECRET_NAME as SECRET_NAME
@@ -73,7 +73,7 @@ def without_user_text(texts: pl.Series) -> pl.Series:
 
 def without_request_values(errors: pl.Series) -> pl.Series:
     """Errors about a request, which may quote any part of it under any name."""
-    return _masked_rows(without_user_text(errors), r"""(?:^|[^A-Za-z])b?['"]|[<\[:“「]""", mask_quoted_values)
+    return _masked_rows(without_user_text(errors), MAY_QUOTE, mask_quoted_values)
 
 
 def without_secret_names(names: pl.Series) -> pl.Series:

@@ -16,7 +16,10 @@ _CERTAIN = (
     r"|(?:hf|hub|access|auth|session|api|refresh|sas|bearer|security|private)[-_]?token"
 )
 # Engines use these for other things too (`eos_token`, a weight's key), so the name or the value must settle it.
-_POSSIBLE = r"tokens?|keys?|pass|pw|pat|auth|sig|signature|session|sid|jwt|creds?|dsn|salt|webhook|login|license"
+_POSSIBLE = (
+    r"(?:tokens?|keys?)(?:[-_](?:data|value))?|(?:require)?pass|pw|pat|auth|sig|signature|session|sid|jwt|creds?|dsn"
+    r"|salt|seed|webhook|login|license"
+)
 _VARIABLE = (
     r"(?:^|_)(?:TOKENS?_(?:PROD|DEV)|TOKEN|KEYS?|PASS|PW|PAT|AUTH|JWT|CREDS?|DSN|SALT|WEBHOOK|HEADERS)(?:_|\d*$)"
 )
@@ -47,7 +50,7 @@ _ASSIGNED = re.compile(
     rf"""(?<![\w-])(?P<name>(?i:api\ key)|[\w-]++)
     (?P<link>
         (?:{_QUOTE})?,?\s+(?:{_QUOTE})?value(?:{_QUOTE})?:[ ]*    # Kubernetes' and HAR's name and value
-      | (?:{_QUOTE})?[ \t]*(?:=>|:(?!:)|=(?!=)|%3D)[ \t]*
+      | (?:{_QUOTE}\]?)?[ \t]*(?:=>|:(?!:)|=(?!=)|%3D|：|\|)[ \t]*
       | {_QUOTE},[ ]*(?=b?{_QUOTE}[^'"\n]*['"]\))                 # a header as a pair
       | >(?=[^<\n]+</)
       | (?:[ ](?:is|was|provided|given|used|set|to))*:?[ \t]+     # a sentence, or a command's arguments
@@ -58,7 +61,7 @@ _QUOTED = re.compile(r"""(?m)(b?(\\*+['"]))(.*?)(?:(?<!\\)\2|$)""")
 # A list, an object or a call, such as `SecretStr('...')`, with one more level inside it.
 _GROUP = re.compile(r"\w*+[\[{(](?:[^\[\]{}()]++|[\[{(][^\[\]{}()]*+[\]})])*+[\]})]")
 _BARE = re.compile(r"""(?:(?![,;&][\w-]+=[^=\s]|</|\\+['"n])[^\s'"`])+(?<![,;)}\]])""")
-_REST_OF_LINE = re.compile(r"""(?:(?!\\+['"n])[^\n'"])+""")
+_REST_OF_LINE = re.compile(r"""(?:="[^"\n]*"|(?!\\+['"n])[^\n'"])+""")
 _NO_SECRET = re.compile(r"(?i)(?:none|null|true|false|\d{0,3}|<.*>?|\$\{?[a-z_]+\}?|\[\]|[{(].{0,1}|\*+)")
 _FLAG_VALUE = r"""['"]?(?:[^\s'"-][^\s'"]{5,}|[^\s'"-]*\d[^\s'"]*)"""
 # In each, group 1 is kept and the rest is masked.
@@ -108,7 +111,7 @@ def _secret_after(assigned: re.Match[str]) -> tuple[int, int] | None:
     is_certain = SECRET_NAME.search(name[-100:]) is not None
     if not is_certain and not (_POSSIBLE_NAME.search(name[-100:]) and _has_long_word_near(text, start)):
         return None
-    is_sentence = link[0] in " \t" and not re.search(r"=|value|^\s*:", link)
+    is_sentence = link[0] in " \t" and not re.search(r"[=|]|value|^\s*:", link)
     if quoted := _QUOTED.match(text, start):
         span = quoted.span(3)
     else:
