@@ -37,8 +37,10 @@ with tallied as (
         cause,
         incident_id,
         exclusion(started_at, server, deployment, caller, incident_id) as exclusion,
-        features_version is not null as is_examined,
-        coalesce(has_client_record, false) as has_client_record,
+        -- A lake that an earlier release wrote has no blame until its next run.
+        coalesce(is_callers_fault, cause is not null and is_client_status(http_status), false) as is_callers_fault,
+        features_version is not null and is_served is not false as is_examined,
+        coalesce(has_client_record, false) and is_served is not false as has_client_record,
         http_status < 400 as is_http_ok,
         is_timed(http_status, symptom, has_client_record or has_span or features_version is not null) as is_timed,
         count(*) as requests,
@@ -50,6 +52,7 @@ with tallied as (
         count(case when latency_s > getvariable('latency_limit_s') then 1 end) as over_latency_s
     from requests
     where started_at >= getvariable('previous_since') and started_at < getvariable('until')
+        and (is_served is not false or cause is not null)
     group by all
 )
 
@@ -57,7 +60,13 @@ select
     * replace (
         coalesce(server, deployment, 'unknown') as server,
         coalesce(deployment, server, 'unknown') as deployment,
-        noted_cause(incident_id, cause) as cause
+        noted_cause(incident_id, cause) as cause,
+        -- An operator who corrects a cause also corrects the blame.
+        if(
+            noted_cause(incident_id, tallied.cause) is distinct from tallied.cause,
+            list_contains(getvariable('client_causes'), noted_cause(incident_id, tallied.cause)),
+            tallied.is_callers_fault
+        ) as is_callers_fault
     ),
     -- A trace that keeps statuses and no answers shows failures but no successes, so it cannot give a rate.
     bool_or(cause is null and has_client_record) over by_file and not bool_or(is_examined) over by_file

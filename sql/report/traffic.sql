@@ -2,7 +2,7 @@
 with classified as (
     select
         *,
-        coalesce(list_contains(getvariable('client_causes'), cause), false) as is_client_error,
+        is_callers_fault as is_client_error,
         cause is not null and not is_client_error as is_failure,
         not is_client_error and (is_examined or (is_failure and has_client_record and not is_status_only)) as is_judged,
         -- An answer that was saved without its status still arrived.

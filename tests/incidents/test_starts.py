@@ -101,6 +101,13 @@ def connecting(minutes):
     return log
 
 
+def waiting_for_ray(seconds):
+    log = Log().launch(comes_up=False).say(15, "Started a local Ray instance.")
+    for at in (10, seconds):
+        log.say(15 + at, f"Waiting for creating a placement group of specs for {at} seconds.")
+    return log
+
+
 def prefilling(step):
     stamp = "[{:%F %T} TP0] ".format
     log = Log(is_stamped=False)
@@ -166,7 +173,10 @@ CASES = {
         [Log().say(0, NO_ENGINE, "DEBUG").say(900, NO_ENGINE, "DEBUG")], ("startup_timeout", "likely", "py-spy"),
     ),
     "stopped-starts": ([starts(3)], (PROBED, "likely", "startupProbe")),
-    "one-sigterm": ([starts(1)], (PROBED, "suspected")),
+    "one-sigterm": ([starts(1)], None),
+    "two-sigterms": ([starts(2)], (PROBED, "suspected")),
+    "no-gpus-in-ray": ([waiting_for_ray(150)], ("startup_timeout", "likely", "ray status")),
+    "ray-is-placing": ([waiting_for_ray(30)], None),
     "then-came-up": ([starts(2).launch(600).stats(610, 700)], None),
     "ctrl-c": ([starts(3, "KeyboardInterrupt")], None),
     "vanishing": ([starts(3, "Loading safetensors checkpoint shards:  40% Completed | 12/30")], (PROBED, "suspected")),

@@ -154,7 +154,7 @@ def test_one_message_comes_out_and_a_second_and_a_killed_batch_send_no_other(tmp
     for (mail,) in mails.values():
         assert re.match(r"kv_cache_exhaustion .* 2 of 2 replicas", mail["Subject"])
         text = mail.get_body(("plain",)).get_content()
-        assert all(part in text for part in (*PODS, "No sign of it in the", "Why: ", "Next: "))
+        assert all(part in text for part in (*PODS, "No sign of it in the", "Why: ", "Fix: "))
 
 
 def test_alertmanager_keeps_one_alert_open_until_the_incident_ends(tmp_path, monkeypatch):

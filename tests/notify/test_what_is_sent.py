@@ -26,7 +26,7 @@ def test_an_incident_is_sent_once_and_followed_up_once_when_it_ends(lake, hook):
     assert (message["title"], message["type"]) == (FULL, "failure")
     for part in ("2026-05-12 10:00:00 to 10:10:00 UTC", "chat-0", "Not known to have ended", "The cache was full."):
         assert part in message["message"]
-    assert "Next: Enlarge the cache.\nMore: llmortem explain a" in message["message"]
+    assert "Fix: Enlarge the cache.\nMore: llmortem explain a" in message["message"]
     grown = incident("a", until=20, affected_requests=50)
     assert lake.state(grown, data_until=29).titles() == []
     assert lake.state(grown, data_until=30).titles() == [f"Ended: {FULL}"]

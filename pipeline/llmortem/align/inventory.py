@@ -64,8 +64,11 @@ def _set_aside(lake: Lake, strays: pl.DataFrame) -> pl.DataFrame:
 def sources(placed: pl.DataFrame) -> pl.DataFrame:
     """From segments with their server and `shift_us`. The result also has each row's `source`."""
     first, last = (pl.col(edge) + pl.col("shift_us") for edge in ("first_at", "last_at"))
+    is_log = pl.col("kind") == "logs"
+    # A paste may hold a launch command and a response, and no log record.
+    is_part_of_log = (pl.col("role") == "log") & ~is_log & is_log.any().over("source")
     rows = (
-        placed.filter(pl.col("kind").is_in(DATA_KINDS) & ((pl.col("role") != "log") | (pl.col("kind") == "logs")))
+        placed.filter(pl.col("kind").is_in(DATA_KINDS) & ~is_part_of_log)
         .sort(last)
         .group_by("source", "path", "server", "deployment", "kind")
         .agg(

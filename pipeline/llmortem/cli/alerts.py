@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from llmortem.lake.store import Lake
 
 FOUND_EXIT = 3
-CONDITIONS = ("incident", "likely", "confirmed", "unread", "check", "quiet")
+CONDITIONS = ("incident", "likely", "confirmed", "unexplained", "unread", "check", "quiet")
 _PRINTED = "run"
 
 

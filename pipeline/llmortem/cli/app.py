@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import os
 import sys
 from typing import Annotated
@@ -10,7 +11,7 @@ import typer
 
 from llmortem.cli import compare, incidents, notify, record, report, run, sql, triage, upkeep
 from llmortem.errors import LlmortemError
-from llmortem.text.escaping import one_line, plain
+from llmortem.text.escaping import LOOK_ALIKES, one_line, plain
 
 # polars and DuckDB report a full disk in errors of their own.
 _NO_ROOM = ("No space left on device", "Disk quota exceeded", "File too large")
@@ -47,6 +48,9 @@ def main() -> None:
     # Nothing here multiplies large matrices, and idle BLAS threads spin while numpy loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     atexit.register(gc.freeze)
+    # Logs and advice hold characters that an ASCII locale cannot print.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors=LOOK_ALIKES)
     try:
         app(prog_name="llmortem")
     except BrokenPipeError:

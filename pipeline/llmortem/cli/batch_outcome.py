@@ -10,9 +10,10 @@ from llmortem.cli.alerts import Alerts, conditions_met
 from llmortem.errors import LlmortemError
 from llmortem.lake.notes import load_notes
 from llmortem.lake.tables import CHECKS, FILES, INCIDENTS, SOURCES
-from llmortem.present.views.coverage import blind_spots, file_outcomes, harmless_errors
+from llmortem.present.views.coverage import blind_spots, file_outcomes, harmless_errors, too_late
 from llmortem.present.views.document import Block, cited
-from llmortem.present.views.summary import covered_incidents, verdict
+from llmortem.present.views.standing import outcomes_in
+from llmortem.present.views.summary import covered_incidents, summary_of
 
 
 class BatchOutcome:
@@ -34,14 +35,14 @@ class BatchOutcome:
         self._covered = self._sources.clear()
         if alerts:
             self._incidents = batch.lake.read(INCIDENTS).filter(pl.col("incident_id").is_in(alerts.incident_ids))
-            self.verdict = self._news()
+            self.summary = self._news()
         else:
-            self._incidents = covered_incidents(batch.lake, self._sources)
-            self.verdict = self._verdict_on(self._sources)
+            self._incidents = covered_incidents(batch.lake, self._sources, None if batch.since else self._paths)
+            self.summary = self._summary_on(self._sources)
 
     def coverage(self) -> list[Block]:
         lake = self._batch.lake
-        if not (self.verdict or self._batch.ingested.changed):
+        if not (self.summary or self._batch.ingested.changed):
             return []
         blocks = harmless_errors(lake, self._covered, names_tables=self._is_kept)
         blocks += file_outcomes(lake, self._paths, self._sources, names_tables=self._is_kept)
@@ -55,7 +56,8 @@ class BatchOutcome:
         lake, is_of_batch = self._batch.lake, pl.col("path").is_in(self._paths)
         is_unread = (pl.col("status") == "refused") | (pl.col("rejected") > 0)
         holds = {
-            "unread": lake.read(FILES).filter(is_of_batch, is_unread).height > 0,
+            "unread": lake.read(FILES).filter(is_of_batch, is_unread).height > 0 or bool(too_late(lake, self._paths)),
+            "unexplained": (outcomes_in(lake, self._covered)["outcome"] == "unexplained").any(),
             "check": lake.read(CHECKS).filter(is_of_batch, ~pl.col("passed")).height > 0,
         }
         met = {name for name, is_so in holds.items() if is_so}
@@ -63,11 +65,11 @@ class BatchOutcome:
             return met | self.alerts.conditions
         return met.union(*map(conditions_met, self._incidents.iter_rows(named=True)))
 
-    def _verdict_on(self, covered: pl.DataFrame) -> list[Block]:
+    def _summary_on(self, covered: pl.DataFrame) -> list[Block]:
         self._covered = covered
         lake, zone = self._batch.lake, self._batch.settings.report_timezone
         notes = load_notes(lake)
-        return verdict(lake, self._incidents, covered, notes, zone, paths=self._paths, in_full=not self._is_kept)
+        return summary_of(lake, self._incidents, covered, notes, zone, paths=self._paths, in_full=not self._is_kept)
 
     def _news(self) -> list[Block]:
         """A scheduled batch tells of the time that it added, and of all incidents that are due, whoever found them."""
@@ -80,7 +82,7 @@ class BatchOutcome:
         covered = covered.with_columns(pl.col("first_at", "last_at").clip(min(edges), max(edges)))
         if due.is_empty() and covered_incidents(lake, covered).height:
             return [Block("No incident is new, or has grown. `llmortem incidents` lists the earlier ones.")]
-        return self._verdict_on(covered)
+        return self._summary_on(covered)
 
 
 def _fetched_since(batch: Batch, sources: pl.DataFrame, since: datetime) -> pl.DataFrame:

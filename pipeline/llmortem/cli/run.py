@@ -37,7 +37,7 @@ def run(
             "--fail-on",
             metavar="WHAT",
             help=f"Exit with {FOUND_EXIT} on: any `incident`, one that is at least `likely` or `confirmed`, a "
-            "cause's id, "
+            "cause's id, an `unexplained` failure or start, "
             "`unread` input, a failed `check`, or a `quiet` source. Without a PATH, an incident counts only when it "
             "is new or has grown. May be repeated.",
         ),
@@ -91,7 +91,7 @@ def run(
 
 
 def _analyse(batch: "Batch", fail_on: list[str]) -> "BatchOutcome":
-    """Do the batch's work. The verdict is printed as soon as it is known, before the checks and the report."""
+    """Do the batch's work. The summary is printed as soon as it is known, before the checks and the report."""
     from llmortem.cli.batch_outcome import BatchOutcome
     from llmortem.cli.progress import shown_progress
     from llmortem.present.render.terminal import print_blocks
@@ -107,7 +107,7 @@ def _analyse(batch: "Batch", fail_on: list[str]) -> "BatchOutcome":
         # Named paths and periods are judged whole, however often they are given.
         outcome = BatchOutcome(batch, None if batch.paths or batch.since else Alerts(batch.lake, fail_on))
         with unless_closed(sys.stdout):
-            print_blocks(outcome.verdict)
+            print_blocks(outcome.summary)
             if outcome.alerts:
                 outcome.alerts.record_printed()
         if has_work:
@@ -125,9 +125,9 @@ def _finish(batch: "Batch", outcome: "BatchOutcome") -> set[str]:
     quiet = [] if batch.paths else quiet_sources(batch.lake, batch.settings, datetime.now(UTC))
     blocks = outcome.coverage()
     blocks += [Block("Quiet sources", [Item(line) for line in quiet], "warning")] if quiet else []
-    if outcome.verdict or blocks:
+    if outcome.summary or blocks:
         with unless_closed(sys.stdout):
-            print(end="\n" if outcome.verdict else "")
+            print(end="\n" if outcome.summary else "")
             print_blocks([*blocks, closing(batch.lake, batch.report_path)])
     return outcome.conditions() | ({"quiet"} if quiet else set())
 

@@ -43,4 +43,4 @@ def triage(
                 batch.ingest()
                 batch.find_incidents()
             outcome = BatchOutcome(batch, is_kept=False)
-            print_blocks([*outcome.verdict, *outcome.coverage()])
+            print_blocks([*outcome.summary, *outcome.coverage()])

@@ -9,15 +9,30 @@ from llmortem.catalog.reading import message_pattern
 from llmortem.catalog.symptoms import SYMPTOMS
 from llmortem.detect.client_errors import SHAPE, client_errors
 from llmortem.detect.errors import CHANGING_PARTS, TEMPLATE_CHARS
+from llmortem.detect.failed_records import IS_FAILED_REQUEST, unmatched_requests
 from llmortem.detect.rules import functions_named
 from llmortem.detect.rules.kv_quantization import points_to_the_cache
-from llmortem.detect.rules.terms import ERROR, HOW_IT_FAILED, IS_CLIENT_ERROR, STATUS, RequestRule, as_parameters, say
+from llmortem.detect.rules.terms import (
+    ERROR,
+    FINISH,
+    HOW_IT_FAILED,
+    IS_CLIENT_ERROR,
+    IS_LIMITED,
+    IS_SERVED,
+    STATUS,
+    RequestRule,
+    as_parameters,
+    say,
+)
 from llmortem.detect.run import with_runs
 from llmortem.settings import Thresholds
 
 # Behind a load balancer it is the failures that lack an id, and so a server. They count among the whole deployment.
 _IS_UNPLACED = pl.col("server").is_null()
+UNREACHABLE = "unreachable"
+"""The template of every error that says the server is gone."""
 _BATCH_ROWS = 300_000
+_FEWEST_IN_BENCHMARK, _BENCHMARK_SHARE = 10, 0.95
 
 
 def _rules(thresholds: Thresholds) -> list[tuple[str | None, RequestRule]]:
@@ -34,15 +49,39 @@ def _rules(thresholds: Thresholds) -> list[tuple[str | None, RequestRule]]:
     return sorted(rules, key=lambda pair: order.index(pair[1].symptom if pair[0] else "refused"))
 
 
+def _with_benchmarks(requests: pl.LazyFrame) -> pl.LazyFrame:
+    """Add `is_fixed_length`, and set `ignores_eos`, for a benchmark's trace that does not keep its requests' settings.
+
+    In such a file nearly every answer ends at its limit, and the records are the tool's own, not API responses.
+    """
+    is_tools_own = pl.all_horizontal(pl.col("api", "recorded_by", "ignores_eos").is_null()) & pl.col(
+        "has_client_record"
+    )
+    is_full = IS_LIMITED & is_tools_own & pl.col("latency_s").is_not_null()
+    files = (
+        requests.filter(FINISH.is_in(["stop", "length", "tool_calls"]))
+        .group_by("path")
+        .agg(finished=pl.len(), full=is_full.sum())
+        .filter(pl.col("full") >= pl.max_horizontal(_FEWEST_IN_BENCHMARK, _BENCHMARK_SHARE * pl.col("finished")))
+        .collect()
+    )
+    is_fixed_length = pl.col("path").is_in(files["path"].implode())
+    return requests.with_columns(is_fixed_length=is_fixed_length, ignores_eos=pl.col("ignores_eos") | is_fixed_length)
+
+
 def _batches(requests: pl.LazyFrame) -> Iterator[pl.LazyFrame]:
     """The day's requests with their `position`, a stretch of time at once. There is always at least one batch."""
     requests = requests.drop("excerpt", "prompt").with_columns(server="recorded_server")
     order = (
-        requests.select("started_at", "request_key", "server", "deployment").collect().sort("started_at", "request_key")
+        requests.select("started_at", "request_key", "server", "deployment", is_served=IS_SERVED)
+        .collect()
+        .sort("started_at", "request_key")
     )
     count = pl.int_range(pl.len())
     order = order.with_columns(
-        position=pl.when(_IS_UNPLACED).then(count.over("deployment")).otherwise(count.over("server"))
+        position=pl.when(_IS_UNPLACED)
+        .then(count.over("deployment", "is_served"))
+        .otherwise(count.over("server", "is_served"))
     )
     for part in order.iter_slices(_BATCH_ROWS) if order.height else [order]:
         is_then = (
@@ -58,7 +97,7 @@ def _batches(requests: pl.LazyFrame) -> Iterator[pl.LazyFrame]:
 def request_findings(
     requests: pl.LazyFrame, across_midnight: pl.LazyFrame, runs: pl.DataFrame, thresholds: Thresholds
 ) -> pl.DataFrame:
-    """A request's first firm rule, and a weaker one that would come before it if its neighbours bear that out.
+    """A request's first firm rule, and a weaker one that comes before it if neighbouring findings support it.
 
     Aborts that share one deadline may straddle midnight, so the rules also see those of `across_midnight`. They have
     no `position`, and get no finding here.
@@ -66,7 +105,7 @@ def request_findings(
     aborts = across_midnight.filter(finish_reason="abort").drop("excerpt", "prompt")
     aborts = aborts.with_columns(server="recorded_server", error_shape=SHAPE, is_client_error=IS_CLIENT_ERROR)
     rules = _rules(thresholds)
-    requests = requests.with_columns(error_shape=SHAPE, is_client_error=IS_CLIENT_ERROR)
+    requests = _with_benchmarks(requests).with_columns(error_shape=SHAPE, is_client_error=IS_CLIENT_ERROR)
     errors = client_errors(requests).lazy()
 
     def first(*, needs_support: bool) -> pl.Expr:
@@ -126,6 +165,9 @@ def request_findings(
                 .otherwise(found["cause"]),
                 symptom=pl.lit(rule.symptom),
                 weight=1.0,
+                failures=(IS_FAILED_REQUEST | pl.lit(rule.symptom == "incomplete")).cast(pl.Int64),
+                is_served=IS_SERVED,
+                has_text=pl.col("features_version").is_not_null(),
                 confidence=pl.when("blames_cache").then(pl.lit("suspected")).otherwise(found["confidence"]),
                 needs_support=rule.needs_support,
                 statement=rule.statement,
@@ -137,7 +179,7 @@ def request_findings(
                 parameters=found["parameters"],
             )
         )
-    return pl.concat(parts) if parts else pl.DataFrame()
+    return pl.concat([*parts, unmatched_requests(requests, rows)], how="diagonal_relaxed")
 
 
 def _template(symptom: str) -> pl.Expr:
@@ -146,27 +188,29 @@ def _template(symptom: str) -> pl.Expr:
         symptom in ("connection_refused", "connection_lost")
     )
     template = ERROR.str.replace_all(CHANGING_PARTS, "#").str.head(TEMPLATE_CHARS)
-    return pl.when(is_gone).then(pl.lit("unreachable")).otherwise(pl.coalesce(template, pl.lit(symptom)))
+    return pl.when(is_gone).then(pl.lit(UNREACHABLE)).otherwise(pl.coalesce(template, pl.lit(symptom)))
 
 
 def request_traffic(requests: pl.LazyFrame, runs: pl.DataFrame) -> pl.DataFrame:
     """How many requests, and how many examined answers, each run had."""
     rows = with_runs(
-        requests.select("deployment", "started_at", "features_version", server="recorded_server"),
+        requests.select("deployment", "started_at", "features_version", server="recorded_server", is_served=IS_SERVED),
         runs,
         "started_at",
         "started_at",
     )
-    counts = rows.group_by("server", "deployment", "run_started_at").agg(
+    counts = rows.group_by("server", "deployment", "run_started_at", "is_served").agg(
         pl.col("started_at").min(),
         ended_at=pl.col("started_at").max(),
         requests=pl.len(),
         answers=pl.col("features_version").count(),
     )
     counts = counts.with_columns(
-        requests=pl.when(_IS_UNPLACED).then(pl.col("requests").sum().over("deployment")).otherwise("requests")
+        requests=pl.when(_IS_UNPLACED)
+        .then(pl.col("requests").sum().over("deployment", "is_served"))
+        .otherwise("requests")
     )
-    index = ["server", "deployment", "started_at", "ended_at"]
+    index = ["server", "deployment", "started_at", "ended_at", "is_served"]
     return (
         counts.collect()
         .unpivot(["requests", "answers"], index=index, variable_name="symptom", value_name="weight")

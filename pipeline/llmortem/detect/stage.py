@@ -92,11 +92,17 @@ def diagnose(lake: Lake, settings: Settings, days: list[str], executor: Executor
 def _counted_on_from(earlier: pl.DataFrame, found: pl.DataFrame) -> pl.DataFrame:
     """A `position` counts from the start of the day, and a task counts from the start of its hours."""
     place = pl.coalesce("server", "deployment")
-    traffic = earlier.filter(pl.col("scope") == "traffic").group_by(place=place, counts="symptom")
+    traffic = earlier.filter(pl.col("scope") == "traffic").group_by("is_served", place=place, counts="symptom")
     counts = pl.when(pl.col("scope") == "request").then(pl.lit("requests")).otherwise(pl.lit("access"))
     return (
         found.with_columns(place=place, counts=counts)
-        .join(traffic.agg(before=pl.col("weight").sum()), on=["place", "counts"], how="left", maintain_order="left")
+        .join(
+            traffic.agg(before=pl.col("weight").sum()),
+            on=["is_served", "place", "counts"],
+            how="left",
+            nulls_equal=True,
+            maintain_order="left",
+        )
         .with_columns(pl.col("position") + pl.col("before").fill_null(0).cast(pl.Int64))
         .select(FINDINGS.names)
     )

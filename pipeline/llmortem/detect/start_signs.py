@@ -1,6 +1,6 @@
 """What a day's log says about probes, container exits and starts that never finished.
 
-None of it is a finding alone. These rows have the scope `sign`, and resolve/starts.py weighs them against the runs.
+None of it is a finding alone. These rows have the scope `sign`, and incidents/starts.py weighs them against the runs.
 """
 
 from datetime import timedelta
@@ -32,6 +32,8 @@ _WAITING = (
     r"^(?:No available shared memory broadcast block|Waiting for |Still waiting|Tensor parallel size \(\d+\) exceeds"
     r"|The number of required \w+ exceeds|\[?[EW]\d+ .*(?:TCPStore|socket\.cpp|c10d))"
 )
+# What a start prints when it is stopped is no progress.
+_STOPPING = r"^Shutting down |(?:SystemExit(?:: \d+)?|CancelledError|KeyboardInterrupt)\s*$"
 # Offline scripts and the other nodes of a server get this far, and never open a port.
 _ENGINE_IS_UP = (
     r"^(?:init engine \(profile|Graph capturing finished|Processed prompts|Adding requests|max_total_num_tokens="
@@ -113,6 +115,8 @@ def _progress(events: pl.LazyFrame, runs: pl.DataFrame) -> list[pl.DataFrame]:
         .then(pl.lit("engine_up"))
         .when(_MESSAGE.str.contains(_WAITING))
         .then(pl.lit("waiting"))
+        .when(_MESSAGE.str.contains(_STOPPING))
+        .then(None)
         .when(pl.col("run_end_reason").ne_missing("shutdown") | (pl.col("run_ended_at") >= _AT))
         .then(pl.lit("progress"))
     )

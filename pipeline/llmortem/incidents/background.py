@@ -1,20 +1,20 @@
-"""Tells a steady trickle of failures in heavy traffic from a burst.
+"""Tells a low, steady rate of failures in heavy traffic from a burst, and from a rate that began or ended.
 
 Failures are placed by their position among the server's requests, so quiet hours and busy ones weigh alike. A burst
-is a stretch that is far likelier at a raised rate than at the trickle's own. Each day is judged with its neighbours.
+is a stretch that is far likelier at a raised rate than at the steady one. Each day is judged with its neighbours.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from llmortem.catalog import CAUSES
 from llmortem.settings import Thresholds
 
-Positions = np.ndarray[Any, np.dtype[np.int64]]
-Flags = np.ndarray[Any, np.dtype[np.bool_]]
+Positions = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 _LOWEST_RATE = 0.002
 _BURST_FACTOR, _LOWEST_BURST_RATE = 5, 0.1
 # Every failure is a chance for a false burst, so the bar (a natural logarithm of odds) rises with their number.
@@ -22,20 +22,35 @@ _BURST_FACTOR, _LOWEST_BURST_RATE = 5, 0.1
 _CAUTION, _TRIES_EXPONENT = 9, 1.4
 # A few loops among hundreds of requests are an incident. In ten times the traffic a low, steady rate is normal.
 _BULK_FACTOR = 10
+# A rate is not steady if this share of the traffic, in one stretch, ran at a fifth of it or less. A shorter clean
+# stretch may be one caller's batch job.
+_QUIET_SHARE = 0.15
+# A rate that begins and stays under this is too low to act on. Callers' own mistakes come and go with the callers.
+_LOWEST_NEW_RATE, _LOWEST_NEW_ROUTINE_RATE = 0.005, 0.01
 _COUNTED_IN_LOGS = ["refusal", "http_refusal", "http_error", "logged_error"]
+_LANE = ("origin", "lane")
 
 
 def with_positions(findings: pl.DataFrame, traffic: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Turn each `position` in its day into one in the whole lake. Also returns each day's `offset` and `total`."""
-    stream = pl.when(pl.col("symptom") == "access").then(pl.lit("event")).otherwise(pl.lit("request"))
+    """Turn each `position` in its day into one across the days. Also returns each day's `offset` and `total`.
+
+    Positions count within a lane: a server's access lines, its requests, or the answers of a data set.
+    """
+
+    def lane(is_logged: pl.Expr) -> pl.Expr:
+        of_request = pl.when(pl.col("is_served").fill_null(True)).then(pl.lit("request")).otherwise(pl.lit("text"))
+        return pl.when(is_logged).then(pl.lit("log")).otherwise(of_request)
+
     days = (
         traffic.filter(pl.col("symptom") != "answers")
-        .group_by("day", origin="place", scope=stream)
+        .group_by("day", origin="place", lane=lane(pl.col("symptom") == "access"))
         .agg(total=pl.col("weight").sum().cast(pl.Int64))
         .sort("day")
-        .with_columns(offset=(pl.col("total").cum_sum() - pl.col("total")).over("origin", "scope"))
+        .with_columns(offset=(pl.col("total").cum_sum() - pl.col("total")).over(_LANE))
     )
-    findings = findings.with_columns(origin="place").join(days.drop("total"), on=["origin", "scope", "day"], how="left")
+    is_counted = pl.col("scope").is_in(["request", "event"])
+    findings = findings.with_columns(origin="place", lane=pl.when(is_counted).then(lane(pl.col("scope") == "event")))
+    findings = findings.join(days.drop("total"), on=[*_LANE, "day"], how="left", maintain_order="left")
     return findings.with_columns(position=pl.col("position").fill_null(0) + pl.col("offset")).drop("offset"), days
 
 
@@ -47,42 +62,67 @@ def mark_background(findings: pl.DataFrame, days: pl.DataFrame, thresholds: Thre
     is_counted &= pl.col("symptom") != "refused_in_benchmark"
     # Among many thousands of answers a few will always look suspect, whatever the cause that they suggest.
     ordinary = [cause.id for cause in CAUSES.values() if cause.background != "never"]
-    may_trickle = pl.col("cause").is_in(ordinary) | (pl.col("confidence") == "suspected")
-    quiet: list[Positions] = [np.empty(0, np.int64)]
-    lanes = days.partition_by("origin", "scope", as_dict=True)
-    candidates = (
-        findings.filter(is_counted)
-        .select("id", "origin", "scope", "cause", "day", "position", "weight")
-        .sort("position")
-    )
-    for (origin, scope, cause), failures in candidates.partition_by("origin", "scope", "cause", as_dict=True).items():
+    may_be_steady = pl.col("cause").is_in(ordinary) | (pl.col("confidence") == "suspected")
+    steady: list[Positions] = [np.empty(0, np.int64)]
+    lanes = days.select(*_LANE, "day", "offset", "total").rows_by_key(_LANE)
+    candidates = findings.filter(is_counted).select("id", *_LANE, "cause", "day", "position", "weight").sort("position")
+    for (origin, lane, cause), failures in candidates.partition_by(*_LANE, "cause", as_dict=True).items():
         repeats = failures["weight"].cast(pl.Int64).clip(1, 1000).to_numpy()
         ids, positions, on_day = (np.repeat(failures[name].to_numpy(), repeats) for name in ("id", "position", "day"))
-        lane, is_routine = lanes[origin, scope], CAUSES[str(cause)].background == "routine"
-        totals = dict(lane.select("day", "total").iter_rows())
+        is_routine = CAUSES[str(cause)].background == "routine"
+        lowest_new_rate = _LOWEST_NEW_ROUTINE_RATE if is_routine else _LOWEST_NEW_RATE
         for day in np.unique(on_day).tolist():
-            total = sum(totals.get(other, 0) for other in (day - 1, day, day + 1))
-            near = np.abs(on_day - day) <= 1
+            around = [(offset, total) for other, offset, total in lanes[origin, lane] if abs(other - day) <= 1]
+            total, near = sum(total for _, total in around), np.abs(on_day - day) <= 1
             if total >= thresholds.background_min_requests * (1 if is_routine else _BULK_FACTOR):
-                is_burst = find_bursts(positions[near], total, thresholds.background_max_rate)
-                quiet.append(ids[near][~is_burst & (on_day[near] == day)])
-    is_quiet = pl.col("id").is_in(pl.Series(np.concatenate(quiet)).implode())
-    return findings.with_columns(is_background=(is_quiet & may_trickle).fill_null(False))
+                places = positions[near] - around[0][0]
+                is_raised = find_bursts(places, total, thresholds.background_max_rate)
+                is_raised[~is_raised] = find_raised_rates(places[~is_raised], total, lowest_new_rate)
+                steady.append(ids[near][~is_raised & (on_day[near] == day)])
+    is_steady = pl.col("id").is_in(pl.Series(np.concatenate(steady)).implode())
+    return findings.with_columns(is_background=(is_steady & may_be_steady).fill_null(False))
+
+
+def find_raised_rates(positions: Positions, total: int, lowest_rate: float) -> Flags:
+    """Which of these sorted failures came at several times the rate that a good part of the traffic ran at."""
+    count, none = len(positions), np.zeros(len(positions), bool)
+    if not count:
+        return none
+    # The quietest stretch lies between two of these edges, where failures fall furthest behind half their mean rate.
+    edges = np.concatenate([[0], positions, [total]])
+    behind = edges * (count / total / 2) - np.arange(count + 2)
+    last = int(np.argmax(behind - np.minimum.accumulate(behind)))
+    first = int(np.argmin(behind[: last + 1]))
+    quiet_requests, quiet_failures = int(edges[last] - edges[first]), max(last - first - 1, 0)
+    if not _QUIET_SHARE * total <= quiet_requests < total:
+        return none
+    quiet_rate = (quiet_failures + 1) / quiet_requests
+    rate = min((count - quiet_failures) / (total - quiet_requests), 0.5)
+    if rate < _BURST_FACTOR * quiet_rate:
+        return none
+    # The odds for two rates against one. Any of the failures could have been the edge, so the bar rises with them.
+    parts = ((quiet_failures, quiet_requests), (count - quiet_failures, total - quiet_requests))
+    evidence = sum(failed * math.log(failed / requests * total / count) for failed, requests in parts if failed)
+    if evidence < _CAUTION + math.log(count):
+        return none
+    is_raised = none.copy()
+    for start, end in _stretches(positions, quiet_rate, rate, _CAUTION):
+        is_raised[start : end + 1] = end - start >= lowest_rate * (positions[end] - positions[start])
+    return is_raised
 
 
 def find_bursts(positions: Positions, total: int, max_rate: float) -> Flags:
-    """Which of these sorted failures, among `total` requests, are no part of a steady trickle."""
+    """Which of these sorted failures, among `total` requests, lie in a burst. All do if the rest are too many."""
 
     def outside(in_burst: Flags) -> tuple[int, int]:
         covered = sum(positions[last] - positions[first] + 1 for first, last in _runs(in_burst))
         return int((~in_burst).sum()), max(total - int(covered), 1)
 
-    # The trickle's rate is measured away from anything that might be a burst.
+    # The steady rate is measured away from anything that might be a burst.
     steady, traffic = outside(_bursts_over(positions, max_rate, total, _CAUTION / 4))
     in_burst = _bursts_over(positions, min(max((steady + 1) / traffic, _LOWEST_RATE), max_rate), total, _CAUTION)
     steady, traffic = outside(in_burst)
-    is_too_high = steady - math.sqrt(steady) > max_rate * traffic
-    return np.ones(len(positions), bool) if is_too_high else in_burst
+    return np.ones(len(positions), bool) if steady > max_rate * traffic else in_burst
 
 
 def _runs(flags: Flags) -> list[tuple[int, int]]:

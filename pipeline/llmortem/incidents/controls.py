@@ -60,6 +60,7 @@ def apply_controls(findings: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
             .head(1)
             .with_columns(
                 scope=pl.lit("fact"),
+                failures=pl.lit(None, pl.Int64),
                 symptom=pl.lit("control_run"),
                 cause=pl.lit(cause),
                 confidence=pl.lit("likely"),

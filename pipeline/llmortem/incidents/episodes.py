@@ -5,7 +5,9 @@ import hashlib
 import polars as pl
 
 from llmortem.catalog.model import CONFIDENCES
+from llmortem.detect.request_findings import UNREACHABLE
 from llmortem.incidents.crashes import FATAL
+from llmortem.incidents.recurrence import Episode, first_episodes
 from llmortem.incidents.spans import END, SECOND, START, clustered, opens_cluster, touching
 from llmortem.settings import Thresholds
 
@@ -14,7 +16,12 @@ _KEYS = ("place", "cause", "template")
 # In sparse traffic, failures an hour apart may be next to each other, and nothing shows that the fault had gone.
 _FEW_REQUESTS, _SPARSE_GAP_US = 50, 6 * 3600 * SECOND
 _TOGETHER_S, _PAUSE_S = 60, 30
-_FEWEST_WORDS = 5
+# A fault that was gone for this long counts as having happened again.
+_RETURN_S = 600
+_ERROR = pl.col("rule").filter(pl.col("is_root") & _SYMPTOM.is_in(["fault", "exception"])).first()
+_ERROR_PLACE = (
+    pl.col("parameters").filter(pl.col("is_root") & (_SYMPTOM == "exception")).first().str.json_path_match("$.function")
+)
 
 
 def number_episodes(findings: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
@@ -24,9 +31,7 @@ def number_episodes(findings: pl.DataFrame, thresholds: Thresholds) -> pl.DataFr
     placed, unplaced = rows.filter(is_placed), rows.filter(~is_placed)
     owner = touching(unplaced, clustered(placed, _TOGETHER_S), _TOGETHER_S, same_cause=True)
     rows = pl.concat([placed, unplaced.with_columns(place=pl.coalesce(owner, "place"))])
-    rows = _join_similar_templates(rows.with_columns(pl.col("template").fill_null(""))).sort(
-        *_KEYS, "start", "is_claimed", "id"
-    )
+    rows = rows.with_columns(pl.col("template").fill_null("")).sort(*_KEYS, "start", "is_claimed", "id")
     is_crash = _SYMPTOM.is_in(FATAL)
     position = pl.when(_SCOPE == "request").then("position")
     is_sparse = (position - position.forward_fill().shift().over(_KEYS)).is_between(0, _FEW_REQUESTS)
@@ -38,23 +43,28 @@ def number_episodes(findings: pl.DataFrame, thresholds: Thresholds) -> pl.DataFr
     )  # fmt: skip
     rows = rows.with_columns(episode=opens_cluster(gap, *_KEYS).cum_sum())
     # What a background failure claimed is background too, and gets no id.
-    episodes = rows.filter(~pl.col("is_claimed") | is_crash).group_by("episode").agg(pl.col(_KEYS).first(), START.min())
-    ids = pl.Series([_digest(*key) for key in episodes.select(*_KEYS, "start").iter_rows()], dtype=pl.String)
-    rows = rows.join(episodes.select("episode", incident_id=ids), on="episode", how="left")
+    episodes = (
+        rows.filter(~pl.col("is_claimed") | is_crash)
+        .group_by(number="episode")
+        .agg(
+            pl.col(_KEYS).first(),
+            START.min(),
+            END.max(),
+            pl.col("run").first(),
+            records=pl.col("weight").sum(),
+            is_outage=(_SYMPTOM.is_in([*FATAL, "shutdown"]) | (pl.col("template") == UNREACHABLE)).any(),
+            is_window=(_SCOPE == "window").any(),
+            error=pl.concat_str(_ERROR, _ERROR_PLACE, separator=" ", ignore_nulls=True),
+        )
+        .sort("start", *_KEYS)
+    )
+    firsts = first_episodes([Episode(*row) for row in episodes.select(Episode._fields).iter_rows()])
+    ids = {number: _digest(first.place, first.cause, first.template, first.start) for number, first in firsts.items()}
+    rows = rows.with_columns(
+        incident_id=pl.col("episode").replace_strict(ids, default=None, return_dtype=pl.String),
+        opens_episode=pl.col("episode").is_first_distinct(),
+    )
     return pl.concat([rows.drop("episode"), findings.filter("is_background")], how="diagonal_relaxed")
-
-
-def _join_similar_templates(rows: pl.DataFrame) -> pl.DataFrame:
-    """Messages that differ in one word, such as a name, take the template of the earliest of them."""
-    first_with: dict[tuple[str, ...], str] = {}
-    joined = {}
-    for template in rows.sort("start", "template")["template"].unique(maintain_order=True):
-        words = template.split()
-        # The first word is the type of the exception.
-        forms = [(*words[:n], "", *words[n + 1 :]) for n in range(1, len(words)) if len(words) >= _FEWEST_WORDS]
-        joined[template] = next((first_with[form] for form in forms if form in first_with), template)
-        first_with |= {form: joined[template] for form in forms if form not in first_with}
-    return rows.with_columns(pl.col("template").replace(joined))
 
 
 def _digest(*parts: object) -> str:
@@ -76,7 +86,10 @@ def summarise(findings: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame:
     is_window = is_own & (_SCOPE == "window")
     pause = START - pl.when(is_window).then(END).cum_max().forward_fill().shift().over("incident_id")
     rows = findings.drop_nulls("incident_id").sort("start", "id")
-    rows = rows.with_columns(is_new_stretch=is_window & (pause > _PAUSE_S * SECOND).fill_null(True))
+    rows = rows.with_columns(
+        is_new_stretch=is_window & (pause > _PAUSE_S * SECOND).fill_null(True),
+        is_return=pl.col("opens_episode") & (END.cum_max().shift().over("incident_id") + _RETURN_S * SECOND < START),
+    )
     incidents = rows.group_by("incident_id").agg(
         pl.col("place", "cause").first(),
         pl.col("deployment").drop_nulls().first(),
@@ -85,14 +98,14 @@ def summarise(findings: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame:
         confidence=pl.col("confidence").sort_by("is_claimed", rank).first(),
         start=pl.coalesce(START.filter(is_own).min(), START.min()),
         end=pl.when(has_window & ~is_outage).then(END.filter(is_own).max()).otherwise(END.max()),
-        error=pl.col("rule").filter(pl.col("is_root") & _SYMPTOM.is_in(["fault", "exception"])).first(),
-        error_place=pl.col("parameters")
-        .filter(pl.col("is_root") & (_SYMPTOM == "exception"))
-        .first()
-        .str.json_path_match("$.function"),
+        error=_ERROR,
+        error_place=_ERROR_PLACE,
+        wordings=pl.col("template").filter(is_own, pl.col("template") != "").n_unique(),
         failed=is_request.sum(),
         logged=logged,
-        occurrences=pl.max_horizontal(pl.col("is_root").sum(), pl.col("is_new_stretch").sum(), 1),
+        occurrences=pl.max_horizontal(
+            pl.col("is_root").sum(), pl.col("is_new_stretch").sum(), pl.col("is_return").sum() + 1
+        ),
     )
     incidents = incidents.with_columns(
         pl.col("place").fill_null("host"), deployment=pl.coalesce("deployment", "place", pl.lit("host"))

@@ -33,6 +33,7 @@ def tally(findings: pl.DataFrame) -> pl.DataFrame:
         .group_by("incident_id", "is_claimed", "scope", "symptom", maintain_order=True)
         .agg(
             pl.col("statement", "request_id", "path", "line", "is_root", "start", "rule", "parameters").first(),
+            pl.col("has_text").any(ignore_nulls=False),
             pl.col("weight").sum(),
         )
         .sort(
@@ -64,8 +65,12 @@ def gather(
         ),
         *(stop_token_facts(tokens) if cause.is_settled_by_stop_tokens else ()),
     ]
+    lacks_text = cause.shows_in_answers and all(row["has_text"] is False for row in tallies if not row["is_claimed"])
+    kinds -= {"requests"} if lacks_text else set()
     for other in cause.look_alikes:
-        if seen & set(other.ruled_out_by):
+        if lacks_text and CAUSES[other.cause].shows_in_answers:
+            facts.append(EvidenceRow("against", f"Nothing here rules out {other.cause}: no answer's text was kept."))
+        elif seen & set(other.ruled_out_by):
             facts.append(EvidenceRow("ruled_out", f"Not {other.cause}: {other.difference}."))
         elif not other.ruled_out_by:
             facts.append(EvidenceRow("missing", f"{other.cause} is not ruled out: {other.difference}."))

@@ -8,6 +8,8 @@ from pathlib import Path
 import polars as pl
 
 from llmortem.catalog.symptoms import DEGENERATE
+from llmortem.detect.rules.terms import IS_SERVED
+from llmortem.incidents.blame import is_callers_fault
 from llmortem.lake.days import ROW_GROUP_ROWS, day_bounds, open_day
 from llmortem.lake.manifest import Manifest
 from llmortem.lake.parts import day_of
@@ -15,7 +17,7 @@ from llmortem.lake.store import Lake
 from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, REQUESTS, TIMELINE
 
 _VERDICT = ("symptom", "cause", "incident_id")
-_GIVEN_HERE = (*_VERDICT, "server_basis")
+_GIVEN_HERE = (*_VERDICT, "server_basis", "is_callers_fault", "is_served")
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class PublishPart:
         return rows.with_columns(
             server=pl.coalesce("recorded_server", "inferred_server"),
             server_basis=pl.when(is_inferred).then(pl.lit("incident")).when(is_recorded).then("server_basis"),
+            is_callers_fault=is_callers_fault(),
+            is_served=IS_SERVED,
         ).select(REQUESTS.names)
 
 

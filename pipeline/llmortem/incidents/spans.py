@@ -7,6 +7,7 @@ The resolver's frames have a `place` (the server, or the deployment where the re
 import polars as pl
 
 SECOND = 1_000_000
+HOUR, DAY = 3600 * SECOND, 86_400 * SECOND
 START, END = pl.col("start"), pl.col("end")
 SPAN_SCHEMA = pl.Schema(
     {"place": pl.String, "deployment": pl.String, "cause": pl.String, "start": pl.Int64, "end": pl.Int64}

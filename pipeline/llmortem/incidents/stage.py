@@ -9,6 +9,8 @@ import polars as pl
 from llmortem.catalog import CAUSES, Run
 from llmortem.catalog.model import Sign
 from llmortem.compare.before_after import judge_rollouts
+from llmortem.detect.errors import HARMLESS
+from llmortem.detect.failed_records import UNMATCHED
 from llmortem.detect.run import with_runs
 from llmortem.detect.slowdowns.model import Slowdown
 from llmortem.detect.slowdowns.stage import find_slowdowns
@@ -28,6 +30,7 @@ from llmortem.incidents.crashes import explain_crashes, shutdowns
 from llmortem.incidents.episodes import number_episodes, summarise
 from llmortem.incidents.evidence import gather, signs_of, stop_token_facts, tally
 from llmortem.incidents.harmless import harmless_errors
+from llmortem.incidents.outcomes import UNFINISHED_START, account_for
 from llmortem.incidents.replacements import publish_replacements
 from llmortem.incidents.request_causes import publish_verdicts
 from llmortem.incidents.slowdowns import add_slowdowns, describe_slowdowns
@@ -41,6 +44,7 @@ from llmortem.lake.tables import (
     HARMLESS_ERRORS,
     INCIDENTS,
     MODEL_TOKENS,
+    OUTCOMES,
     REMEDIES,
     REQUESTS,
     ROLLOUTS,
@@ -66,15 +70,14 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> dict[str, int
         start=_micros("started_at"), end=_micros("ended_at"), ready=_micros("ready_at")
     )
     findings, traffic = _load(lake, runs)
-    is_harmless = pl.col("scope") == "harmless"
-    harmless, findings = harmless_errors(findings.filter(is_harmless)), findings.filter(~is_harmless)
+    harmless = harmless_errors(findings.filter(pl.col("scope") == HARMLESS))
     served = traffic.group_by("server", start="run").agg(
         pl.col("weight").filter(pl.col("symptom") == name).sum().cast(pl.Int64).alias(name)
         for name in ("answers", "requests", "access")
     )
     runs = runs.join(served, on=["server", "start"], how="left").sort("start")
     slowdowns = find_slowdowns(lake, manifest.days_at("publish"), settings.thresholds)
-    findings = weigh(findings, traffic, runs, slowdowns, settings.thresholds)
+    findings, outcomes = weigh(findings, traffic, runs, slowdowns, settings.thresholds)
     sources = (
         lake.read(SOURCES)
         .group_by("server", "deployment", "kind", pl.col("first_at").dt.truncate("1h").alias("hour"))
@@ -84,7 +87,7 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> dict[str, int
     changed = publish_verdicts(lake, manifest, _verdicts(findings, incidents), executor)
     incidents, tables = analyse(lake, incidents, runs, changed, settings.thresholds)
     tables[INCIDENTS], tables[EVIDENCE] = _describe(incidents, findings, runs, lake.read(MODEL_TOKENS), tables)
-    tables[HARMLESS_ERRORS] = harmless
+    tables[HARMLESS_ERRORS], tables[OUTCOMES] = harmless, outcomes
     tables[INCIDENTS], tables[EVIDENCE] = describe_slowdowns(tables[INCIDENTS], tables[EVIDENCE], findings, slowdowns)
     publish_replacements(lake, tables[INCIDENTS], findings)
     for table, rows in tables.items():
@@ -117,6 +120,10 @@ def _load(lake: Lake, runs: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
             end=_micros("ended_at"),
             is_claimed=False,
             is_root=False,
+            # Findings of earlier releases do not count their failures.
+            failures=pl.coalesce(
+                "failures", pl.when(pl.col("scope").is_in(["request", "event", HARMLESS])).then("weight"), 0
+            ).cast(pl.Int64),
         )
         .with_columns(place=pl.coalesce("server", "deployment", pl.lit("host")))
         .drop("started_at", "ended_at")
@@ -126,11 +133,16 @@ def _load(lake: Lake, runs: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
 
 
 def weigh(
-    findings: pl.DataFrame, traffic: pl.DataFrame, runs: pl.DataFrame, slowdowns: list[Slowdown], thresholds: Thresholds
-) -> pl.DataFrame:
-    """The findings that stand, each under its final cause and with its incident."""
-    findings, days = with_positions(findings, traffic)
+    found: pl.DataFrame, traffic: pl.DataFrame, runs: pl.DataFrame, slowdowns: list[Slowdown], thresholds: Thresholds
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The findings that stand, each under its final cause and with its incident; and the rows of `outcomes`."""
+    findings, days = with_positions(found.filter(~pl.col("scope").is_in([HARMLESS, UNMATCHED])), traffic)
     findings, restarts, restart_spans = explain_starts(findings, runs)
+    is_unfinished = pl.col("scope") == UNFINISHED_START
+    found, restarts = (
+        pl.concat([found, restarts.filter(is_unfinished).select(found.columns)]),
+        restarts.filter(~is_unfinished),
+    )
     findings, outages = explain_crashes(findings, runs, thresholds)
     stops, stop_spans = shutdowns(findings, runs, thresholds)
     findings = claim_for_outages(pl.concat([findings, stops]), pl.concat([outages, restart_spans, stop_spans]))
@@ -138,7 +150,8 @@ def weigh(
     findings = drop_unsupported(claim_for_windows(apply_controls(corroborate(findings), runs)))
     findings = name_refusals(claim_undated(findings))
     findings = add_slowdowns(findings, slowdowns, runs)
-    return number_episodes(mark_background(findings, days, thresholds), thresholds)
+    findings = number_episodes(mark_background(findings, days, thresholds), thresholds)
+    return findings, account_for(found, findings, stop_spans)
 
 
 def _verdicts(findings: pl.DataFrame, incidents: pl.DataFrame) -> pl.DataFrame:
@@ -198,6 +211,8 @@ def _summary(incident: dict[str, Any]) -> str:
         parts.append(f"{count(incident['affected_requests'], 'request')} failed")
     if incident["slowed_requests"]:
         parts.append(f"{count(incident['slowed_requests'], 'request')} came through slowly")
+    if incident["wordings"] > 1 and CAUSES[incident["cause"]].is_unexplained:
+        parts.append(f"the errors have {incident['wordings']:,} different wordings")
     if incident["occurrences"] > 1:
         parts.append(f"it happened {incident['occurrences']} times")
     if incident["replicas"] > 1 and incident["place"] == incident["deployment"] and incident["run"] is None:

@@ -14,6 +14,7 @@ from llmortem.catalog import CAUSES
 from llmortem.catalog.model import Confidence
 from llmortem.catalog.reading import doing
 from llmortem.incidents.history import ERRORS, NEAR_US, History, Row, Verdict, last_of
+from llmortem.incidents.outcomes import UNFINISHED_START
 from llmortem.incidents.probes import (
     busy_health_checks,
     probe_figures,
@@ -22,20 +23,25 @@ from llmortem.incidents.probes import (
     systemd_timeout,
 )
 from llmortem.incidents.spans import END, SECOND, SPAN_SCHEMA, START
-from llmortem.text.words import count
+from llmortem.text.words import count, duration
 
 _KILLS = ["loss", "death"]
 _POD_SIGNS = ("probe_killed", "probe_failed", "container_exit", "clean_exit", "crash_loop", "cannot_start", "running")
-# An operator may well change their mind twice.
+# Two interrupted starts may be manual stops, so they are not yet a crash loop.
 _STOPPED_STARTS = 3
 _SAME_TROUBLE_US = 3600 * SECOND
 # Fetching and loading weights may print nothing for a long time.
 _HUNG_S, _HUNG_ON_WEIGHTS_S = 600, 1800
 _WEIGHT_PHASES = ("downloading", "loading")
+# Ray places workers within seconds if it has the GPUs, and the server itself says that it is still waiting.
+_HUNG_ON_RAY_S = 60
 
 
 def explain_starts(findings: pl.DataFrame, runs: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame]:
-    """The findings that this leaves open, those that it makes or explains, and the spans in which a server was down."""
+    """The findings that this leaves open, those that it makes or explains, and the spans in which a server was down.
+
+    A last start that never got ready, for no known reason, is among those made, with the scope `UNFINISHED_START`.
+    """
     is_sign = pl.col("scope") == "sign"
     signs, findings = findings.filter(is_sign).sort("start", "line"), findings.filter(~is_sign)
     related = findings.filter(
@@ -46,7 +52,10 @@ def explain_starts(findings: pl.DataFrame, runs: pl.DataFrame) -> tuple[pl.DataF
     made, explained, spans = [], [], []
     for place, rows in signs.rows_by_key("place", named=True, include_key=True).items():
         parsed = [row | json.loads(row["parameters"] or "{}") for row in rows]
-        for verdict in _verdicts(History(runs_of.get(place, []), parsed, related.get(place, []))):
+        server = History(runs_of.get(place, []), parsed, related.get(place, []))
+        verdicts = list(_verdicts(server))
+        made += _unfinished_start(server, verdicts)
+        for verdict in verdicts:
             cause = CAUSES.blamed_for(verdict.symptom)
             made += _rows(verdict, cause, rows[0])
             spans.append((place, rows[0]["deployment"], cause, verdict.start, verdict.end + NEAR_US // 2))
@@ -55,6 +64,26 @@ def explain_starts(findings: pl.DataFrame, runs: pl.DataFrame) -> tuple[pl.DataF
             findings = findings.filter(~is_explained)
     new = pl.concat([pl.DataFrame(made, schema=findings.schema), *explained], how="vertical_relaxed")
     return findings, new, pl.DataFrame(spans, schema=SPAN_SCHEMA, orient="row")
+
+
+def _unfinished_start(server: History, verdicts: list[Verdict]) -> list[Row]:
+    run = server.runs[-1] if server.runs else None
+    if run is None or not server.unfinished(run) or any(verdict.end >= run["start"] for verdict in verdicts):
+        return []
+    signs = server.signs_of(run)
+    stop = signs.get("terminated") or signs.get("interrupted")
+    if (last := stop or signs.get("waiting") or signs.get("progress")) is None:
+        return []
+    doing_then = server.doing_in(run)
+    ending = (
+        f"The start was stopped {doing_then}".removesuffix(" while starting")
+        if stop
+        else f"The log ends during the start, {doing_then}".removesuffix(", while starting")
+    )
+    after_s = (last["start"] - run["start"]) // SECOND if last["is_dated"] else 0
+    after = f", {duration(after_s)} after it began" if after_s else ""
+    cited = {key: last[key] for key in ("server", "deployment", "place", "day", "is_dated", "end", "path", "line")}
+    return [cited | {"scope": UNFINISHED_START, "start": run["start"], "statement": f"{ending}{after}.", "failures": 1}]
 
 
 def _follows_from(verdict: Verdict) -> pl.Expr:
@@ -126,8 +155,9 @@ def _episodes(server: History, *symptoms: str) -> list[list[Row]]:
 
 
 def _stopped_starts(server: History) -> Iterator[Verdict]:
-    """Starts in a row that were stopped or vanished, and a SIGTERM in the start of a server that never came up."""
+    """Starts in a row that were stopped or vanished. One SIGTERM alone may be anybody's, and is no probe's."""
     never_served = all(run["ready"] is None for run in server.runs)
+    fewest_stops = 1 if any(sign["symptom"] in _POD_SIGNS for sign in server.signs) else 2
     for is_stopped, group in groupby(server.runs, server.unfinished):
         runs = [run for run in group if "interrupted" not in server.signs_of(run)]
         if not is_stopped or not runs:
@@ -137,7 +167,9 @@ def _stopped_starts(server: History) -> Iterator[Verdict]:
             later["start"] - run["start"] <= _SAME_TROUBLE_US for run, later in pairwise(runs)
         )
         is_explained = not stops and any(row["symptom"] == "outside_proof" for row in server.findings)
-        if is_explained or not (is_loop or (stops and never_served and runs[0]["end"] is not None)):
+        if is_explained or not (
+            is_loop or (len(stops) >= fewest_stops and never_served and runs[0]["end"] is not None)
+        ):
             continue
         # The last start may still be under way.
         starts, runs = len(runs), [run for run in runs if run["end"] is not None]
@@ -176,9 +208,10 @@ def _hung_start(server: History, run: Row) -> Verdict | None:
         witnesses = [row for row in witnesses if row["symptom"] != "connection_refused"]
     latest = max((row for row in witnesses if row["is_dated"]), key=lambda row: row["start"], default=progress)
     silent_s = (latest["start"] - progress["start"]) // SECOND
-    if silent_s < (_HUNG_ON_WEIGHTS_S if phase in _WEIGHT_PHASES else _HUNG_S):
+    limits_s = dict.fromkeys(_WEIGHT_PHASES, _HUNG_ON_WEIGHTS_S) | {"waiting_for_ray": _HUNG_ON_RAY_S}
+    if silent_s < limits_s.get(phase or "", _HUNG_S):
         return None
-    statement = f"The start made no progress for at least {silent_s // 60:,} minutes, {server.doing_in(run)}."
+    statement = f"The start made no progress for at least {count(silent_s // 60, 'minute')}, {server.doing_in(run)}."
     quotes = [progress, *([latest] if latest["scope"] == "sign" and latest["line"] != progress["line"] else [])]
     parameters = {"phase": phase, "doing": doing(phase) or "starting", "minutes": silent_s // 60}
     return Verdict(

@@ -84,9 +84,11 @@ PLACEMENTS = Table("placements", "The server and the shift to UTC of each segmen
 # `scope` is "request" (one row of `requests`), "window" (a stretch of gauges), "event" (log records) or "traffic"
 # (a count of requests, answers or access lines). `position` counts the requests or access lines before a finding, on
 # its server and day, so that a trickle can be told from a burst without reading them. `rule` is `cause.id` of the
-# signature or rule that fired, and `parameters` a JSON object of what it found.
+# signature or rule that fired, and `parameters` a JSON object of what it found. `failures` counts the failed requests,
+# failed access lines or logged errors that it stands for; detect/failed_records.py has a finding for all the others.
 FINDINGS = Table("findings", "What the rules saw on one day, before any is weighed against another.", _columns(
     scope=TEXT, server=TEXT, deployment=TEXT, cause=TEXT, symptom=TEXT, confidence=TEXT, started_at=INSTANT,
     ended_at=INSTANT, is_dated=FLAG, request_key=INT, request_id=TEXT, needs_support=FLAG, weight=FLOAT,
     position=INT, statement=TEXT, template=TEXT, path=TEXT, line=INT, rule=TEXT, parameters=TEXT,
+    failures=INT, is_served=FLAG, has_text=FLAG,
 ), is_daily=True)  # fmt: skip

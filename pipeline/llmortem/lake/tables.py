@@ -182,6 +182,9 @@ REQUESTS = Table("requests", "One row per request, with its client record, span 
     *ASKED, *ANSWERED, *FEATURES, PATH, LINE,
     Column("span_path", TEXT, "The file that holds its span."),
     Column("span_line", INT, "The line there."),
+    Column("is_callers_fault", FLAG, "Whether the evidence blames the caller for its failure, which then spends no "
+           "error budget. Null for a healthy request."),
+    Column("is_served", FLAG, "False for a data set's bare answer, which is examined but enters no rate."),
 ), is_daily=True, key=("request_key",))  # fmt: skip
 
 TIMELINE = Table("timeline", "One row per server and 10 seconds that have data. Requests count where they began.", (
@@ -266,6 +269,21 @@ HARMLESS_ERRORS = Table("harmless_errors", "One row per server, day and logged e
     Column("records", INT, "How often it was logged."),
     Column("message", TEXT, "Its deciding line."),
     Column("reason", TEXT, "Why it is harmless."),
+    PATH, LINE,
+))  # fmt: skip
+
+OUTCOMES = Table("outcomes", "One row per server, hour and place where failures ended up. Each is counted once.", (
+    SERVER, DEPLOYMENT,
+    Column("first_at", INSTANT, "The first of them."),
+    Column("last_at", INSTANT, "The last."),
+    Column("kind", TEXT, "What is counted: `request`, `access_line`, `logged_error`, or a `start` that never got "
+           "ready. One failure may show as several kinds."),
+    Column("records", INT, "How many there are."),
+    Column("outcome", TEXT, "`incident`, `background`, `harmless` or `unexplained`."),
+    Column("cause", TEXT, "Their cause, in an incident or the background."),
+    Column("incident_id", TEXT, "Their incident, if they are in one."),
+    Column("reason", TEXT, "Why they are harmless."),
+    Column("message", TEXT, "What the first says, if they are harmless or unexplained."),
     PATH, LINE,
 ))  # fmt: skip
 
@@ -364,7 +382,7 @@ TABLES = {
     for table in (
         FILES, REJECTS, SOURCES, SERVER_RUNS, ROLLOUT_RUNS, MODEL_TOKENS,
         LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, REQUESTS,
-        TIMELINE, SIGNALS, HISTOGRAMS, INCIDENTS, REPLACED_INCIDENTS, EVIDENCE, HARMLESS_ERRORS, *ANALYSES,
+        TIMELINE, SIGNALS, HISTOGRAMS, INCIDENTS, REPLACED_INCIDENTS, EVIDENCE, HARMLESS_ERRORS, OUTCOMES, *ANALYSES,
         ROLLOUTS, CHECKS,
     )
 }  # fmt: skip

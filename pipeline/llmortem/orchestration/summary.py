@@ -10,7 +10,7 @@ from llmortem.lake.announcements import Ledger
 from llmortem.lake.notes import load_notes
 from llmortem.lake.tables import SOURCES
 from llmortem.present.render.markdown import as_markdown
-from llmortem.present.views.summary import covered_incidents, verdict
+from llmortem.present.views.summary import covered_incidents, summary_of
 from llmortem.text.escaping import one_line
 
 _SHOWN_PERIOD = timedelta(hours=24)
@@ -25,7 +25,7 @@ def latest_verdict(batch: Batch) -> str:
         return "Nothing has been read yet."
     incidents = covered_incidents(lake, covered)
     paths, zone = [entry.path for entry in batch.entries()], batch.settings.report_timezone
-    return as_markdown(verdict(lake, incidents, covered, load_notes(lake), zone, paths=paths))
+    return as_markdown(summary_of(lake, incidents, covered, load_notes(lake), zone, paths=paths))
 
 
 def log_new_incidents(batch: Batch, log: Callable[[str], None]) -> None:

@@ -1,5 +1,6 @@
 """Model output and log text, made harmless for where it is shown."""
 
+import codecs
 import re
 
 # Controls, the marks that reorder or break a line, and lone surrogates, which cannot be encoded.
@@ -33,3 +34,18 @@ def markdown_block(text: str) -> str:
     """A fenced block that its content cannot close."""
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence}text\n{plain(text)}\n{fence}"
+
+
+LOOK_ALIKES = "llmortem.look_alikes"
+"""The name of an error handler for encoders: ASCII for llmortem's own punctuation, and escapes for the rest."""
+_ASCII = {"→": "->", "…": "...", "“": '"', "”": '"', "×": "x"}
+
+
+def _look_alikes(error: UnicodeError) -> tuple[str, int]:
+    if not isinstance(error, UnicodeEncodeError):
+        raise error
+    text = error.object[error.start : error.end].translate(str.maketrans(_ASCII))
+    return text.encode("ascii", "backslashreplace").decode(), error.end
+
+
+codecs.register_error(LOOK_ALIKES, _look_alikes)

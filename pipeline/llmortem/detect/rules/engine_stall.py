@@ -21,6 +21,8 @@ def window_rule(readings: pl.DataFrame, t: Thresholds) -> pl.DataFrame:
     is_frozen = has_work & (GENERATION_RATE == 0) & (PROMPT_RATE.fill_null(0) == 0)
     readings = readings.with_columns(
         next_prompt=(PROMPT_RATE * pl.col("interval_s")).shift(-1).over("lane"),
+        # An idle engine had no token to move, and its first request may have come just before the reading.
+        working_before_s=pl.when((work.shift(1) == 0).over("lane")).then(0).otherwise("interval_s"),
         # A range query that repeats one scrape shows a pause, and then twice the tokens. A real halt is never made up.
         is_made_up=(GENERATION_RATE.shift(-1) >= _MADE_UP_RATIO * GENERATION_RATE.shift(1)).over("lane")
         & (GENERATION_RATE.shift(1) > 0),
@@ -29,7 +31,7 @@ def window_rule(readings: pl.DataFrame, t: Thresholds) -> pl.DataFrame:
         readings,
         is_frozen,
         breaks=(KV.diff() != 0) | (pl.col("index").diff() != 1),
-        interval_s=pl.col("interval_s").first(),
+        working_before_s=pl.col("working_before_s").first(),
         silent_until=pl.col("silent_until").last(),
         lines_after=pl.col("lines_after").last(),
         next_prompt=pl.col("next_prompt").last(),
@@ -37,7 +39,7 @@ def window_rule(readings: pl.DataFrame, t: Thresholds) -> pl.DataFrame:
         is_repeat=(pl.len() == 1) & (pl.col("source").first() == "metrics") & pl.col("is_made_up").first(),
     ).filter(~pl.col("is_repeat").fill_null(False))
     found = found.with_columns(
-        started_at=pl.col("started_at") - pl.duration(seconds="interval_s"),
+        started_at=pl.col("started_at") - pl.duration(seconds="working_before_s"),
         ended_at=pl.max_horizontal("ended_at", "silent_until"),
     ).with_columns(seconds=(pl.col("ended_at") - pl.col("started_at")).dt.total_seconds())
     seconds, running = pl.col("seconds"), pl.col("peak_running")

@@ -52,7 +52,8 @@ class Failures:
         return CauseTotal(
             cause=cause,
             title=CAUSES[cause].title,
-            spends_budget=not CAUSES[cause].is_callers_fault,
+            spends_budget=not CAUSES[cause].is_callers_fault
+            or any(not row["is_callers_fault"] for row in self._kept if row["cause"] == cause),
             incidents=len(episodes),
             failed_requests=self.failed(cause),
             background_requests=sum(count for (_, other), count in self.background().items() if other == cause),

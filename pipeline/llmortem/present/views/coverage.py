@@ -1,4 +1,4 @@
-"""What `run` prints after the verdict: what was read, what was not, and what the data cannot show."""
+"""What `run` prints after the summary: what was read, what was not, and what the data cannot show."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,13 +7,19 @@ from typing import Any
 import polars as pl
 
 from llmortem.lake import tables as t
+from llmortem.lake.days import MARGIN, day_bounds
+from llmortem.lake.staged import PLACEMENTS, SEGMENTS
 from llmortem.lake.store import Lake
 from llmortem.present.views.document import Block, Item, cited
 from llmortem.present.views.rows import SLACK, rows_of, span_of
+from llmortem.present.views.standing import counted, first_of_each, outcomes_in, quoted
 from llmortem.text.words import count
 
 _MOST_LISTED = 10
-_QUOTED_CHARS = 100
+# A file that is still being written may end in half a record.
+_MOST_REJECTED_SHARE = 0.01
+# A copy of another file has no records of its own.
+_IS_EMPTY = (pl.col("records") == 0) & ~pl.col("reason").str.starts_with("The same data as").fill_null(False)
 _CLOCKS = {
     "request_ids": "by shared request ids",
     "curves": "by matching load curves",
@@ -30,10 +36,25 @@ _BLIND_SPOTS = {
 
 
 def unread_files(lake: Lake, paths: list[str]) -> int:
-    """How many of these files gave nothing, or lost most of their records. Hidden files were not asked for."""
+    """How many of these files gave nothing, lost many records, or came too late. Hidden files were not asked for."""
     is_hidden = pl.col("path").str.contains(r"/\.[^/]*$") & (pl.col("status") == "skipped")
-    is_unread = (pl.col("status") != "read") | (pl.col("rejected") > pl.col("records"))
-    return lake.read(t.FILES).filter(pl.col("path").is_in(paths), is_unread, ~is_hidden).height
+    has_lost_many = pl.col("rejected") > pl.max_horizontal(1, _MOST_REJECTED_SHARE * pl.col("records"))
+    files = lake.read(t.FILES).filter(pl.col("path").is_in(paths), ~is_hidden)
+    unread = files.filter((pl.col("status") != "read") | _IS_EMPTY | has_lost_many)
+    return len({*unread["path"], *too_late(lake, paths)})
+
+
+def too_late(lake: Lake, paths: list[str]) -> dict[str, int]:
+    """How many records of each of these files arrived for days that `prune` had closed. Nothing diagnoses those."""
+    manifest = lake.manifest()
+    if manifest.pruned_before is None:
+        return {}
+    # Pruning clears the `file` of every segment that is this old.
+    is_old = pl.col("last_at") < day_bounds(manifest.pruned_before)[0] - MARGIN
+    old = lake.scan_staged(PLACEMENTS, manifest.placements).filter(pl.col("path").is_in(paths), is_old)
+    unpruned = lake.scan_staged(SEGMENTS, manifest.segments).drop_nulls("file").select("segment", "rows")
+    late = old.filter(pl.col("kind").is_in(["logs", "samples", "requests", "spans"])).join(unpruned, on="segment")
+    return dict(late.group_by("path").agg(pl.col("rows").sum()).sort("path").collect().iter_rows())
 
 
 def file_outcomes(lake: Lake, paths: list[str], sources: pl.DataFrame, *, names_tables: bool) -> list[Block]:
@@ -41,7 +62,7 @@ def file_outcomes(lake: Lake, paths: list[str], sources: pl.DataFrame, *, names_
     files = lake.read(t.FILES).filter(pl.col("path").is_in(paths))
     is_read = pl.col("status") == "read"
     read = (
-        files.filter(is_read)
+        files.filter(is_read, ~_IS_EMPTY)
         .group_by("format")
         .agg(pl.col("path").min(), pl.col("records").sum(), files=pl.len())
         .sort("path")
@@ -49,6 +70,14 @@ def file_outcomes(lake: Lake, paths: list[str], sources: pl.DataFrame, *, names_
     unread = [
         item for row in files.filter(~is_read).sort("status", "path").iter_rows(named=True) for item in _why_unread(row)
     ]
+    empty = files.filter(is_read, _IS_EMPTY, pl.col("rejected") == 0).sort("path")
+    unread += [
+        Item(f"It was recognised as {row['format']}, but holds no record that llmortem uses.", "empty", cited(row))
+        for row in empty.iter_rows(named=True)
+    ]
+    for path, records in too_late(lake, paths).items():
+        text = f"{count(records, 'record')} for days that were pruned. `llmortem triage` diagnoses the file alone."
+        unread.append(Item(text, "too old", cited({"path": path})))
     rejects = lake.read(t.REJECTS).filter(pl.col("path").is_in([*paths, *sources["path"]]))
     for row in rejects.group_by("path", maintain_order=True).agg(pl.all().first(), pl.len()).iter_rows(named=True):
         unread.append(Item(f"{count(row['len'], 'record')}; the first: {row['reason']}", "rejected", cited(row)))
@@ -123,25 +152,14 @@ def _warnings(lake: Lake, files: pl.DataFrame, sources: pl.DataFrame) -> Iterato
 
 
 def harmless_errors(lake: Lake, covered: pl.DataFrame, *, names_tables: bool) -> list[Block]:
-    """The errors on these sources' servers, in their time, that look alarming and are not. One line per reason."""
-    if covered.is_empty():
-        return []
-    first, last = span_of(covered)
-    is_then = (pl.col("first_at") <= last + SLACK) & (pl.col("last_at") >= first - SLACK)
-    is_theirs = pl.col("server").is_in(covered["server"].implode(), nulls_equal=True)
-    reasons = (
-        lake.read(t.HARMLESS_ERRORS)
-        .filter(is_then, is_theirs)
-        .sort("first_at", "path", "line")
-        .group_by("reason", maintain_order=True)
-        .agg(pl.col("message", "path", "line").first(), pl.col("records").sum())
-    )
+    """The failures on these sources' servers, in their time, that need no action. One line per reason."""
+    harmless = outcomes_in(lake, covered).filter(pl.col("outcome") == "harmless")
     items = []
-    for row in reasons.iter_rows(named=True):
-        quoted = row["message"][:_QUOTED_CHARS] + "…" * (len(row["message"]) > _QUOTED_CHARS)
+    for row in first_of_each(harmless, "kind", "reason").iter_rows(named=True):
         times = f" ({row['records']:,} times)" * (row["records"] > 1)
-        items.append(Item(f"“{quoted}”{times}: {row['reason']}", source=cited(row)))
-    where = " in the `harmless_errors` table" * names_tables
+        what = quoted(row["message"]) + times if row["kind"] == "logged_error" else counted(row["kind"], row["records"])
+        items.append(Item(f"{what}: {row['reason']}", source=cited(row)))
+    where = " in the `outcomes` table" * names_tables
     return [Block("Errors judged harmless", _shortened(items, where))] if items else []
 
 

@@ -1,7 +1,6 @@
 """What `run` prints first: each incident with its time, its main facts and the next step."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 import polars as pl
 
@@ -15,24 +14,36 @@ from llmortem.present.views.groups import IncidentGroup, merge_replicas, worst_f
 from llmortem.present.views.incident import note_items, whole_account
 from llmortem.present.views.latency import latency_items
 from llmortem.present.views.rows import SLACK, rows_of, span_of
+from llmortem.present.views.standing import Standing, outcomes_in
 from llmortem.text.words import count
 
 _MOST_TOLD, _MOST_FACTS = 8, 3
 
 
-def covered_incidents(lake: Lake, covered: pl.DataFrame) -> pl.DataFrame:
-    """The incidents on the servers and in the times that these rows of `sources` cover."""
+def covered_incidents(lake: Lake, covered: pl.DataFrame, paths: list[str] | None = None) -> pl.DataFrame:
+    """The incidents on the servers and in the times that these rows of `sources` cover, or that cite these files."""
+    first, last = span_of(covered)
     spans = covered.group_by("server", "deployment").agg(pl.col("first_at").min(), pl.col("last_at").max())
-    is_shared = pl.col("server_right").is_null() & (pl.col("deployment") == pl.col("deployment_right")).fill_null(True)
-    is_theirs = is_shared | (pl.col("server") == pl.col("server_right"))
     is_then = (pl.col("started_at") <= pl.col("last_at") + SLACK) & (pl.col("ended_at") >= pl.col("first_at") - SLACK)
     incidents = lake.read(t.INCIDENTS)
-    return incidents.join(
-        incidents.join(spans, how="cross").filter(is_theirs, is_then), on="incident_id", how="semi"
-    ).sort("started_at", "cause")
+    near = (
+        incidents.clear()
+        if first is None
+        else incidents.filter(pl.col("ended_at") >= first - SLACK, pl.col("started_at") <= last + SLACK)
+    )
+    is_shared = (pl.col("deployment") == pl.col("deployment_right")).fill_null(True)
+    pairs = (
+        near.join(spans, on="server"),
+        near.join(spans.filter(pl.col("server").is_null()), how="cross").filter(is_shared),
+    )
+    found = [rows.filter(is_then)["incident_id"] for rows in pairs]
+    if paths:
+        cites = (pl.col("path").is_in(paths), pl.col("role").is_in(["for", "consequence"]))
+        found.append(rows_of(lake, t.EVIDENCE, *cites).select("incident_id").collect().to_series())
+    return incidents.filter(pl.col("incident_id").is_in(pl.concat(found).implode())).sort("started_at", "cause")
 
 
-def verdict(
+def summary_of(
     lake: Lake,
     incidents: pl.DataFrame,
     covered: pl.DataFrame,
@@ -46,9 +57,17 @@ def verdict(
     groups = worst_first(merge_replicas(incidents.to_dicts(), notes))
     # The only server of a paste has no name worth showing: it is named after a file or a folder.
     names_server = not in_full or covered["server"].drop_nulls().n_unique() > 1
+    standing, scope = (
+        Standing(lake, covered, outcomes_in(lake, covered)),
+        _scope(covered, zone, names_server=names_server),
+    )
     unread = unread_files(lake, paths) if paths else 0
-    blocks = [_headline(len(groups), unread, covered, zone, names_server=names_server)]
-    blocks[0].items += [*([] if groups else latency_items(lake, covered)), *_background(lake, covered)]
+    blocks = [
+        Block(f"{count(len(groups), 'incident')}{scope}") if groups else _without_incidents(standing, unread, scope)
+    ]
+    blocks[0].items += standing.items(names_server=names_server)
+    if not groups and standing.was_serving():
+        blocks[0].items += latency_items(lake, covered)
     for number, group in enumerate(groups[:_MOST_TOLD], 1):
         block = describe_group(lake, group, zone, f"{number}. ")
         if in_full:
@@ -61,18 +80,27 @@ def verdict(
     return blocks
 
 
-def _headline(incidents: int, unread: int, covered: pl.DataFrame, zone: str, *, names_server: bool) -> Block:
+def _scope(covered: pl.DataFrame, zone: str, *, names_server: bool) -> str:
     servers = covered["server"].drop_nulls().unique().sort()
     where = f" on {servers[0]}" if len(servers) == 1 else f" on {len(servers)} servers" if len(servers) else ""
-    where = where if names_server else ""
     dated = covered.filter(pl.col("clock_basis") != "file_date")
-    when = "" if dated.is_empty() else ", " + stretch(*span_of(dated), zone)
-    if incidents:
-        return Block(f"{count(incidents, 'incident')}{where}{when}")
+    return where * names_server + ("" if dated.is_empty() else ", " + stretch(*span_of(dated), zone))
+
+
+def _without_incidents(standing: Standing, unread: int, scope: str) -> Block:
+    """The only place that says "No incidents": all was read, every failure is accounted for, and a server served."""
+    if starts := standing.unfinished_starts.height:
+        who = "the server" if starts == 1 else f"{starts:,} servers"
+        return Block(f"Not ready: {who} did not finish starting{scope}", tone="warning")
     if unread:
-        rest = Item(f"The rest shows no incident{where}{when}.")
+        rest = Item(f"The rest shows no incident{scope}.")
         return Block(f"Incomplete: {count(unread, 'file')} could not be read, as listed below", [rest], "warning")
-    return Block(f"No incidents in what was read{where}{when}", tone="good")
+    if failures := sum(standing.unexplained["records"]):
+        return Block(f"Unexplained: {count(failures, 'failure')} with no known cause{scope}", tone="warning")
+    if not standing.was_serving():
+        more = Item("The data shows no fault, but also no request, no gauges and no server that got ready.")
+        return Block(f"Inconclusive: no server was seen serving{scope}", [more], "warning")
+    return Block(f"No incidents in what was read{scope}", tone="good")
 
 
 def describe_group(lake: Lake, group: IncidentGroup, zone: str, prefix: str = "") -> Block:
@@ -100,31 +128,8 @@ def describe_group(lake: Lake, group: IncidentGroup, zone: str, prefix: str = ""
                 for n, row in enumerate(facts.iter_rows(named=True))
             ),
             *(item for note in group.notes[:1] for item in note_items(note)),
-            Item(lead["next_step"], "Next"),
+            Item(lead["next_step"], "Fix"),
             Item(f"llmortem explain {lead['incident_id']}", "More"),
         ],
         "bad",
     )
-
-
-def _background(lake: Lake, covered: pl.DataFrame) -> Iterator[Item]:
-    if covered.is_empty():
-        return
-    during = span_of(covered)
-    rows = rows_of(
-        lake,
-        t.REQUESTS,
-        pl.col("started_at").is_between(*during),
-        pl.col("deployment").is_in(covered["deployment"].implode()),
-        during=during,
-    )
-    counts = (
-        rows.group_by(cause=pl.when(pl.col("incident_id").is_null()).then("cause")).len().collect(engine="streaming")
-    )
-    steady = counts.drop_nulls().sort("len", "cause", descending=[True, False])
-    if not steady.is_empty():
-        total = sum(counts["len"])
-        causes = ", ".join(f"{number:,} {cause}" for cause, number in steady.iter_rows())
-        share = sum(steady["len"]) / total
-        text = f"{share:.1%} of {total:,} requests failed at a low, steady rate, outside any incident: {causes}."
-        yield Item(text, "Background")

@@ -1,0 +1,22 @@
+"""Who was at fault for a failed request. The report, `compare` and users' SQL all read the column made from this."""
+
+import polars as pl
+
+from llmortem.catalog import CAUSES
+
+# A request or two wait between steps on any busy server.
+_SHORTEST_QUEUE = 3
+# No server can promise a whole answer sooner than this.
+_IMPATIENT_S = 10
+
+
+def is_callers_fault() -> pl.Expr:
+    """For rows of `requests` with their `symptom` and `cause`. It is true only on evidence, and null where none failed.
+
+    A refusal is its own evidence. A timeout is the caller's only if gauges show that the server had no queue, and the
+    answer was already arriving or was given very little time.
+    """
+    was_answering = pl.col("ttft_s").is_not_null() | (pl.col("chunks") > 0)
+    was_impatient = (pl.col("peak_waiting") < _SHORTEST_QUEUE) & (was_answering | (pl.col("latency_s") < _IMPATIENT_S))
+    has_evidence = (pl.col("symptom") != "timeout") | was_impatient.fill_null(False)
+    return pl.col("cause").is_in(CAUSES.having("is_callers_fault")) & has_evidence
