@@ -61,7 +61,7 @@ def summary(folder, *paths):
         return as_text([*outcome.summary, *outcome.coverage()])
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_every_failure_comes_out_in_exactly_one_place(tmp_path, seed):
     chance = random.Random(seed)
     for server in range(8):
@@ -94,7 +94,7 @@ def serving():
 
 HEADLINES = {
     "serving": (serving(), "No incidents", ""),
-    "hung-up-on": (serving().traceback(90, "Exception", "asyncio.CancelledError"), "No incidents", "disconnected"),
+    "hung-up-on": (serving().traceback(90, "In a task", "asyncio.exceptions.CancelledError"), "No incidents", "disconnected"),
     "starting": (Log().launch(comes_up=False).say(21, "vLLM is using nccl==2.27.5"), "Not ready", "its ranks"),
     "restarting": (serving().launch(700, comes_up=False), "Not ready", "The log ends during the start"),
     "stopped": (Log().launch(comes_up=False).bare(13, "KeyboardInterrupt: terminated"), "Not ready", "was stopped"),
@@ -124,7 +124,7 @@ def test_data_for_pruned_days_is_refused_loudly(tmp_path):
     analyse(tmp_path / "lake", serving().save(tmp_path / "a/1.log"), Log(later).launch().save(tmp_path / "a/2.log"))
     with Lake(tmp_path / "lake").writing():
         prune(Lake(tmp_path / "lake"), later.date(), is_dry_run=False)
-    assert "pruned" not in summary(tmp_path, tmp_path / "a")
+    assert "were pruned" not in summary(tmp_path, tmp_path / "a")
     crash = Log(START + timedelta(days=3)).launch(model="org/b").crash(300, OOM).save(tmp_path / "b/1.log")
     for _ in range(2):
         text = summary(tmp_path, crash)

@@ -9,12 +9,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from llmortem.catalog import CAUSES
-from llmortem.incidents.spans import DAY, HOUR
+from llmortem.incidents.spans import DAY
 
-# A fault that comes with certain requests is still there between them, as long as the server runs on.
 LONGEST_PAUSE = DAY
-# Two crashes or outages may be two faults. A third within hours is a pattern.
-_OUTAGE_PAUSE, _FEWEST_OUTAGES = 6 * HOUR, 3
+# Two episodes may be two faults, and a third within a day is a pattern. A caller's mistake is there until it is fixed.
+_FEWEST_EPISODES, _FEWEST_BY_CALLERS = 3, 2
 # With more wordings than this in a day, only those that make up a third of the errors stay apart.
 _MOST_WORDINGS = 3
 _FEWEST_WORDS = 5
@@ -60,17 +59,15 @@ def first_episodes(episodes: list[Episode]) -> dict[int, Episode]:
 
 
 def _recurring(episodes: list[Episode]) -> Iterator[tuple[Episode, Episode]]:
-    series: dict[tuple[str, str | None, bool], list[Episode]] = defaultdict(list)
+    """A restart may have changed things, so it ends a series, unless the fault is what keeps restarting the server."""
+    fewest = _FEWEST_BY_CALLERS if CAUSES[episodes[0].cause].is_callers_fault else _FEWEST_EPISODES
+    series: dict[tuple[str, str | None, int | None], list[Episode]] = defaultdict(list)
     for episode in episodes:
-        series[episode.template, episode.error, episode.is_outage].append(episode)
-    for (_, _, is_outage), same in series.items():
-        if not is_outage:
-            yield from ((a, b) for a, b in pairwise(same) if a.run == b.run and b.start - a.end <= LONGEST_PAUSE)
-            continue
-        for first in range(len(same) - _FEWEST_OUTAGES + 1):
-            pairs = list(pairwise(same[first : first + _FEWEST_OUTAGES]))
-            if all(b.start - a.end <= _OUTAGE_PAUSE for a, b in pairs):
-                yield from pairs
+        series[episode.template, episode.error, None if episode.is_outage else episode.run].append(episode)
+    for same in series.values():
+        for first in range(len(same) - fewest + 1):
+            if same[first + fewest - 1].start - same[first].end <= LONGEST_PAUSE:
+                yield from pairwise(same[first : first + fewest])
 
 
 def _one_word_apart(episodes: list[Episode]) -> Iterator[tuple[Episode, Episode]]:
