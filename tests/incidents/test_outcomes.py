@@ -94,7 +94,11 @@ def serving():
 
 HEADLINES = {
     "serving": (serving(), "No incidents", ""),
-    "hung-up-on": (serving().traceback(90, "In a task", "asyncio.exceptions.CancelledError"), "No incidents", "disconnected"),
+    "hung-up-on": (
+        serving().traceback(90, "In a task", "asyncio.exceptions.CancelledError"),
+        "No incidents",
+        "disconnected",
+    ),
     "starting": (Log().launch(comes_up=False).say(21, "vLLM is using nccl==2.27.5"), "Not ready", "its ranks"),
     "restarting": (serving().launch(700, comes_up=False), "Not ready", "The log ends during the start"),
     "stopped": (Log().launch(comes_up=False).bare(13, "KeyboardInterrupt: terminated"), "Not ready", "was stopped"),

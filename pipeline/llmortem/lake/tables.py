@@ -26,7 +26,7 @@ FILES = Table("files", "One row per input file or archive member.", (
     Column("records", INT, "Records read from it. A copy of another file has 0."),
     Column("rejected", INT, "Records that could not be read, or have a stray time; see `rejects`."),
     Column("size_bytes", INT, "Its size as stored."),
-), key=("path",))  # fmt: skip
+))  # fmt: skip
 
 REJECTS = Table("rejects", "One row per record that could not be read.", (
     PATH, LINE, Column("reason", TEXT, "What is wrong with it. The record's own text is not kept."),
