@@ -4,7 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 from unittest.mock import patch
 
-import msgspec
 import polars as pl
 
 from llmortem.batch import open_batch
@@ -31,15 +30,11 @@ def match_signatures(source: Path, target: Path, every: int) -> Callable[[], Non
         message=pl.Series(examples), kind=pl.lit("error"), level=pl.lit("ERROR"), line=-1 - pl.int_range(pl.len())
     )
     pl.concat([events, errors]).sort("logged_at").write_parquet(mixed := lake.root / "mixed.parquet")
-    kept = {id(signature) for _, signature in signatures[::every]}
-    causes = [
-        msgspec.structs.replace(cause, signatures=tuple(each for each in cause.signatures if id(each) in kept))
-        for cause in CAUSES.values()
-    ]
+    entries = [*((None, signature) for signature in harmless_signatures()), *signatures][::every]
 
     def work() -> None:
-        matcher = Matcher(causes, harmless_signatures()[::every])
-        with patch.object(error_findings, "current_matcher", lambda: matcher):
+        matcher = Matcher(entries)
+        with patch.object(error_findings, "matcher_for", lambda _: matcher):
             error_findings.error_findings(pl.scan_parquet(mixed), runs, Settings()).write_parquet(target)
 
     return work

@@ -41,7 +41,7 @@ def crash(folder, error):
 
 def test_a_users_file_adds_a_cause_to_a_lake_that_was_already_diagnosed(project):
     log = crash(project, "LicenceError: seat a7 expired")
-    assert analyse(project / "lake", log)("select cause from incidents") == [("unknown",)]
+    assert analyse(project / "lake", log)("select cause from incidents") == [("engine_bug",)]
     (project / "causes/licence_expired.toml").write_text(LICENCE)
     sql = analyse(project / "lake", log, settings=load_settings(project / "llmortem.toml"))
     assert sql("select cause, next_step from incidents") == [

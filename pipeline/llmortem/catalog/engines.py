@@ -57,6 +57,8 @@ class Feature(CatalogEntry, frozen=True, kw_only=True):
 
 
 class Engine(CatalogEntry, frozen=True, kw_only=True):
+    tracker: str
+    """The address of its issue tracker."""
     flags: dict[str, list[Flag]]
     """For each meaning, named as in vLLM, its spellings."""
     features: list[Feature] = field(default_factory=list, name="feature")

@@ -5,17 +5,23 @@ is where the trouble began, or the one that fits the innermost frame. The order 
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple, get_args
 
+import regex
+
+from llmortem.catalog.engines import load_engine
 from llmortem.catalog.files import FOLDER, CatalogEntry, as_model, read_toml
+from llmortem.catalog.hardware import platform_shown
 from llmortem.catalog.loader import CAUSES
 from llmortem.catalog.model import Cause, Effect, Signature, Tier
 from llmortem.catalog.reading import Stage, code_names, codes_in, deciding_exception, doing, phase_shown, stage_shown
 from llmortem.catalog.run import Run
+from llmortem.catalog.structure import family_of, owner_of, subsystems_of
 from llmortem.catalog.tracebacks import ErrorText, Raised, parse_error
+from llmortem.errors import LlmortemError
 
 QUOTE_CHARS = 300
 _CHARS_BEFORE_MATCH = 120
@@ -24,7 +30,8 @@ _ESCAPE, _CLASS, _GROUP = re.compile(r"\\."), re.compile(r"\[[^\]]*\]"), re.comp
 _NOT_LITERAL = re.compile(r"[^|](?:[?*]|\{[\d,]+\})|[.^$+?\0]")
 _VALIDATION_DETAILS = re.compile(r" \[type=\w+, input_value=.*")
 _PATH = re.compile(r"""(?<![\w:/.])(?:~|\.{1,2})?/[^\s'"`,;:)\]]*[^\s'"`,;:)\].]""")
-_FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]+")
+_SETTING = re.compile(r"(?<![\w-])(?:--[a-z][\w-]+|(?:VLLM|SGLANG)_[A-Z\d_]+|[a-z]+(?:_[a-z]+)+\b)")
+_MESSAGE_LINES = 3
 
 
 class _HarmlessFile(CatalogEntry, frozen=True, kw_only=True):
@@ -61,6 +68,10 @@ class SeenError:
     last_phase: str | None = None
     """The phase of the last milestone before it."""
     is_fatal: bool = False
+    has_error_level: bool = False
+    """Whether it was logged or shown as an error. Any other line may be a remark."""
+    figures: Mapping[str, Any] = field(default_factory=dict)
+    """What other lines of the log add for the advice, such as the size of the weights."""
 
     @cached_property
     def error(self) -> ErrorText:
@@ -78,7 +89,28 @@ class SeenError:
     def best_stage(self) -> Stage | None:
         shown = stage_shown(self.error)
         is_request = shown == "handling_request" and not (self.is_fatal and self.stage != "starting")
-        return shown if is_request else self.stage or shown
+        return shown if is_request else self.stage or shown or self.run.get("reported_stage")
+
+    @cached_property
+    def _own_words(self) -> str:
+        first = self.exception.line if self.exception else 0
+        return "\n".join(self.error.lines[first : first + _MESSAGE_LINES])
+
+    @cached_property
+    def family(self) -> str | None:
+        """A line that is no exception has one only in an excerpt: a running server outlives many such lines."""
+        if self.exception:
+            return family_of(self.exception.type, self._own_words)
+        is_excerpt = self.has_error_level and not self.stage and not self.error.exceptions
+        return family_of("", self._own_words) if is_excerpt else None
+
+    @cached_property
+    def owner(self) -> str:
+        return owner_of(self.exception)
+
+    @cached_property
+    def subsystems(self) -> list[str]:
+        return subsystems_of(self.exception.frames if self.exception else self.error.frames[::-1], self._own_words)
 
     @cached_property
     def phase(self) -> str | None:
@@ -101,19 +133,27 @@ class SeenError:
     def parameters(self, quote: str) -> dict[str, Any]:
         """The values that advice on any error may use."""
         frame = self.exception.frames[0] if self.exception and self.exception.frames else None
-        path, flags = _PATH.search(quote), dict.fromkeys(_FLAG.findall(quote))
+        path = _PATH.search(quote)
         values = {
             "error": quote,
             "raised": self.exception and self.quote(),
             "stage": self.best_stage,
             "doing": doing(self.phase) or doing(self.best_stage),
-            "function": frame and frame.function,
+            "function": frame and frame.function.strip("?"),
             "file": frame and frame.file,
             "library": frame and frame.package,
             "path": path and path[0],
-            "flags": " or ".join(flags),
+            "flags": " or ".join(dict.fromkeys(filter(None, map(self._as_setting, _SETTING.findall(quote))))),
+            "subsystems": self.subsystems,
+            "platform": platform_shown(self.message),
         }
-        return {name: value for name, value in values.items() if value}
+        return {name: value for name, value in (values | dict(self.figures)).items() if value}
+
+    def _as_setting(self, name: str) -> str | None:
+        """A flag or a variable as it is, and a name in the engine's code as the flag that sets it."""
+        if name.startswith("--") or name.isupper():
+            return name
+        return self.run.flag(name) if name in load_engine(self.run.engine).flags else None
 
 
 class Match(NamedTuple):
@@ -136,14 +176,14 @@ class _Fit(NamedTuple):
 
 
 class Matcher:
-    def __init__(self, causes: Iterable[Cause], harmless: Iterable[Signature]) -> None:
-        self.entries: list[tuple[Cause | None, Signature]] = [(None, signature) for signature in harmless]
-        self.entries += [(cause, signature) for cause in causes for signature in cause.signatures]
+    def __init__(self, entries: Iterable[tuple[Cause | None, Signature]]) -> None:
+        """Each signature with its cause, which is None for a harmless error."""
+        self.entries = list(entries)
         self._by_literal: dict[str, list[int]] = {}
         self._by_code: dict[str, list[int]] = {}
         self._always: list[int] = []
         for number, (_, signature) in enumerate(self.entries):
-            each = [literals_of(wording) for wording in signature.wordings]
+            each = [None if signature.tier == "user" else literals_of(wording) for wording in signature.wordings]
             literals = [literal for words in each for literal in words or ()] if all(each) else []
             for key in literals or signature.codes:
                 (self._by_literal if literals else self._by_code).setdefault(key, []).append(number)
@@ -177,6 +217,8 @@ class Matcher:
     def _rank(self, pair: tuple[int, _Fit]) -> tuple[bool, int, int, int, int]:
         cause, signature = self.entries[pair[0]]
         tier, effect = get_args(Tier).index(signature.tier), get_args(Effect).index(signature.effect)
+        if signature.tier == "user":
+            return False, tier, 0, 0, pair[0]
         return cause is not None, tier, effect, pair[1].distance, pair[0]
 
 
@@ -193,14 +235,22 @@ def _fit(signature: Signature, seen: SeenError) -> _Fit | None:
         return None
     if signature.exception and not (raised and _compiled(signature.exception).search(raised.type)):
         return None
+    if signature.families and seen.family not in signature.families:
+        return None
+    if signature.owners and seen.owner not in signature.owners:
+        return None
+    if signature.subsystems and next(iter(seen.subsystems), None) not in signature.subsystems:
+        return None
     if signature.message:
-        found = next(filter(None, (_compiled(wording).search(text) for wording in signature.wordings)), None)
+        found = next(
+            filter(None, (_search(wording, text, signature.time_limit_s) for wording in signature.wordings)), None
+        )
         if found is None:
             return None
         line, column = text.count("\n", 0, found.start()), found.start() - text.rfind("\n", 0, found.start()) - 1
         groups |= {name: value for name, value in found.groupdict().items() if value}
         # A signature for a type of exception quotes that exception, whichever line it tests besides.
-        line, column = (None, 0) if signature.exception else (line, column)
+        line, column = (None, 0) if signature.exception or signature.families else (line, column)
     if signature.frame:
         frames = raised.frames if raised and not signature.message and not signature.codes else seen.error.frames[::-1]
         hits = ((depth, _compiled(signature.frame).search(frame.place)) for depth, frame in enumerate(frames))
@@ -221,10 +271,41 @@ def _fit(signature: Signature, seen: SeenError) -> _Fit | None:
     return _Fit(line or 0 if is_by_line else distance, line, column, groups)
 
 
+def _search(pattern: str, text: str, limit_s: float | None) -> re.Match[str] | regex.Match[str] | None:
+    if limit_s is None:
+        return _compiled(pattern).search(text)
+    try:
+        return regex.search(pattern, text, timeout=limit_s)
+    except TimeoutError:
+        raise LlmortemError(
+            f"The signature {pattern!r} ran for more than {limit_s} s on one log message. Simplify it "
+            "under [[signatures]] in llmortem.toml, and run again; nothing was lost."
+        ) from None
+
+
+class UsersEntry(NamedTuple):
+    """An entry of `[[signatures]]` in llmortem.toml."""
+
+    pattern: str
+    cause_id: str
+    note: str
+    time_limit_s: float
+
+    def with_cause(self) -> tuple[Cause, Signature]:
+        cause = CAUSES[self.cause_id]
+        effect: Effect = "fault" if cause.takes_server_down else "refusal" if cause.is_callers_fault else "notice"
+        return cause, Signature(
+            id="user", message=self.pattern, tier="user", effect=effect, confidence="likely", note=self.note,
+            time_limit_s=self.time_limit_s,
+        )  # fmt: skip
+
+
 @lru_cache(maxsize=2)
-def _matcher(_digest: str) -> Matcher:
-    return Matcher(CAUSES.values(), harmless_signatures())
+def _matcher(_digest: str, users: tuple[UsersEntry, ...]) -> Matcher:
+    harmless = ((None, signature) for signature in harmless_signatures())
+    known = ((cause, signature) for cause in CAUSES.values() for signature in cause.signatures)
+    return Matcher([*(entry.with_cause() for entry in users), *harmless, *known])
 
 
-def current_matcher() -> Matcher:
-    return _matcher(CAUSES.digest)
+def current_matcher(users: tuple[UsersEntry, ...] = ()) -> Matcher:
+    return _matcher(CAUSES.digest, users)

@@ -6,9 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import field
 
-from llmortem.catalog.engines import DEFAULT_ENGINE, Versioned
+from llmortem.catalog.conditions import Advice, Condition, Text, filled, has_settings, parts_of
+from llmortem.catalog.engines import DEFAULT_ENGINE
 from llmortem.catalog.files import CatalogEntry
 from llmortem.catalog.run import Run
+from llmortem.catalog.structure import known_names, way_round
 
 Confidence = Literal["confirmed", "likely", "suspected"]
 CONFIDENCES: tuple[Confidence, ...] = ("confirmed", "likely", "suspected")
@@ -26,16 +28,15 @@ notice          the server reports the cause and carries on
 exception       a process failed, and only the type and frames of its exception say why
 death           a process is gone, and this record does not say why
 """
-Tier = Literal["root", "specific", "general", "fallback"]
+Tier = Literal["user", "root", "specific", "general", "fallback"]
 """How much a match says. Of the signatures that fit one error, the earliest tier wins:
 
+user       an entry of [[signatures]] in llmortem.toml
 root       a resource or a device failed, which explains whatever was raised around it
 specific   the message names the problem
 general    a library's error class, or what the failing frame was doing
 fallback   only the stage is known
 """
-Text = str | tuple[str, ...]
-"""Sentences with placeholders (see `Run.fill`). Of a list, the parts that cannot be filled in are left out."""
 
 
 class Sign(NamedTuple):
@@ -43,61 +44,6 @@ class Sign(NamedTuple):
 
     rule: str
     parameters: Mapping[str, Any]
-
-
-def _parts(text: Text) -> tuple[str, ...]:
-    return (text,) if isinstance(text, str) else text
-
-
-def _filled(text: Text, run: Run, parameters: Mapping[str, Any] | None = None) -> str:
-    return " ".join(filter(None, (run.fill(part, parameters) for part in _parts(text))))
-
-
-def _is_found(pattern: str, value: Any) -> bool:
-    return bool(value) and re.search(pattern, str(value)) is not None
-
-
-def _has_settings(run: Run, wanted: Mapping[str, str], unwanted: Mapping[str, str]) -> bool:
-    return all(_is_found(pattern, run.value(name)) for name, pattern in wanted.items()) and not any(
-        _is_found(pattern, run.value(name)) for name, pattern in unwanted.items()
-    )
-
-
-class Condition(Versioned, frozen=True, kw_only=True):
-    """The servers that an entry is for. Everything that is given must hold."""
-
-    engine: str | None = None
-    architecture: str = ""
-    """A pattern for the model's architecture or name."""
-    settings: dict[str, str] = field(default_factory=dict)
-    """Patterns for launch settings or columns of `server_runs`. "." means that the setting is on."""
-    unless: dict[str, str] = field(default_factory=dict)
-
-    def fits(self, run: Run) -> bool:
-        needs_version = bool(self.since or self.before)
-        return self.fits_setup(run) and (not needs_version or (run.version is not None and self.holds_in(run.version)))
-
-    def fits_setup(self, run: Run) -> bool:
-        names = " ".join(str(run.get(name) or "") for name in ("architecture", "model", "served_model_name"))
-        return (
-            self.engine in (None, run.engine)
-            and re.search(self.architecture, names) is not None
-            and _has_settings(run, self.settings, self.unless)
-        )
-
-
-class Advice(Condition, frozen=True, kw_only=True):
-    """A fix. It fits only where the first part of its text can be filled in."""
-
-    text: Text
-    rule: str | None = None
-    """The id of the rule in rules/ that it is for."""
-    parameters: dict[str, str] = field(default_factory=dict)
-    """Patterns for the finding's parameters."""
-
-    def worded_for(self, run: Run, parameters: Mapping[str, Any]) -> str | None:
-        fits = self.fits(run) and all(_is_found(want, parameters.get(name)) for name, want in self.parameters.items())
-        return _filled(self.text, run, parameters) if fits and run.fill(_parts(self.text)[0], parameters) else None
 
 
 class Fact(Condition, frozen=True, kw_only=True):
@@ -146,6 +92,12 @@ class Signature(CatalogEntry, frozen=True, kw_only=True):
     unless_frame: str = ""
     max_depth: int | None = None
     """How many frames may lie inside the one that fits `frame`."""
+    families: tuple[str, ...] = ()
+    """Families of error from structure.toml, of which it is one."""
+    owners: tuple[str, ...] = ()
+    """Whose code raised it."""
+    subsystems: tuple[str, ...] = ()
+    """The part of the engine in which it was raised."""
     phases: tuple[str, ...] = ()
     """Stages or phases from phases.toml, of which the server was in one. "unknown" is a stage too."""
     settings: dict[str, str] = field(default_factory=dict)
@@ -162,6 +114,10 @@ class Signature(CatalogEntry, frozen=True, kw_only=True):
     """Whether it counts only if the server failed after it."""
     reason: str = ""
     """In harmless.toml: why it can be ignored."""
+    note: str = ""
+    """In a user's signature: words to put before the matched line in the evidence."""
+    time_limit_s: float | None = None
+    """How long its patterns may run on one error. A user's pattern may backtrack without end."""
     advice: tuple[Advice, ...] = ()
 
     matches: tuple[str, ...] = ()
@@ -169,15 +125,23 @@ class Signature(CatalogEntry, frozen=True, kw_only=True):
     never_matches: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if not (self.message or self.codes or self.exception or self.frame):
-            raise ValueError(f"The signature {self.id} needs a message, codes, an exception or a frame")
+        if not (self.message or self.codes or self.exception or self.frame or self.families):
+            raise ValueError(f"The signature {self.id} needs a message, codes, an exception, a frame or families")
+        for key in ("families", "owners", "subsystems"):
+            if (given := set(getattr(self, key))) and not given <= (known := known_names()[key]):
+                raise ValueError(f"The {key} of the signature {self.id} must be among {', '.join(sorted(known))}")
+
+    @property
+    def is_structural(self) -> bool:
+        """Whether it tests how an error was raised, and not only what it says."""
+        return bool(self.exception or self.frame or self.families)
 
     @property
     def wordings(self) -> tuple[str, ...]:
-        return _parts(self.message)
+        return parts_of(self.message)
 
     def fits_server(self, run: Run) -> bool:
-        return _has_settings(run, self.settings, self.unless)
+        return has_settings(run, self.settings, self.unless)
 
 
 class Cause(CatalogEntry, frozen=True, kw_only=True):
@@ -245,17 +209,17 @@ class Cause(CatalogEntry, frozen=True, kw_only=True):
 
     @property
     def fix(self) -> str:
-        return _filled(self.fix_text, Run())
+        return filled(self.fix_text, Run())
 
     @property
     def will_not_help(self) -> str:
         return self.will_not_help_for(Run())
 
     def experiment_for(self, run: Run) -> str:
-        return _filled(self.experiment_text, run)
+        return filled(self.experiment_text, run)
 
     def will_not_help_for(self, run: Run) -> str:
-        return _filled(self.will_not_help_text, run)
+        return filled(self.will_not_help_text, run)
 
     def facts_for(self, run: Run) -> Iterator[tuple[Fact, str]]:
         return ((fact, text) for fact in self.facts if fact.fits(run) and (text := run.fill(fact.text)))
@@ -268,15 +232,39 @@ class Cause(CatalogEntry, frozen=True, kw_only=True):
         signs = list(signs)
         engines = (entry.engine for sign in signs if (entry := self.signature(sign.rule)) and entry.engine)
         run = run.assuming(next(engines, None))
+        signs = [Sign(sign.rule, _with_way_round(sign.parameters, run)) for sign in signs]
         options = [(advice, sign.parameters) for sign in signs for advice in self._advice_on(sign.rule)]
         merged = {name: value for sign in reversed(signs) for name, value in sign.parameters.items()}
         options += [(advice, merged) for advice in self.advice if advice.rule is None]
         worded = (advice.worded_for(run, parameters) for advice, parameters in options)
-        return next(filter(None, worded), None) or _filled(self.fix_text, run, merged)
+        step = next(filter(None, worded), None) or filled(self.fix_text, run, merged)
+        return step if self.is_callers_fault else " ".join([*_what_changed(run, step), step])
 
     def signature(self, rule: str) -> Signature | None:
         return next((entry for entry in self.signatures if rule == f"{self.id}.{entry.id}"), None)
 
     def _advice_on(self, rule: str) -> Iterator[Advice]:
         yield from entry.advice if (entry := self.signature(rule)) else ()
-        yield from (advice for advice in self.advice if rule == f"{self.id}.{advice.rule}")
+        yield from (
+            entry for entry in self.advice if entry.rule and re.fullmatch(rf"{self.id}\.(?:{entry.rule})", rule)
+        )
+
+
+def _with_way_round(parameters: Mapping[str, Any], run: Run) -> Mapping[str, Any]:
+    return (
+        {**parameters, "way_round": way_round(parameters["subsystems"], run)}
+        if "subsystems" in parameters
+        else parameters
+    )
+
+
+def _what_changed(run: Run, step: str) -> Iterator[str]:
+    """What sets this server apart from one that works comes before any other advice."""
+    if patched := run.get("patched_file"):
+        yield f"Your {patched} is mounted over the engine's, and may be for another release: try the stock code first."
+    if run.is_regression:
+        before = (
+            f"It worked on {run.worked_on}, so this is a regression" if run.worked_on else "It began with an upgrade"
+        )
+        is_told = "o back to " in step
+        yield f"{before}." if is_told else f"{before}: {run.way_back} until a newer release fixes it."

@@ -10,9 +10,14 @@ from typing import Any
 from packaging.version import Version
 
 from llmortem.catalog.engines import DEFAULT_ENGINE, Feature, Flag, load_engine, release_of
+from llmortem.catalog.hardware import Gpu, device_word, find_gpu
 
 QUANTIZED_CACHE = r"(?i)fp8|fp4|int8|int4|quant"
-PLACEHOLDER = re.compile(r"\{(?:(flag|bare|run|count|list)\.)?([a-z_][a-z0-9_]*)\}")
+PLACEHOLDER = re.compile(r"\{(?:(flag|bare|run|count|list|device|release)\.)?([a-z_][a-z0-9_]*)\}")
+_RELEASE_WORDS = {
+    "change": "upgrade",
+    "either": "upgrade (or go back to the previous release, if it began with this one)",
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,37 @@ class Run:
     @property
     def version(self) -> Version | None:
         return release_of(self.row.get("version"))
+
+    @property
+    def worked_on(self) -> str | None:
+        """An earlier release on which, as the report says, the same setup worked."""
+        earlier = release_of(self.get("worked_on"))
+        return self.get("worked_on") if earlier and (self.version is None or earlier < self.version) else None
+
+    @property
+    def is_regression(self) -> bool:
+        """Whether the report says that the trouble began with an upgrade."""
+        return bool(self.worked_on or self.get("is_regression"))
+
+    @property
+    def way_back(self) -> str:
+        return f"go back to {self.worked_on or 'the previous release'}"
+
+    @property
+    def model_names(self) -> str:
+        """Everything that names the model: its class, its path, its served name, and the family in a report."""
+        names = ("architecture", "model", "served_model_name", "model_family")
+        return " ".join(str(self.get(name)) for name in names if self.get(name))
+
+    @cached_property
+    def gpu(self) -> Gpu | None:
+        """The platform and compute capability of the accelerator that `get("gpu")` names."""
+        found = find_gpu(str(self.get("gpu") or ""))
+        return found[1] if found else None
+
+    @property
+    def platform(self) -> str | None:
+        return self.get("platform") or (self.gpu.platform if self.gpu else None)
 
     @property
     def has_quantized_cache(self) -> bool:
@@ -71,11 +107,15 @@ class Run:
 
     def features(self) -> list[str]:
         """The risky features that are on, typed or by default, each with the way to switch it off."""
+        named = ((feature, self.fill(feature.name), self.fill(feature.switch_off)) for feature in self._features_on())
         return [
-            f"{feature.name} ({'' if self.get(feature.setting) else 'on by default; '}{self.fill(feature.switch_off)})"
-            for feature in load_engine(self.engine).features
-            if self._is_on(feature) and self.fill(feature.switch_off)
+            f"{name} ({'' if self.get(feature.setting) else 'on by default; '}{switch_off})"
+            for feature, name, switch_off in named
+            if switch_off
         ]
+
+    def _features_on(self) -> list[Feature]:
+        return [feature for feature in load_engine(self.engine).features if self._is_on(feature)]
 
     def _is_on(self, feature: Feature) -> bool:
         value = self.get(feature.setting)
@@ -90,11 +130,13 @@ class Run:
         {flag.NAME}    the flag with its present value    {run.NAME}     a setting's value
         {bare.NAME}    the flag alone                     {count.NAME}   the same, with thousands marked
         {NAME}         one of the finding's parameters    {list.features}  see `features`
+        {device.NAME}  this platform's tool or variable   {release.change}  "upgrade", or where to go back to
         """
         values = {found[0]: self._placed(found[1], found[2], parameters or {}) for found in PLACEHOLDER.finditer(text)}
         if any(value in (None, "") for value in values.values()):
             return None
-        return PLACEHOLDER.sub(lambda found: str(values[found[0]]), text)
+        filled = PLACEHOLDER.sub(lambda found: str(values[found[0]]), text)
+        return re.sub(r"(?:^|(?<=\. ))(?:upgrade|go back)\b", lambda words: words[0].capitalize(), filled)
 
     def _placed(self, kind: str | None, name: str, parameters: Mapping[str, Any]) -> Any:
         match kind:
@@ -104,6 +146,12 @@ class Run:
                 return flag.flag if (flag := self.spelling(name)) else None
             case "list":
                 return ", then ".join(self.features())
+            case "device":
+                return device_word(self.platform or parameters.get("platform"), name)
+            case "release":
+                return self.way_back if self.is_regression else _RELEASE_WORDS.get(name)
+            case "run" if name == "tracker":
+                return load_engine(self.engine).tracker
             case "run":
                 return self.value(name)
             case "count":

@@ -83,4 +83,7 @@ def parse_error(message: str) -> ErrorText:
                 parsed.exceptions.append(Raised(named[1], len(parsed.lines), (*reversed(frames),), is_while_handling))
                 frames, is_while_handling = [], False
             parsed.lines.append(line)
+    if frames and len(parsed.exceptions) == len(parsed.lines) == 1 and not parsed.exceptions[0].frames:
+        # A person may name the exception first, and then where it was raised.
+        parsed.exceptions[0] = parsed.exceptions[0]._replace(frames=(*reversed(frames),))
     return parsed

@@ -44,7 +44,7 @@ def _best(matcher: Matcher, error: str, literals: list[str], effects: tuple[str,
             for match in matcher.matches(SeenError(error, Run(), "handling_request"), literals)
             if match.cause
             and match.signature.effect in effects
-            and not (match.signature.needs_support or match.signature.exception or match.signature.frame)
+            and not (match.signature.needs_support or match.signature.is_structural)
         ),
         None,
     )

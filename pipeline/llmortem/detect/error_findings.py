@@ -6,9 +6,10 @@ import polars as pl
 import polars.selectors as cs
 
 from llmortem.catalog import CAUSES, Run
-from llmortem.catalog.matcher import Matcher, SeenError, current_matcher
+from llmortem.catalog.matcher import Matcher, SeenError
 from llmortem.catalog.reading import message_pattern, milestones
-from llmortem.detect.errors import ErrorMeaning, LogError, meaning_of
+from llmortem.detect.errors import ErrorMeaning, LogError, matcher_for, meaning_of
+from llmortem.detect.failed_steps import DUMP, describe_step
 from llmortem.detect.run import is_near, with_runs
 from llmortem.settings import Settings
 
@@ -16,18 +17,23 @@ _KIND, _AT, _MESSAGE = pl.col("kind"), pl.col("logged_at"), pl.col("message")
 _READY, _ENDED, _END_REASON = pl.col("run_ready_at"), pl.col("run_ended_at"), pl.col("run_end_reason")
 _RUN_COLUMNS = ("started_at", "ready_at", "ended_at", "end_reason", "is_start_seen", "end_path", "end_line", "launch")
 _WHERE_LOGGED = ("server", "path", "line", "end_path", "end_line")
+_FIGURES = ("weights_gib", "step")
 _MEANING = dict.fromkeys(ErrorMeaning._fields, pl.String) | {"needs_support": pl.Boolean}
 _TEARDOWN = timedelta(minutes=2)
 _END_OF_SCRIPT = timedelta(seconds=60)
 # An exception that nothing catches is printed bare, a moment before the other processes notice.
 _BEFORE_NOTICED = timedelta(seconds=3)
+_AFTER_DUMP = timedelta(seconds=10)
+_WEIGHTS_SIZE = r"^(?:Model loading took|Loading model weights took|Load weight end.* mem usage=) ?(\d+\.?\d*) ?Gi?B"
+# Any longer, and it is a piece of a log, in which a warning may be there by chance.
+_MOST_SINGLED_OUT = 12
 # The host's lines differ in little but their numbers, such as an Xid.
 _SHAPE = pl.when(_KIND == "host").then(_MESSAGE).otherwise(_MESSAGE.str.replace_all(r"[\w-]*\d[\w-]*", "#")).hash()
 
 
 def error_findings(events: pl.LazyFrame, runs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     """One row per second and kind of error, with its `ErrorMeaning`."""
-    matcher = current_matcher()
+    matcher = matcher_for(settings)
     runs = runs.with_columns(launch=pl.struct(~cs.datetime() - cs.by_name(_WHERE_LOGGED)).hash())
     records = with_runs(_records(events, matcher, settings).lazy(), runs, "logged_at", *_RUN_COLUMNS).collect()
     script_ends = records.filter(_says("script_is_done"))
@@ -41,7 +47,8 @@ def error_findings(events: pl.LazyFrame, runs: pl.DataFrame, settings: Settings)
         statement=_MESSAGE.str.extract(r"[^\n]{0,300}", 0),
     )
     errors = _with_last_phase(_with_stage(records.filter(~is_teardown)), events)
-    return pl.concat([_with_meanings(errors, runs, matcher, settings), dropped], how="diagonal_relaxed").drop("message")
+    errors = _with_singled_out(_with_figures(errors, events), events)
+    return pl.concat([_with_meanings(errors, runs, matcher), dropped], how="diagonal_relaxed").drop("message")
 
 
 def _says(*names: str) -> pl.Expr:
@@ -131,17 +138,51 @@ def _with_last_phase(records: pl.DataFrame, events: pl.LazyFrame) -> pl.DataFram
     )
 
 
-def _with_meanings(records: pl.DataFrame, runs: pl.DataFrame, matcher: Matcher, settings: Settings) -> pl.DataFrame:
+def _with_figures(records: pl.DataFrame, events: pl.LazyFrame) -> pl.DataFrame:
+    """Add what the log says before a fatal error: `weights_gib` of its start, and the `step` that failed."""
+    is_wanted = (_KIND == "engine_death") | pl.col("is_fatal")
+    events = events if records.select(is_wanted.any()).item() else events.clear()
+    lines = events.filter(_KIND.is_in(["other", "error"]), _MESSAGE.str.contains(f"{_WEIGHTS_SIZE}|^{DUMP}"))
+    said = lines.select("server", "message", said_at="logged_at").sort("said_at").collect()
+    is_dump = _MESSAGE.str.starts_with(DUMP)
+    weights = said.filter(~is_dump).select("server", "said_at", weights_gib=_MESSAGE.str.extract(_WEIGHTS_SIZE))
+    dumps = said.filter(is_dump)
+    steps = dumps.select("server", "said_at", step=pl.Series(map(describe_step, dumps["message"]), dtype=pl.String))
+    for figures, reach in ((steps, _AFTER_DUMP), (weights, None)):
+        records = records.join_asof(
+            figures, left_on="logged_at", right_on="said_at", by="server", tolerance=reach, check_sortedness=False
+        )
+        name = figures.columns[-1]
+        is_this_run = pl.col("said_at") >= pl.col("run_started_at")
+        records = records.with_columns(pl.when(is_wanted & is_this_run).then(name).alias(name)).drop("said_at")
+    return records
+
+
+def _with_singled_out(records: pl.DataFrame, events: pl.LazyFrame) -> pl.DataFrame:
+    is_candidate = pl.col("stage").is_null() & _KIND.is_in(["warning", "other"])
+    servers = records.filter(is_candidate)["server"].unique()
+    is_few = (pl.len() <= _MOST_SINGLED_OUT) & ~_KIND.is_in(["error", "engine_death"]).any()
+    theirs = events.filter(pl.col("server").is_in(servers.implode())) if servers.len() else events.clear()
+    few = theirs.group_by("server").agg(is_few=is_few).filter("is_few").collect()
+    return records.with_columns(is_singled_out=is_candidate & pl.col("server").is_in(few["server"].implode()))
+
+
+def _with_meanings(records: pl.DataFrame, runs: pl.DataFrame, matcher: Matcher) -> pl.DataFrame:
     """A message is matched once for all the starts that had the same version and settings, as in a crash loop."""
     launches = {row["launch"]: Run(row) for row in runs.unique("launch").iter_rows(named=True)}
-    keys = ["message", "kind", "level", "stage", "last_phase", "is_fatal", "came_up", "run_launch"]
+    keys = ["message", "kind", "level", "stage", "last_phase", "is_fatal", "came_up", "is_singled_out", "run_launch"]
+    keys += _FIGURES
     literals = _MESSAGE.str.to_lowercase().str.extract_many(matcher.literals, overlapping=True).list.unique()
     distinct = records.select(keys).unique().with_columns(literals=literals)
     meanings = []
     for row in distinct.iter_rows(named=True):
         run = launches.get(row["run_launch"]) or Run()
-        seen = SeenError(row["message"], run, row["stage"], row["last_phase"], row["is_fatal"])
-        error = LogError(seen, row["kind"], row["level"] is not None, row["came_up"], row["literals"])
-        meanings.append(meaning_of(error, matcher, settings) or (None,) * len(_MEANING))
+        figures = {name: row[name] for name in _FIGURES}
+        seen = SeenError(
+            row["message"], run, row["stage"], row["last_phase"], row["is_fatal"], row["kind"] == "error", figures
+        )
+        has_level = row["level"] is not None
+        error = LogError(seen, row["kind"], has_level, row["came_up"], row["literals"], bool(row["is_singled_out"]))
+        meanings.append(meaning_of(error, matcher) or (None,) * len(_MEANING))
     meant = distinct.hstack(pl.DataFrame(meanings, schema=_MEANING, orient="row")).drop_nulls("symptom")
     return records.join(meant.drop("literals"), on=keys, nulls_equal=True, maintain_order="left")

@@ -1,4 +1,4 @@
-"""Decides what one error means: by the user's signatures, then the catalogue's, then by its form alone.
+"""Decides what one error means: by the signature that it fits best, else by its form alone.
 
 The symptom is the `Effect` of the signature that it matched, or one of:
 
@@ -11,18 +11,16 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import regex
-
 from llmortem.catalog import CAUSES, Cause
-from llmortem.catalog.matcher import QUOTE_CHARS, Match, Matcher, SeenError
+from llmortem.catalog.matcher import Match, Matcher, SeenError, UsersEntry, current_matcher
 from llmortem.catalog.reading import message_pattern, says, stage_shown
 from llmortem.detect.rules import functions_named
-from llmortem.errors import LlmortemError
 from llmortem.settings import Settings
 
 HARMLESS = "harmless"
 CHANGING_PARTS = r"""'[^']*'|"[^"]*"|`[^`]*`|\S*/\S+|[\w-]*\d[\w.-]*"""
 TEMPLATE_CHARS = 100
+_WARNS = re.compile(r" WARN |^\[W")
 
 
 class ErrorMeaning(NamedTuple):
@@ -42,7 +40,9 @@ class LogError(NamedTuple):
     has_level: bool
     came_up: bool
     """Whether it was logged during a start that went on to succeed."""
-    literals: Collection[str]
+    literals: Collection[str] | None
+    is_singled_out: bool = False
+    """Whether it is one of a few lines that someone pasted, none of which is an error."""
 
 
 def template_of(text: str) -> str:
@@ -56,14 +56,23 @@ def with_derived(cause: Cause, parameters: dict[str, Any]) -> str:
     return json.dumps(parameters | (derive(parameters) if derive else {}))
 
 
-def meaning_of(error: LogError, matcher: Matcher, settings: Settings) -> ErrorMeaning | None:
-    if by_user := _by_users_signature(error.seen, settings):
-        return by_user
+def matcher_for(settings: Settings) -> Matcher:
+    """The catalogue's matcher, with the `[[signatures]]` of these settings before all others."""
+    limit_s = settings.thresholds.signature_timeout_s
+    return current_matcher(tuple(UsersEntry(own.pattern, own.cause, own.note, limit_s) for own in settings.signatures))
+
+
+def meaning_of(error: LogError, matcher: Matcher) -> ErrorMeaning | None:
     match = next((match for match in matcher.matches(error.seen, error.literals) if _applies(match, error)), None)
     is_error = error.kind in ("error", "engine_death")
     if match and match.cause is None:
         return _harmless(match.quote, match.signature.reason) if is_error else None
-    if error.came_up and error.kind in ("error", "other"):
+    if match and match.cause and match.signature.tier == "user":
+        statement = ": ".join(filter(None, (match.signature.note, match.quote)))
+        return ErrorMeaning(match.cause.id, match.signature.effect, match.signature.confidence, statement)
+    if error.came_up and (
+        error.kind in ("error", "other") or (match and match.signature.effect == "fault" and error.kind == "warning")
+    ):
         return _harmless(error.seen.quote(), "The server came up afterwards.") if is_error else None
     if match and match.cause:
         return _by_signature(match, match.cause, error)
@@ -80,7 +89,11 @@ def _applies(match: Match, error: LogError) -> bool:
     signature, cause, seen = match.signature, match.cause, error.seen
     if cause is None:
         return error.kind != "engine_death"
+    if signature.tier == "user":
+        return True
     is_named = signature.tier in ("root", "specific")
+    if error.kind == "warning" and error.is_singled_out and is_named:
+        return True
     if error.kind == "warning" or (error.kind == "other" and error.has_level):
         return signature.at_any_level and error.kind == "warning"
     if error.kind in ("other", "host"):
@@ -112,8 +125,18 @@ def _by_signature(match: Match, cause: Cause, error: LogError) -> ErrorMeaning:
     is_anybodys = error.kind == "other" or (error.kind == "host" and effect == "fault")
     is_hint = signature.needs_support and not (error.kind in ("error", "engine_death") and signature.at_any_level)
     needs_support = is_hint or (is_anybodys and not signature.at_any_level)
+    confidence = signature.confidence
+    if (
+        error.is_singled_out
+        and signature.tier in ("root", "specific")
+        and (needs_support or not signature.at_any_level)
+    ):
+        needs_support, confidence = False, "suspected"
+    elif effect == "fault" and confidence == "confirmed" and (error.kind == "warning" or _WARNS.search(match.quote)):
+        # A program that only warns may well have carried on.
+        confidence = "likely"
     parameters = with_derived(cause, match.parameters)
-    return ErrorMeaning(cause.id, effect, signature.confidence, match.quote, needs_support, match.rule, parameters)
+    return ErrorMeaning(cause.id, effect, confidence, match.quote, needs_support, match.rule, parameters)
 
 
 def _unrecognised(error: LogError) -> ErrorMeaning | None:
@@ -135,24 +158,7 @@ def _unrecognised(error: LogError) -> ErrorMeaning | None:
     # The place where an exception was raised stays the same, whatever names and numbers its message holds.
     template = f"{raised.type} {raised.frames[0].place}" if raised and raised.frames else template_of(quote)
     return ErrorMeaning(
-        cause, symptom, "suspected", quote, rule=f"{cause}.{symptom}", parameters=json.dumps(seen.parameters(quote)),
+        cause, symptom, "suspected", quote, rule=f"{cause}.{symptom}",
+        parameters=with_derived(CAUSES[cause], seen.parameters(quote) | {"owner": seen.owner}),
         template=template if symptom != "death" else None,
     )  # fmt: skip
-
-
-def _by_users_signature(seen: SeenError, settings: Settings) -> ErrorMeaning | None:
-    limit, text = settings.thresholds.signature_timeout_s, seen.error.text if settings.signatures else ""
-    for signature in settings.signatures:
-        try:
-            found = regex.search(signature.pattern, text, timeout=limit)
-        except TimeoutError:
-            raise LlmortemError(
-                f"The signature {signature.pattern!r} ran for more than {limit} s on one log message. Simplify it "
-                "under [[signatures]] in llmortem.toml, and run again; nothing was lost."
-            ) from None
-        if found:
-            cause = CAUSES[signature.cause]
-            effect = "fault" if cause.takes_server_down else "refusal" if cause.is_callers_fault else "notice"
-            quote = text.split("\n")[text.count("\n", 0, found.start())][:QUOTE_CHARS]
-            return ErrorMeaning(cause.id, effect, "likely", ": ".join(filter(None, (signature.note, quote))))
-    return None

@@ -8,6 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from llmortem.catalog import CAUSES
+from llmortem.detect.described import described_findings
 from llmortem.detect.event_findings import event_findings
 from llmortem.detect.request_findings import request_findings, request_traffic
 from llmortem.detect.start_signs import start_signs
@@ -58,7 +59,7 @@ class Diagnose:
             start_signs(events, runs),
         )
         found = pl.concat(FINDINGS.conform(part) for part in parts)
-        return lake.write(FINDINGS, found)
+        return lake.write(FINDINGS, pl.concat([found, FINDINGS.conform(described_findings(lake, events, found))]))
 
 
 def diagnose(lake: Lake, settings: Settings, days: list[str], executor: Executor) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from llmortem.catalog import CAUSES, Run
+from llmortem.catalog.described import OPENING
 from llmortem.catalog.model import Sign
 from llmortem.catalog.symptoms import SYMPTOMS
 from llmortem.text.words import count
@@ -90,7 +91,7 @@ def _sentence(row: dict[str, Any], names: dict[int, str]) -> str:
         if number == 1:
             return _closed(f"One request{named} {statement}")
         return _closed(f"{count(number, 'request')} {SYMPTOMS[row['symptom']]}. The first{named} {statement}")
-    if row["scope"] != "event":
+    if row["scope"] != "event" or statement.startswith(OPENING):
         return statement
     times = f" ({number:,} such records)" if number > 1 else ""
     return (

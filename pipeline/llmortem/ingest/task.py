@@ -33,7 +33,7 @@ class _Stopped(BaseException):
 
 def has_other_mapping(source: Source, settings: Settings) -> bool:
     """Whether its `[[trace_mappings]]` entry was added, edited or removed since it was read."""
-    return source.reader not in ("log", "backward_log", "exposition") and (
+    return source.reader not in ("log", "late_log", "backward_log", "exposition") and (
         source.mapping != mapping_for(source.path, settings)
     )
 

@@ -2,13 +2,14 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
-from llmortem.errors import SkippedError
+from llmortem.errors import RefusedError, SkippedError
 from llmortem.readers.base import Chunk, Parsed, Reader
 from llmortem.readers.json_lines import read_json_lines
-from llmortem.readers.logs.reader import read_backward_log
-from llmortem.readers.logs.sniff import is_engine_line, is_error_line, is_installer_line, is_log_line
+from llmortem.readers.logs.reader import plain_lines, read_backward_log
+from llmortem.readers.logs.sniff import first_engine_line, is_engine_line, is_error_line, is_log_line
 from llmortem.readers.logs.wrappers import COLOUR, MANGLED_COLOUR
 from llmortem.readers.metrics.exposition import read_exposition, time_line
 from llmortem.readers.metrics.series import SERIES_TEXT
@@ -40,18 +41,43 @@ def _read_log(chunk: Chunk) -> Parsed:
     return parsed
 
 
+def _read_late_log(chunk: Chunk) -> Parsed:
+    """A log that may follow any amount of a job's other output, which is passed over."""
+    if chunk.state.get("has_begun"):
+        parsed = _read_log(chunk)
+    elif first := first_engine_line(plain_lines(chunk)):
+        data = b"".join(chunk.byte_lines()[first - chunk.lines_before - 1 :])
+        parsed = _read_log(replace(chunk, data=data, lines_before=first - 1))
+        parsed.notes.append(f"The log begins at line {first:,}. What comes before is other output, and was not read.")
+    else:
+        return Parsed(state=chunk.state)
+    parsed.state = parsed.state | {"has_begun": True}
+    return parsed
+
+
+def _read_table_or_late_log(chunk: Chunk) -> Parsed:
+    """A job's own output may have as many commas on each line as a table."""
+    try:
+        return read_csv(chunk)
+    except (SkippedError, RefusedError):
+        if (parsed := _read_late_log(chunk)).frames:
+            return parsed
+        raise
+
+
 def _read_access_log(chunk: Chunk) -> Parsed:
     return read_json_lines(chunk) if mapping_for(chunk.path, chunk.settings) else read_access_log(chunk)
 
 
 FORMATS = {
     "log": InputFormat(_read_log),
+    "late_log": InputFormat(_read_late_log),
     "access_log": InputFormat(_read_access_log),
     "backward_log": InputFormat(read_backward_log, is_whole=True),
     "exposition": InputFormat(read_exposition),
     "json_lines": InputFormat(read_json_lines),
     "transcript": InputFormat(read_transcript),
-    "csv": InputFormat(read_csv, is_whole=True),
+    "csv": InputFormat(_read_table_or_late_log, is_whole=True),
     "parquet": InputFormat(read_parquet, is_whole=True),
 }
 
@@ -140,13 +166,13 @@ def recognise(head: bytes) -> str:
     has_titles = any(_TITLES.fullmatch(line) and not is_error_line(line) for line in lines[:3])
     if (has_titles or not is_paste) and find_layout(text) and not (objects and _PROMPT.search(text)):
         return "csv"
-    # Any amount of an installer's output may come before a log.
     later = [line[:_SNIFF_CHARS] for line in text.split("\n")[_SNIFF_LINES:][:_PREAMBLE_LINES]]
-    is_preamble = len(head) >= SNIFF_BYTES and any(map(is_installer_line, lines))
-    if is_preamble or is_paste or any(map(is_log_line, later)):
+    if is_paste or any(map(is_log_line, later)):
         return "log"
     if objects:
         return "transcript"
+    if len(head) >= SNIFF_BYTES or sum(map(bool, later)) > _PREAMBLE_LINES // 2:
+        return "late_log"
     raise SkippedError("no log records, metrics or requests in its first lines; docs/inputs.md lists what is read")
 
 

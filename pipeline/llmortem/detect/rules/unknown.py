@@ -1,9 +1,11 @@
 """How unknown shows in requests and gauges."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import polars as pl
 
+from llmortem.catalog.nearest import nearest_causes, search_words
 from llmortem.detect.rules.readings import IS_DEFERRED, IS_QUEUED, WAITS_FOR_ADAPTER, stretches
 from llmortem.detect.rules.terms import (
     ERROR,
@@ -34,6 +36,11 @@ _LOST = (
 # A queue with no known reason must outlast those that have one by this much.
 _UNEXPLAINED_QUEUE_FACTOR = 6
 _DEFERRED_QUEUE_FACTOR, _FEWEST_DEFERRED = 3, 4
+
+
+def more_parameters(found: dict[str, Any]) -> dict[str, Any]:
+    error = found.get("raised") or found.get("error", "")
+    return {"nearest": ", ".join(nearest_causes(error)), "search": search_words(error)}
 
 
 def request_rules(_: Thresholds) -> Iterator[RequestRule]:

@@ -34,7 +34,8 @@ _WITHOUT_LEVEL = {
     "drivers": r"(?:CUDA|HIP|NCCL|CUBLAS|cuDNN|ACL|NPU)(?: [a-z]+)? (?:[Ee]rror|out of memory)|Cuda failure "
     r"|(?:Failed: )?Cuda error|Failed to initialize NVML|NVIDIA-SMI has failed|Unable to determine the device handle"
     rf"|HW Exception by GPU|{_UNQUOTED}HSA_STATUS_ERROR|E[A-Z]\d{{4}}[:\[]",
-    "collectives": rf"{_UNQUOTED}(?:NCCL WARN |UCX +ERROR )|(?:\w+ )?[Ww]atchdog (?:timeout|caught)",
+    "collectives": rf"{_UNQUOTED}(?:NCCL WARN |UCX +ERROR )"
+    r"|(?:\[[^\]\n]{1,80}\]:? ?)*(?:\w+ )?[Ww]atchdog (?:timeout|caught)",
     "native code": r"\s*what\(\): |thread '[^']*'(?: \(\d+\))? panicked|(?:free|malloc|munmap_chunk)\(\): |double free "
     rf"|OpenBLAS blas_thread_init|libgomp: Thread creation failed|{_UNQUOTED}Assertion `.*[`'] failed",
     "sglang": r"Health check failed|Signal SIGTERM received while health check failed",

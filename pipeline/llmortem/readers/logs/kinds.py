@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from llmortem.catalog.described import OPENING
 from llmortem.readers.logs.errors import BARE_ERROR
 
 SGLANG_EVENT = r'\{"timestamp": "[^"]*", "event": "request\.'
@@ -45,6 +46,7 @@ KINDS = {
     r"|\w+ got fatal signal from worker processes"
     # An exception that gets as far as one of these functions ends its process.
     r"|(?s:(?:Traceback |  File ).*, in (?:run_engine_core|worker_main|run_scheduler_process)\n)",
+    "description": OPENING,
     "host": r"(?:\[ *\d+\.\d+\] |kernel: )*(?:NVRM: |(?:Memory cgroup o|O)ut of memory: Kill"
     r"|oom-kill:|\S+ invoked oom-killer)"
     r"|\[ *\d+\.\d{3,}\] |(?:Liveness|Startup|Readiness) probe (?:failed|errored)|Container \S+ failed \w+ probe"
@@ -60,6 +62,7 @@ OPENS_RECORD = "^(?:" + "|".join(p for kind, p in KINDS.items() if kind != "shut
 _COMMON_KINDS = 6
 # pip goes on to install the packages all the same.
 _PIP_CONFLICT = "pip's dependency resolver does not"
+_PYTHON_WARNING = r"\S+:\d+: \w*Warning: "
 # Records that no one writes by hand, so that whatever comes before them on the line is a logging header.
 AFTER_UNKNOWN_HEADER = (
     r"^(?:[^a-z'\x22\n]|[a-z]+[^a-z '\x22\n])[^'\x22\n]*?(?:[:|>\]-]|\d|INFO|ERROR)\s+((?:"
@@ -107,7 +110,7 @@ def _rare_kind() -> pl.Expr:
             for kind, p in list(KINDS.items())[_COMMON_KINDS:]
         ),
         pl.when(pl.col("unit").is_in(HOST_UNITS)).then(pl.lit("host")),
-        pl.when(message.str.starts_with(_PIP_CONFLICT)).then(pl.lit("warning")),
+        pl.when(message.str.contains(f"^(?:{_PIP_CONFLICT}|{_PYTHON_WARNING})")).then(pl.lit("warning")),
         pl.when(level.is_in(["ERROR", "CRITICAL"]) | (level.is_null() & message.str.contains(BARE_ERROR))).then(
             pl.lit("error")
         ),

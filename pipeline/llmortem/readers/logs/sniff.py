@@ -1,7 +1,9 @@
-"""Whether a single line looks like part of a log. These run on a file's first lines and on pastes, never in bulk."""
+"""Whether a single line looks like part of a log."""
 
 import re
 from functools import cache
+
+import polars as pl
 
 from llmortem.readers.logs.context import ENGINE_FRAMES
 from llmortem.readers.logs.errors import BARE_ERROR_LINE, CHAINED, FRAME, NOT_INSTALLED
@@ -23,15 +25,13 @@ _ENGINE_LINE = (
     rf"|(?:\[rank\d+\]:)? *(?:{'|'.join(ENGINE_FRAMES.values())}))"
 )
 _ERROR_LINE = rf"{_WRAPPERS}(?:{BARE_ERROR_LINE}| *{FRAME}|Traceback \(most recent)"
+_OPENS_LOG = rf"{_WRAPPERS}(?:Traceback \(most recent|\[[\d :.-]{{19,}}\] server_args=)"
 _OTHER_OUTPUT = (
     rf"{_WRAPPERS}(?:{header_pattern('no time')}|{OPENS_RECORD[1:]}|{CHAINED}|\[?[IWEF]\d{{3,4}} \d\d:)"
     rf"|.*(?:\d%\|| Completed \|)|{AFTER_UNKNOWN_HEADER}"
 )
-_INSTALLER_LINE = (
-    rf"{_WRAPPERS} *(?:Requirement already satisfied|Collecting |Downloading |Using cached |Installing collected "
-    r"|Building wheel|(?:Get|Hit):\d+ |Unpacking |Setting up |Selecting previously |Preparing to unpack "
-    r"|[+-] [\w.-]+==)"
-)
+# Every line of an engine's holds one of these, so only such lines are tried one by one.
+_ENGINE_HINT = r" pid=\d|\d\d:\d\d:\d\d|Traceback \(most|File \x22"
 # These patterns take a while to compile, and an ordinary log does not need them all.
 _compiled = cache(re.compile)
 
@@ -60,6 +60,7 @@ def is_output_line(line: str) -> bool:
     return is_log_line(line) or is_error_line(line) or _starts(line, _OTHER_OUTPUT)
 
 
-def is_installer_line(line: str) -> bool:
-    """Whether pip, uv or apt printed it."""
-    return _starts(line, _INSTALLER_LINE)
+def first_engine_line(lines: pl.DataFrame) -> int | None:
+    """The number of the first line at which an engine's output, or a traceback, begins."""
+    hinted = lines.filter(pl.col("text").str.contains(_ENGINE_HINT)).select("line", "text").iter_rows()
+    return next((n for n, text in hinted if is_engine_line(text) or _starts(text, _OPENS_LOG)), None)

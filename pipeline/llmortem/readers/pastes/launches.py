@@ -36,20 +36,23 @@ _VERSIONS = {
     "driver_version": r"(?:Nvidia driver version|CUDA Driver Version|\| NVIDIA-SMI \S+ +Driver Version) *: *(\d[\d.]*)",
     "gpu": r"(?:GPU models and configuration *: *)?GPU 0[\d,]*: *((?:NVIDIA|Tesla|AMD|Quadro|GRID)[\w -]*\w)",
     **{
-        f"{package}_version": rf"(?:\[\w+\] )?{package}(?:[-_]python)?(?:==|: | +)(\d\S*)"
+        f"{package}_version": rf"(?:\[\w+\] |- )?(?i:{package})(?:[-_]python)?(?:==|: | +)(\d\S*)"
         for package in ("transformers", "triton", "flashinfer", "numpy", "xgrammar", "ray")
     },
 }
 _ENGINE_VERSIONS = {
-    "sglang": r"(?i:sglang)(?: [Vv]ersion)?(?:==| *: *| +)v?(\d+\.\d+\S*)",
+    "sglang": r"(?i:sglang)(?: [Vv]ersion)?(?:==| *: *| {2,})v?(\d+\.\d+[\w.+]*\w|\d+\.\d)",
     "tensorrt-llm": r"(?:\[\w+\] )?tensorrt[-_]llm(?:==|: | +)(\d+\.\d+\S*)",
-    "vllm": r"(?:\[\w+\] |- )?(?i:vllm)(?: [Vv]ersion)?(?:==| *: *| +)v?(\d+\.\d+[\w.+]*\w|\d+\.\d)",
+    "vllm": r"(?:\[\w+\] |- )?(?i:vllm)(?: [Vv]ersion)?(?:==| *: *| {2,})v?(\d+\.\d+[\w.+]*\w|\d+\.\d)",
 }
+_MOUNTED_OVER_CODE = re.compile(
+    r"(?:\S:|mountPath: )/\S*?/(?:vllm|sglang)/(?:[\w-]+/)*(\w+\.py)\b(?![\":]?,? ?(?:line )?\d)"
+)
 _LONGEST_COMMAND_LINES, _LONGEST_LINE = 200, 8000
 
 
-def take_launches(lines: list[Line]) -> list[tuple[int, Launch]]:
-    """Each command with its line. What the paste says of versions and variables goes with all of them."""
+def take_launches(lines: list[Line]) -> tuple[list[tuple[int, Launch]], Launch]:
+    """Each command with its line, and what the paste lists of images, versions and variables."""
     written = [line for line in lines if line.text.strip() and len(line.text) < _LONGEST_LINE]
     written = [line for line in written if not is_output_line(line.text)]
     whole = "\n".join(line.text for line in written)
@@ -58,6 +61,8 @@ def take_launches(lines: list[Line]) -> list[tuple[int, Launch]]:
     for line in written:
         if _SETS_VARIABLES.match(line.text):
             shared |= dict(_ASSIGNMENT.findall(line.text))
+    if patched := _MOUNTED_OVER_CODE.search(whole):
+        shared["patched_file"] = patched[1]
     launches, at = [], 0
     while at < len(written):
         end = _end_of_command(written, at)
@@ -68,12 +73,10 @@ def take_launches(lines: list[Line]) -> list[tuple[int, Launch]]:
             launches.append((written[at].number, launch | dict(_ASSIGNMENT.findall(text))))
             clear(written[at:end])
         at = max(end, at + 1)
-    if not launches and (alone := read_image(whole) | shared):
-        return [(lines[0].number, alone)]
-    return [(number, _combined(shared, launch)) for number, launch in launches]
+    return launches, shared if launches else read_image(whole) | shared
 
 
-def _combined(shared: Launch, launch: Launch) -> Launch:
+def combined(shared: Launch, launch: Launch) -> Launch:
     """SGLang's environment may hold a vLLM too, whose version is not the server's."""
     is_same_engine = shared.get("engine", launch["engine"]) == launch["engine"]
     return {key: value for key, value in shared.items() if is_same_engine or key != "version"} | launch
@@ -85,11 +88,6 @@ def _versions(text: str) -> Launch:
     for engine, pattern in _ENGINE_VERSIONS.items():
         if version := re.search(rf"(?m)^ *{pattern}", text):
             return launch | {"engine": engine, "version": version[1]}
-    # A sentence counts only if no other names a second version, such as the last that worked.
-    mentioned = set(re.findall(r"(?i)\b(vllm|sglang)(?: version)?(?:==| v?)(\d\.\d+\.\d+)", text))
-    if len(mentioned) == 1 and len(set(re.findall(r"\bv?(0\.\d+\.\d+)\b(?!\.\d)", text)) - {"0.0.0", "0.0.1"}) <= 1:
-        engine, number = mentioned.pop()
-        return launch | {"engine": engine.lower(), "version": number}
     return launch
 
 

@@ -1,10 +1,13 @@
-"""Tells what a person wrote from what a program printed. Prose is dropped, since its guesses are no evidence."""
+"""Tells what a person wrote from what a program printed. Prose is never stored, and its guesses are no evidence."""
 
 import re
 from itertools import groupby
 
+from llmortem.catalog.reading import code_names, says
+from llmortem.readers.logs.errors import FRAME
 from llmortem.readers.logs.sniff import is_error_line, is_log_line, is_output_line
 from llmortem.readers.pastes.lines import Line
+from llmortem.readers.pastes.sentences import Sentence, asserted
 
 MARKDOWN = r"^[> ]*(?:```|~~~\w*$|</?(?:details|summary|pre)>|#{2,4} \S|- \[[ xX]\] )"
 SIGNS = rf"{MARKDOWN}|^> "
@@ -12,15 +15,25 @@ _FENCE = re.compile(r" *(?:```+|~~~+(?=\w*$)|</?pre>)(?:[\w+-]{1,12}\s*$)?")
 PERSONAL = re.compile(
     r"\b(?:I|[Mm]y|[Oo]ur|[Hh]i|[Hh]ello|[Hh]ey|[Tt]hanks?|any(?:one|body))\b(?!/)|\?\s*$|[\u4e00-\u9fff]"
 )
-_INLINE_ERROR = re.compile(r"(?<![\w.])(?:[\w.]*(?:Error|Exception)|CUDA error|NCCL error): [^`]{4,}")
+_EXPLANATION = re.compile(
+    r"(?i)\b(?:occurs|happens|seems|probably|usually|maybe|(?:crashes|fails|dies) with|(?:vllm|sglang) v?\d)"
+)
+_INLINE_ERROR = r"(?<![\w.])(?:[\w.]*(?:Error|Exception)|CUDA error|NCCL error): [^`]{4,}"
+_QUOTATION = r'`[^`]+`|"[^"]+"|“[^”]+”'
 _FAILURE_WORDS = re.compile(
     r"(?i)\b(?:errors?|exception|fail(?:ed|ure|s)|fatal|cannot|can't|couldn't|could not|unable to|invalid|unsupported"
     r"|unrecognized|undefined symbol|not (?:supported|found|available|installed|enough|compatible|divisible|allowed)"
     r"|no (?:such|available|space|module|kernel image)|out of memory|timed out|denied|refused|exceed(?:s|ed)|mismatch"
     r"|(?:larger|longer|greater|less) than|too (?:old|long|large|many|small)|must be|insufficient|already in use"
-    r"|does not (?:support|exist|match|recognize)|has no attribute|died|illegal|maximum context length)\b"
+    r"|does not (?:support|exist|match|recognize)|has no attribute|died|illegal|maximum context length"
+    r"|timeout|timing out|OOM|assert(?:ion)?|abort(?:ed|ing)|fault|panicked|incompatible|not implemented)\b"
 )
-_MOST_LINES_OF_LONE_ERROR = 4
+_CODE = re.compile(
+    r"(?m)^\s*(?:import \w|from \S+ import |def \w+\(|class \w+[(:]|[\w.]+ = \S|(?:curl|pip|uv|docker|export|git) "
+    r"|[+-]{3} \w|\{%|(?:PyTorch version|Python|OS) *: |(?:if|for|with|try)\b.*:$)"
+)
+_LEVEL = re.compile(r"\b(?:INFO|DEBUG|WARNING|ERROR)\b[ :\]]")
+_MOST_LINES_OF_LONE_ERROR, _MOST_LINES_OF_FENCED_ERROR = 4, 25
 
 
 def mark_blocks(lines: list[Line]) -> None:
@@ -46,50 +59,95 @@ def _dedent(lines: list[Line]) -> None:
             line.text = line.text[indent:]
 
 
-def without_prose(lines: list[Line], *, is_markdown: bool) -> list[Line]:
-    """What programs printed. If that shows no failure, then also the error that the person quotes in a sentence."""
-    kept: list[Line] = []
+def split_prose(lines: list[Line], *, is_markdown: bool) -> tuple[list[Line], list[Line]]:
+    """What programs printed, and what the person wrote outside any fence."""
+    printed, prose = list[Line](), list[Line]()
+    has_fences = lines[-1].block > 0
     for block, group in groupby(lines, lambda line: line.block):
-        is_output, follows_gap = not is_markdown, True
+        is_output, has_begun, follows_gap = not is_markdown, False, True
         for line in group:
             if is_output_line(line.text):
-                is_output = True
+                is_output = has_begun = True
             elif block % 2 == 0 and (re.match(MARKDOWN, line.text) or _is_remark(line, follows_gap, lines[-1])):
                 is_output = False
+            elif block % 2 == 0 and has_fences and follows_gap and line.text and not line.indent:
+                # Someone who uses fences would have fenced an error of several paragraphs.
+                is_output = False
             if is_output:
-                kept.append(line)
+                printed.append(line)
+            # Without fences, what comes before the first known line may be either.
+            if block % 2 == 0 and not (is_output and has_begun):
+                prose.append(line)
             follows_gap = not line.text.strip()
         # A traceback does not go on in the next block.
-        if kept and is_markdown:
-            kept.append(Line(kept[-1].number, ""))
-    if any(is_error_line(line.text) or is_log_line(line.text) for line in kept):
-        return kept
-    quoted = quoted_errors(lines)
-    numbers = {line.number for line in quoted}
-    return sorted([*(line for line in kept if line.number not in numbers), *quoted], key=lambda line: line.number)
+        if printed and is_markdown:
+            printed.append(Line(printed[-1].number, ""))
+    return printed, prose
 
 
 def _is_remark(line: Line, follows_gap: bool, last: Line) -> bool:
     return (follows_gap or line is last) and not line.indent and bool(PERSONAL.search(line.text[:2000]))
 
 
-def quoted_errors(lines: list[Line]) -> list[Line]:
-    inline = [(line, _INLINE_ERROR.search(line.text[:2000])) for line in lines if line.block % 2 == 0]
-    if found := [Line(line.number, error[0].strip(), level="ERROR") for line, error in inline if error]:
-        return found
+def is_code(text: str) -> bool:
+    return bool(_CODE.search(text))
+
+
+def shows_an_error(printed: list[Line]) -> bool:
+    """Whether some line is an error of its own, and not only the report of another process's death."""
+    errors = (line.text for line in printed if line.level or _is_error(line.text[:600]))
+    return any(not says(text, "engine_is_gone", "follows_a_death") for text in errors)
+
+
+def _is_error(text: str) -> bool:
+    if re.search(rf"{FRAME}|Traceback \(most", text):
+        return False
+    return is_error_line(text) or bool(re.search(r"\w(?:Error|Exception)(?::|$)", text))
+
+
+def with_quoted_errors(printed: list[Line], lines: list[Line], sentences: list[Sentence]) -> list[Line]:
+    """If what programs printed shows no error, add those that stand alone in a block or inside a sentence."""
+    if shows_an_error(printed):
+        return printed
+    quoted = quoted_errors(lines, sentences)
+    numbers = {line.number for line in quoted}
+    return sorted([*(line for line in printed if line.number not in numbers), *quoted], key=lambda line: line.number)
+
+
+def quoted_errors(lines: list[Line], sentences: list[Sentence]) -> list[Line]:
+    found: list[Line] = []
     blocks = [list(group) for _, group in groupby(lines, lambda line: line.block)]
     for block in blocks if len(blocks) == 1 else [block for block in blocks if block[0].block % 2]:
         written = [line for line in block if line.text.strip()]
-        if _is_lone_error([line.text for line in written]):
+        if _is_lone_error([line.text for line in written], is_fenced=len(blocks) > 1):
             text = "\n".join(line.text.strip() for line in written)
             found += [Line(written[0].number, text, level="ERROR"), *(Line(line.number, "") for line in written[1:])]
-    return found
+    inline = _inline_errors(sentences)
+    # Outside a fence, the words around an error are the person's.
+    return (inline or found) if len(blocks) == 1 else (found or inline)
 
 
-def _is_lone_error(texts: list[str]) -> bool:
+def _inline_errors(sentences: list[Sentence]) -> list[Line]:
+    """The first of these that a sentence holds: an exception with its message, a vendor's code, a quoted failure."""
+    codes = "|".join(re.escape(name) for name in code_names())
+    for pattern in (_INLINE_ERROR, rf"{codes}|\b(?:torch\.)?OutOfMemoryError", _QUOTATION):
+        found = [
+            Line(sentence.line, error[0].strip(' `"“”'), level="ERROR")
+            for sentence, error in asserted(pattern, sentences)
+            if pattern != _QUOTATION or (_FAILURE_WORDS.search(error[0]) and error[0].count(" ") > 2)
+        ]
+        if found:
+            return list({line.number: line for line in reversed(found)}.values())
+    return []
+
+
+def _is_lone_error(texts: list[str], *, is_fenced: bool) -> bool:
     """Whether a few lines read like an error's message, pasted without its type or header."""
-    if not 0 < len(texts) <= _MOST_LINES_OF_LONE_ERROR or re.match(r"""\s*(?:[#{\[<-]|\w+ ?=|[Ww]e )""", texts[0]):
+    if not 0 < len(texts) <= (_MOST_LINES_OF_FENCED_ERROR if is_fenced else _MOST_LINES_OF_LONE_ERROR):
         return False
-    text = " ".join(texts)[:2000]
-    is_explanation = PERSONAL.search(text) or re.search(r"\b(?:occurs|happens|seems|probably|usually|maybe)\b", text)
-    return bool(_FAILURE_WORDS.search(text)) and len(text.split()) > 2 and not is_explanation
+    text = "\n".join(texts)[:4000]
+    if is_code(text) or _LEVEL.search(text) or re.match(r"""\s*(?:[#{<|-]|\[\s*["{\n]|\w+ ?=|[Ww]e )""", text):
+        return False
+    if not is_fenced and (PERSONAL.search(text) or _EXPLANATION.search(text)):
+        return False
+    return bool(_FAILURE_WORDS.search(text)) and len(text.split()) > 2

@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import replace
+from datetime import datetime
 from itertools import groupby
 from typing import Any
 
 import polars as pl
 
+from llmortem.catalog.described import OPENING
 from llmortem.readers.base import WALL_TIME, Chunk, Parsed
 from llmortem.readers.logs.commands import Launch, launch_rows
 from llmortem.readers.logs.errors import EXCEPTION_LINE, FRAME
@@ -14,8 +16,9 @@ from llmortem.readers.logs.headers import HEAD
 from llmortem.readers.logs.kubernetes import PodLine
 from llmortem.readers.logs.reader import plain_lines, read_lines, read_many_logs
 from llmortem.readers.logs.sniff import is_engine_line, is_log_line, is_output_line
-from llmortem.readers.pastes import damage, kubectl, launches, notebooks, prose, responses
+from llmortem.readers.pastes import answers, damage, facts, kubectl, launches, notebooks, prose, responses
 from llmortem.readers.pastes.lines import Line
+from llmortem.readers.pastes.sentences import Sentence, find_symptom, sentences_of, shows_a_symptom
 from llmortem.readers.pastes.wrapping import join_wrapped
 from llmortem.readers.transcripts import read_transcript
 from llmortem.settings import MIB
@@ -25,6 +28,9 @@ PASTE_BYTES = 2 * MIB
 _HEAD_LINES = 2000
 _SIGNS = "|".join(step.SIGNS for step in (damage, kubectl, notebooks, responses, prose, launches))
 _STARTS_ERROR = rf"{EXCEPTION_LINE}|{FRAME}|Traceback \(most|EngineCore "
+# These describe a project, and mention symptoms that no server has.
+_DOCUMENT = re.compile(r"(?i)(?:^|/)(?:readme|changelog|contributing|history|todo)[^/]*$")
+_MOST_LINES_OF_PLAIN_REPORT = 40
 _SCHEMA: dict[str, Any] = {
     "line": pl.Int64, "last_line": pl.Int64, "text": pl.String, "json_level": pl.String, "origin": pl.String,
     "stamp": WALL_TIME, "stamp_clock": pl.String,
@@ -49,22 +55,44 @@ def read_plain_logs(chunks: list[Chunk]) -> dict[str, Parsed]:
 
 
 def names_a_server(texts: list[str]) -> bool:
-    """Whether lines hold an engine's output or its launch."""
-    signs = re.compile(launches.SIGNS)
+    """Whether lines hold an engine's output or its launch, or a report that may say which server it is about."""
+    signs = re.compile(rf"{launches.SIGNS}|^```|^[^{{(]*\b(?i:vllm|sglang) v?\d")
     return any(is_engine_line(text.lstrip("> ")) or signs.search(text.partition('"')[0]) for text in texts)
 
 
 def holds_paste(texts: list[str]) -> bool:
-    """Whether lines of no other format show an error, a launch, or kubectl's output."""
+    """Whether lines of no other format show an error, a launch, kubectl's output, or a server's symptom."""
     signs = re.compile(f"{kubectl.SIGNS}|{notebooks.SIGNS}|{damage.SIGNS}|{launches.SIGNS}")
     lines = [Line(0, text) for text in texts]
     prose.mark_blocks(lines)
-    is_short_or_markdown = len(texts) <= 40 or any(re.match(prose.MARKDOWN, text) for text in texts)
+    is_short_or_markdown = len(texts) <= _MOST_LINES_OF_PLAIN_REPORT or any(
+        re.match(prose.MARKDOWN, text) for text in texts
+    )
     return (
         any(signs.search(line.text) or is_log_line(line.text) for line in lines)
         or any(is_output_line(line.text) for line in (lines if is_short_or_markdown else lines[:1] + lines[-3:]))
-        or (is_short_or_markdown and bool(prose.quoted_errors(lines)))
+        or (is_short_or_markdown and _is_report(lines))
     )
+
+
+def _is_report(lines: list[Line]) -> bool:
+    sentences = sentences_of([line for line in lines if line.block % 2 == 0])
+    if prose.quoted_errors(lines, sentences) or answers.from_pieces(lines) or _lone_answer(lines, []):
+        return True
+    shown = answers.take_bare_answers(lines)
+    return bool(find_symptom(sentences, shown, [])) and bool(shown or _is_about_serving(facts.facts_in(sentences, "")))
+
+
+def _is_about_serving(said: Launch) -> bool:
+    return not said.keys().isdisjoint(("engine", "gpu", "model_family"))
+
+
+def _lone_answer(lines: list[Line], printed: list[Line]) -> list[Line]:
+    """The whole paste, if it is nothing but the text of a bad answer."""
+    text = "\n".join(line.text for line in lines)
+    is_alone = len(lines) <= _MOST_LINES_OF_PLAIN_REPORT and not any(is_output_line(line.text) for line in printed)
+    is_answer = is_alone and lines[-1].block == 0 and shows_a_symptom(text) and not prose.is_code(text)
+    return [Line(lines[0].number, text)] if is_answer and not re.search("(?i)vllm|sglang", text) else []
 
 
 def _is_paste(texts: pl.Series) -> bool:
@@ -94,19 +122,73 @@ def _read_paste(head: pl.DataFrame, rest: pl.DataFrame, chunk: Chunk) -> Parsed:
     cluster = kubectl.take_kubectl_output(lines)
     exchanged = responses.take_responses(lines)
     lines = damage.undo_damage(notebooks.rewrite_drawn_tracebacks(lines))
+    notebooks.restore_abridged_frames(lines)
     lines = [line for _, block in groupby(lines, lambda line: line.block) for line in _repaired(list(block))]
-    started: list[tuple[int, str | None, Launch]] = [(n, None, launch) for n, launch in launches.take_launches(lines)]
-    printed = prose.without_prose(lines, is_markdown=is_markdown)
-    parsed = _read_output(printed, cluster.about_servers(), rest, chunk)
-    if started := [*cluster.launches, *started]:
+    commands, listed = launches.take_launches(lines)
+    shown = answers.take_bare_answers(lines)
+    printed, written = prose.split_prose(lines, is_markdown=is_markdown)
+    sentences = [] if _DOCUMENT.search(chunk.path) else sentences_of(written)
+    typed = [line for line in lines if not is_output_line(line.text)]
+    notes = [*(line.text[:400] for line in typed if line.block % 2), *(line.text[-2000:] for line in exchanged)]
+    said = facts.facts_in(sentences, "\n".join(notes))
+    printed = prose.with_quoted_errors(printed, lines, sentences)
+    shown = shown or _lone_answer(lines, printed)
+    is_report = bool(commands or listed or shown or exchanged or _is_about_serving(said) or _holds_output(printed))
+    texts = shown + (answers.contents_of(exchanged) if sentences else [])
+    symptom = find_symptom(sentences, texts, printed) if is_report and not prose.shows_an_error(printed) else None
+    responded = _read_responses(exchanged, chunk)
+    if not responded.frames.get("requests"):
+        bare = [answers.as_response(answer) for answer in shown if symptom]
+        responded.absorb(_read_responses(answers.from_pieces([*exchanged, *typed]) or bare, chunk))
+    if symptom:
+        printed = _with_description(printed, Line(symptom[0], symptom[1].message))
+    elif (commands or said) and not _holds_output(printed) and responded.frames.get("requests"):
+        # A server's settings hang on its log, so the paste gets a log of one line.
+        printed = [Line(lines[0].number, f"{OPENING}a server and its answers.")]
+    parsed = _read_output(
+        printed, cluster.about_servers(), rest, chunk, _time_of(responded) if len(printed) == 1 else None
+    )
+    said = said if parsed.frames.get("logs") else {}
+    if started := [*cluster.launches, *_launches(commands, listed, said, sentences, lines[0].number)]:
         records = parsed.frames.get("logs")
         parsed.add("lifecycle", launch_rows(started, records[0] if records else None))
-    if exchanged:
-        transcript = read_transcript(replace(chunk, data=_in_place(exchanged), is_last=True, state={}))
-        # Other JSON in a paste is no damaged record.
-        parsed.absorb(replace(transcript, rejects=[]))
+    parsed.absorb(responded)
     parsed.format = "log" if any(parsed.frames.values()) else None
     return parsed
+
+
+def _launches(
+    commands: list[tuple[int, Launch]], listed: Launch, said: Launch, sentences: list[Sentence], first_line: int
+) -> list[tuple[int, str | None, Launch]]:
+    """A command outranks a listing, and a listing outranks a sentence."""
+    shared = launches.combined(said, listed) if "engine" in listed else said | listed
+    if commands:
+        return [(number, None, launches.combined(shared, launch)) for number, launch in commands]
+    if flags := facts.settings_in(sentences, shared.get("engine")) if said else {}:
+        shared["flags"] = flags
+    return [(first_line, None, shared)] if shared else []
+
+
+def _with_description(printed: list[Line], description: Line) -> list[Line]:
+    kept = [line for line in printed if line.number != description.number or is_output_line(line.text)]
+    return [*(kept if _holds_output(kept) else []), description]
+
+
+def _time_of(responded: Parsed) -> datetime | None:
+    """A description has no time of its own, and belongs with the responses that it describes."""
+    dated = (frame.filter(clock="utc")["written_at"] for frame in responded.frames.get("requests", []))
+    return next((times[0] for times in dated if len(times)), None)
+
+
+def _holds_output(printed: list[Line]) -> bool:
+    return any(line.level or is_output_line(line.text) for line in printed)
+
+
+def _read_responses(lines: list[Line], chunk: Chunk) -> Parsed:
+    if not lines:
+        return Parsed()
+    # Other JSON in a paste is no damaged record.
+    return replace(read_transcript(replace(chunk, data=_in_place(lines), is_last=True, state={})), rejects=[])
 
 
 def _repaired(block: list[Line]) -> list[Line]:
@@ -127,12 +209,14 @@ def _header(line: Line) -> str:
     return found[0] if found else ""
 
 
-def _read_output(printed: list[Line], pods: list[PodLine], rest: pl.DataFrame, chunk: Chunk) -> Parsed:
-    if not pods and rest.is_empty() and not any(line.level or is_output_line(line.text) for line in printed):
+def _read_output(
+    printed: list[Line], pods: list[PodLine], rest: pl.DataFrame, chunk: Chunk, at: datetime | None
+) -> Parsed:
+    if not pods and rest.is_empty() and not _holds_output(printed):
         return Parsed(state=chunk.state)
     rows = [
         *(
-            (line.number, max(line.number, line.last_number), line.text, line.level, None, None, None)
+            (line.number, max(line.number, line.last_number), line.text, line.level, None, at, at and "utc")
             for line in printed
         ),
         *((row.line, row.line, row.text, None, row.pod, row.at, row.at and "utc") for row in pods),

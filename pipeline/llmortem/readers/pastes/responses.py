@@ -13,6 +13,7 @@ from llmortem.readers.traces.reprs import PRINTED_OBJECT
 _CLIENT_ERROR = r"(?:(?:openai|anthropic|litellm)\.[\w.]*(?:Error|Timeout)\b|(?:\w+: )?Error code: \d{3}\b)"
 _SINGLE_LINE = r"(?:b')?data: ?[{\[]|event: \w|curl: \(\d|(?:< )?HTTP/[\d.]+ \d{3}\b"
 SIGNS = rf"""^(?:{_CLIENT_ERROR}|{_SINGLE_LINE}|(?:\S*[$#%] )?curl |\{{\s*"(?:id|error|object)"|ChatCompletion\()"""
+_PRINTED = re.compile(rf"(?:[\w ]{{1,30}}[:=] ?)?(?:{PRINTED_OBJECT.pattern})")
 _CURL = re.compile(r"(?:\S*[$#%] )? *curl ")
 _CURL_BODY = re.compile(r"(?s)(?:-d|--data[\w-]*)[ =]+'(\{.*\})\s*'")
 _JSON_START = re.compile(r'\s*(?:\{\s*(?:"|$)|\[\s*(?:\{|$))')
@@ -28,7 +29,7 @@ def take_responses(lines: list[Line]) -> list[Line]:
         if _CURL.match(line.text):
             end = _end_of_curl(lines, at)
             if body := _CURL_BODY.search(" ".join(part.text for part in lines[at:end])):
-                taken.append(Line(line.number, body[1]))
+                taken.append(Line(line.number, body[1], line.block))
             clear(lines[at:end])
         elif re.match(_CLIENT_ERROR, line.text):
             start = at
@@ -41,14 +42,14 @@ def take_responses(lines: list[Line]) -> list[Line]:
             settled = end
         elif _is_response(line.text):
             end = _end_of_value(lines, at)
-            taken += [Line(part.number, part.text) for part in lines[at:end]]
+            taken += [Line(part.number, part.text, part.block) for part in lines[at:end]]
             clear(lines[at:end])
         at = end
     return taken
 
 
 def _is_response(text: str) -> bool:
-    if re.match(_SINGLE_LINE, text) or PRINTED_OBJECT.match(text[:200]):
+    if re.match(_SINGLE_LINE, text) or _PRINTED.match(text[:200]):
         return True
     if not _JSON_START.match(text[:200]) or is_log_line(text) or text.startswith(" " * 5):
         return False

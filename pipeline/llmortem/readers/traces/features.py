@@ -60,12 +60,14 @@ _SALAD_CHARS, _SALAD_WORDS, _MOST_CLAUSE_ENDS = 500, 45, 6
 _CLAUSE_END = r"[,.;:!?|،।](?:\s|$)|\n"
 # gpt-oss's channels, with and without their special tokens.
 _LEAKED_CHANNEL = r"<\|channel\|>analysis|(?s:\Aanalysis\S.*assistantfinal)"
+# The last is a CJK character whose three bytes are each shown as byte-level BPE spells them.
+_GARBLED = r"�|[\w,.][ĠĊ]|\w▁\w|[ã-éï](?:[Ģ-ł][¡-¿Ģ-Ń]|[¡-¿][Ģ-ł])"
 _THINK_OPEN, _THINK_CLOSE = r"(?:<think>|\[THINK\]|◁think▷)", r"(?:</think>|\[/THINK\]|◁/think▷)"
 # Cheap literals, one of which every match of the patterns above contains.
 _MARKUP_HINTS = [
     "<|", "<｜", "</s>", "_of_turn>", "assistant\n", "user\n", "### ", "<step>", "<tool_call", "<function",
     ":tool_call", "_calls>", "[TOOL_CALLS]", "functools[", '"arguments":', '"parameters":', "think>", "THINK]",
-    "think▷", "assistantfinal", ")]", "!!!!", "�", "Ġ", "Ċ", "▁",
+    "think▷", "assistantfinal", ")]", "!!!!", "�", "Ġ", "Ċ", "Ģ", "▁",
 ]  # fmt: skip
 # Searched apart, the short and the long ones each get a vectorised search, which is five times quicker.
 _HINT_PATTERNS = [
@@ -191,7 +193,7 @@ def _markup(rows: pl.DataFrame) -> list[pl.Series]:
         )
         & ~_CONTENT.str.contains(_THINK_OPEN),
         has_think_block=_CONTENT.str.contains(rf"(?s)^\s*{_THINK_OPEN}.*{_THINK_CLOSE}"),
-        garbled_chars=pl.col("prose").str.strip_chars_end("�").str.count_matches(r"�|[\w,.][ĠĊ]|\w▁\w"),
+        garbled_chars=pl.col("prose").str.strip_chars_end("�").str.count_matches(_GARBLED),
     )
     style = pl.coalesce(pl.when(_CONTENT.str.contains(form)).then(pl.lit(name)) for name, form in _TOOL_STYLES.items())
     if found["has_tool_markup"].any():

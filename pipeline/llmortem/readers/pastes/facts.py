@@ -1,0 +1,119 @@
+"""What a report's sentences say about the server: its version, hardware, model and features, and what last worked."""
+
+import re
+from typing import Any
+
+from llmortem.catalog.engines import DEFAULT_ENGINE, load_engine, release_of
+from llmortem.catalog.hardware import find_gpu
+from llmortem.readers.logs.commands import Launch, plain_value
+from llmortem.readers.pastes.sentences import Sentence, asserted
+
+_ENGINE = re.compile(r"(?i)(?<![\w/.])(vllm|sglang)(?![_/.]\w)", re.ASCII)
+_VERSION = re.compile(
+    r"(?a)(?<![\w.])([vV]?)([01]\.\d{1,2})(\.\d{1,2})?((?:\.?(?:rc|post|dev)\d+)*(?:\+[\w.]*\w)?)(?!\.?\d|%)"
+)
+_FINGERPRINT = re.compile(r"system_fingerprint\W+vllm-(\d[\w.+]{3,60})")
+_OTHER_PACKAGE = (
+    r"lmcache|flashinfer|torch\w*|xgrammar|llguidance|outlines|nixl|mooncake|aiter|triton|tokenizers|transformers"
+    r"|kernel|ascend|omni|ray|verl|trl|litellm|webui|ollama|dynamo|kserve|llm-d|fastapi|tensors|modelopt|hub|helm|chart"
+)
+_OWNER = re.compile(rf"(?i)({_OTHER_PACKAGE})\b|vllm|sglang")
+_CLAUSE_END = re.compile(r"(?i)[,;(]\s?|\b(?:but|while|whereas|however)\b")
+_WENT_WELL = re.compile(
+    r"(?i)\b(?:work(?:s|ed|ing)?|fine|ok(?:ay)?|good|stabl[ey]|correct(?:ly)?|normal(?:ly)?|unaffected"
+    r"|no (?:such )?(?:issue|problem)s?|(?:not|n't) (?:happen|occur|reproduce))\b|正常"
+)
+_WENT_BADLY = re.compile(r"(?i)(?:\bnot|n't|no longer|never|stopped) (?:\w+ )?(?:work|ok|fine|stable|correct)|不正常")
+_LEFT_BEHIND = re.compile(
+    r"(?i)(?:\bfrom|(?:back|downgrad\w+|revert\w*)(?: \w+)? to)\W+(?:(?:vllm|sglang|version)\W+)*$"
+)
+_REGRESSION = (
+    r"(?i)\b(?:since|after) (?:\w+ ){0,3}(?:upgrad|updat|bump)|\bregress(?:ion|ed)\b|used to work"
+    r"|(?:previously|formerly) work|worked (?:\w+ ){0,2}(?:before|previously|until)|升级.{0,12}后"
+)
+_FAMILY = re.compile(
+    r"(?i)(?<![a-z])(?:Qwen|QwQ|Llama(?!\.cpp|[ _-]?index)|Gemma|DeepSeek|GLM|Kimi|MiniMax|Mi[sx]tral|Ministral"
+    r"|Devstral|Magistral|gpt-oss|Nemotron|Granite|InternVL|MiMo|ERNIE|Hunyuan|MiniCPM|Olmo|Jamba|Whisper|Voxtral"
+    r"|Phi(?=-?\d))(?:[ -]?[VKRM]?\d{1,2}(?:\.\d)?(?![\dx]))?(?:[-.][A-Za-z\d]+)*"
+)
+_STAGES = {
+    "serving": r"(?i)under (?:\w+ )?load|(?:first|a|one|every|any|long|concurrent) (?:\w+ )?(?:request|prompt)s?\b"
+    r"|for a while|after (?:\w+ ){1,4}(?:minutes|hours|days|requests)"
+    r"|(?:during|while) (?:inference|decod|serving|gener)"
+    r"|mid-(?:generation|stream)|in production|starts (?:up )?(?:fine|normally|successfully)",
+    "starting": r"(?i)\bstart-?up\b|(?:not|n't|never|fail\w* to|unable to|cannot) (?:start|come up|load|launch|init)"
+    r"|(?:at|on|during|while|when) (?:\w+ ){0,2}(?:start|launch|load|init|build|boot|warm|profil)|^Loading\b|启动",
+}
+# What people call the features that are worth switching off, and the setting that each stands for.
+_FEATURES: tuple[tuple[str, str, Any], ...] = (
+    (r"(?-i:\bMTP\b|\bEAGLE|\bDFlash|\bDSpark)|\bspec(?:ulative|\.)?[ -]decod", "speculative_config", "on"),
+    (r"\bLMCache", "kv_connector", "LMCache"),
+    (r"\bNIXL", "kv_connector", "NIXL"),
+    (r"\bMooncake", "kv_connector", "Mooncake"),
+    (r"\bhi-?cache\b|hierarchical cache", "enable_hierarchical_cache", True),
+    (r"prefix[ -]caching", "enable_prefix_caching", True),
+    (r"\bfp8\w*[ -]KV|KV[ -]cache(?: dtype)?\W+fp8", "kv_cache_dtype", "fp8"),
+    (r"expert[ -]parallel", "enable_expert_parallel", True),
+    (r"\bLoRAs?\b", "enable_lora", True),
+    (r"\bAITER\b", "aiter", True),
+)
+# A setting in such a sentence is an experiment or a remedy, and may not be the one that failed.
+_EXPERIMENT = re.compile(
+    r"(?i)\b(?:tried|try|trying|workaround|disabl\w+|remov\w+|fix\w*|if|should|helps?|off|unset)\b"
+)
+_FLAG = r"(?<![\w-])--([a-z][a-z-]{3,60})(?:[= ](\d[\d.]*\b|[a-z]+[_\d]\w*|[a-z]\w*(?=`)))?"
+_ASSIGNMENT = r"\b([a-z]+(?:_[a-z]+)*|TP)=([\w.-]{0,60}\w)"
+
+
+def facts_in(sentences: list[Sentence], notes: str) -> Launch:
+    """`notes` is the rest of what was typed, such as a listing of the environment or a client's code."""
+    said = "\n".join(sentence.text for sentence in sentences)
+    gpu, family, engine = find_gpu(said), _FAMILY.search(said) or _FAMILY.search(notes), _ENGINE.search(said)
+    facts = {
+        "engine": engine and engine[1].lower(),
+        "gpu": gpu and gpu[0],
+        "model_family": family and family[0].replace(" ", "-")[:80],
+        "is_regression": any(asserted(_REGRESSION, sentences)),
+        "reported_stage": next((stage for stage, words in _STAGES.items() if any(asserted(words, sentences))), None),
+    }
+    facts = {name: value for name, value in (facts | _versions(sentences)).items() if value}
+    if fingerprint := _FINGERPRINT.search(notes):
+        return facts | {"engine": "vllm", "version": fingerprint[1]}
+    return facts
+
+
+def _versions(sentences: list[Sentence]) -> Launch:
+    """The `version` that fails, and the newest one before it that the report says it `worked_on`."""
+    good, bad = list[str](), list[str]()
+    for _, text in sentences:
+        for found in _VERSION.finditer(text):
+            before, after = text[: found.start()], text[found.end() :]
+            owners = list(_OWNER.finditer(before[-60:]))
+            is_named = re.search(r"(?i)(?:vllm|sglang)(?:[ -](?:version|openai))?\W{1,4}$", before)
+            is_bare = found[2].startswith("0") and (found[1] or found[3]) and not (owners and owners[-1][1])
+            if not (is_named or is_bare) or (re.search(r"[A-Za-z]-$", before) and not is_named):
+                continue
+            clause = _CLAUSE_END.split(before)[-1] + " " + _CLAUSE_END.split(after)[0]
+            went_well = _WENT_WELL.search(clause) and not _WENT_BADLY.search(clause)
+            is_left = _LEFT_BEHIND.search(before) or re.match(r"\s*(?:-+>|→)", after)
+            (good if went_well or is_left else bad).append(found[0].lstrip("vV"))
+    failing = release_of(bad[0]) if bad else None
+    older = {release: text for text in good if (release := release_of(text)) and (not failing or release < failing)}
+    if not bad and len(older) == 1 and not any(asserted(_REGRESSION + r"|\b(?:back|but|now|latest)\b", sentences)):
+        # "It works on 0.20.1 until the first image arrives" names the version in use.
+        return {"version": good[0]}
+    return {"version": bad[0] if bad else None, "worked_on": older[max(older)] if older else None}
+
+
+def settings_in(sentences: list[Sentence], engine: str | None) -> dict[str, Any]:
+    """The flags and features that sentences say are in use, for a report that has no launch command."""
+    sentences = [sentence for sentence in sentences if not _EXPERIMENT.search(sentence.text)]
+    flags = {name: value for words, name, value in _FEATURES if any(asserted(f"(?i){words}", sentences))}
+    known = load_engine(engine or DEFAULT_ENGINE).flags
+    for _, found in asserted(_ASSIGNMENT, sentences):
+        if (name := found[1].replace("TP", "tensor_parallel_size")) in known:
+            flags[name] = plain_value(found[2])
+    for _, found in asserted(_FLAG, sentences):
+        name = found[1].replace("-", "_")
+        flags[name.removeprefix("no_")] = plain_value(found[2]) if found[2] else not name.startswith("no_")
+    return flags

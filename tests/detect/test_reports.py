@@ -1,0 +1,198 @@
+"""A short bug report gets a cause and a fix from its error's structure, its sentences, or a scrap of an answer."""
+
+import json
+
+import pytest
+
+from llmortem.catalog import CAUSES, Run
+from llmortem.catalog.described import described_symptoms
+from llmortem.catalog.matcher import SeenError, current_matcher
+from llmortem.catalog.model import Sign
+from llmortem.catalog.nearest import nearest_causes, search_words
+from llmortem.detect.errors import with_derived
+from llmortem.detect.failed_steps import describe_step
+from llmortem.readers.pastes.facts import facts_in, settings_in
+from llmortem.readers.pastes.lines import Line
+from llmortem.readers.pastes.sentences import find_symptom, sentences_of
+from tests.lakes import analyse
+from tests.readers.samples import chat
+from tests.telemetry import Log
+
+
+def sentences(text):
+    return sentences_of([Line(number, line) for number, line in enumerate(text.split("\n"), 1)])
+
+
+def traceback(*places, error):
+    frames = (f'  File "/v/site-packages/{p.split(":")[0]}", line 1, in {p.split(":")[1]}' for p in places)
+    return "\n".join(["Traceback (most recent call last):", *frames, error])
+
+
+def advised(error, figures=None, **args):
+    run = Run({"engine": "vllm", "args": json.dumps(args)})
+    match = next(current_matcher().matches(SeenError(error, run, has_error_level=True, figures=figures or {})))
+    parameters = json.loads(with_derived(match.cause, match.parameters))
+    return match.cause.id, match.cause.next_step(run, [Sign(match.rule, parameters)])
+
+
+@pytest.mark.parametrize(
+    ("text", "version", "worked_on"),
+    [
+        ("vLLM 0.26.0 in Docker. Since the upgrade from 0.25.1 it fails.", "0.26.0", "0.25.1"),
+        ("v0.24.0 worked, v0.25.1 and v0.26.0 raise an error.", "0.25.1", "0.24.0"),
+        ("SGLang 0.5.17 hangs. Rolling back to version 0.5.15.post1 helps.", "0.5.17", "0.5.15.post1"),
+        ("vLLM 0.19.0 does not work, but 0.18.1 is fine.", "0.19.0", "0.18.1"),
+        ("vLLM 0.19.0 fails. 0.20.0 works.", "0.19.0", None),
+        ("vLLM 0.20.1 works until the first image arrives.", "0.20.1", None),
+        ("vLLM with LMCache v0.3.11 at a utilization of 0.85, on 0.0.0.0.", None, None),
+    ],
+)
+def test_sentences_give_the_version_and_the_last_that_worked(text, version, worked_on):
+    facts = facts_in(sentences(text), "")
+    assert (facts.get("version"), facts.get("worked_on")) == (version, worked_on)
+
+
+@pytest.mark.parametrize(
+    ("text", "platform", "capability"),
+    [
+        ("8xH100", "cuda", 9.0),
+        ("two DGX Sparks", "cuda", 12.1),
+        ("an MI300X", "rocm", None),
+        ("port :3090", None, None),
+    ],
+)
+def test_sentences_give_the_hardware(text, platform, capability):
+    run = Run({"args": json.dumps(facts_in(sentences(f"Gemma 4 on {text}."), ""))})
+    assert (run.platform, run.gpu and run.gpu.capability, run.model_names) == (platform, capability, "Gemma-4")
+
+
+def test_a_setting_counts_only_where_it_is_said_to_be_in_use():
+    text = "TP=8 with MTP and `--max-num-seqs 4`, without prefix caching. I tried --enforce-eager."
+    assert settings_in(sentences(text), "vllm") == {
+        "tensor_parallel_size": 8, "speculative_config": "on", "max_num_seqs": 4,
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("The answers turn into gibberish.", "numerical_corruption"),
+        ("It hangs while loading the weights.", "startup_timeout"),
+        ("After an hour the server hangs.", "engine_stall"),
+        ("Tool calls come back as plain text.", "tool_parser_failure"),
+        ("The whole answer lands in `reasoning`.", "reasoning_parser_mismatch"),
+        ("The model repeats one phrase until max_tokens.", "repetition_loop"),
+        ("With a JSON schema it writes newlines forever.", "grammar_whitespace_runaway"),
+        ("There is no hang, and no garbage.", None),
+        ("The garbage collector runs often.", None),
+    ],
+)
+def test_a_described_symptom_points_to_its_cause(text, cause):
+    found = find_symptom(sentences(text), [], [])
+    assert (found and found[1].cause) == cause
+
+
+def test_each_described_symptom_has_a_cause():
+    assert {symptom.cause for symptom in described_symptoms()} <= set(CAUSES)
+
+
+@pytest.mark.parametrize(
+    ("error", "cause", "advice"),
+    [
+        (
+            traceback("vllm/v1/spec_decode/eagle.py:propose", error="IndexError: 4"),
+            "engine_bug",
+            "--speculative-config",
+        ),
+        (
+            traceback("vllm/x/fused_moe/a.py:__init__", error="ValueError: bad tile"),
+            "bad_configuration",
+            "--moe-backend",
+        ),
+        ("TypeError: Layer.__init__() got an unexpected keyword argument 'a'", "version_mismatch", "pip check"),
+        ("transformers.utils.OddError: 'head_dim' varies", "version_mismatch", "downgrade"),
+        ("AssertionError: max_num_seqs must be even", "bad_configuration", "names --max-num-seqs"),
+        ("RuntimeError: HIP error: an illegal memory access was encountered", "kernel_fault", "AMD_SERIALIZE_KERNEL"),
+    ],
+)
+def test_an_error_never_seen_before_is_placed_by_its_structure(error, cause, advice):
+    found, step = advised(error)
+    assert found == cause
+    assert advice in step
+
+
+def test_a_refusal_that_names_no_setting_does_not_claim_to():
+    assert "names" not in advised("ValueError: This layout is not supported")[1]
+
+
+def test_a_regression_gets_the_way_back_and_no_upgrade():
+    step = advised("KeyError: 7", worked_on="0.25.1")[1]
+    assert "Go back to 0.25.1" in step
+    assert "pgrade" not in step
+
+
+@pytest.mark.parametrize(
+    ("own", "weights", "advice"),
+    [(14.6, "14.19", "The weights take 14.2"), (6.0, "4.0", "Other processes hold 8.6"), (14.6, "4.0", "Lower --gpu")],
+)
+def test_an_out_of_memory_error_is_read_with_the_size_of_the_weights(own, weights, advice):
+    error = (
+        "torch.OutOfMemoryError: CUDA out of memory. GPU 0 has a total capacity of 15.47 GiB of which 857.31 MiB is "
+        f"free. Including non-PyTorch memory, this process has {own} GiB memory in use."
+    )
+    assert advised(error, {"weights_gib": weights})[1].startswith(advice)
+
+
+def test_the_schedulers_dump_names_the_request():
+    dump = "NewRequestData(req_id=a-1,prompt_token_ids_len=31200,prompt_logprobs=20), num_scheduled_tokens={a-1: 8192}"
+    assert describe_step(dump) == "one request, a-1, with 31,200 prompt tokens and prompt_logprobs=20"
+    assert describe_step("num_scheduled_tokens={a: 1, b: 1}") == "2 requests and 2 tokens"
+
+
+def test_an_unknown_error_gets_leads():
+    assert "distributed_failure" in nearest_causes("the client socket could not connect to its peer")
+    assert nearest_causes("zebra quagga") == []
+    assert search_words("OddError: /srv/a.bin has 7 holes") == "OddError+has+holes"
+
+
+def fenced(*texts):
+    return "\n".join(["```", *texts, "```"])
+
+
+LAUNCH = fenced("vllm serve org/m --speculative-config '{}' --tool-call-parser llama4_pythonic")
+CALL = '{"name": "ls", "parameters": {}}'
+
+
+@pytest.mark.parametrize(
+    ("report", "cause", "confidence", "advice"),
+    [
+        (f"{LAUNCH}\n{fenced(json.dumps(chat(CALL), indent=2))}", "tool_parser_failure", "suspected", "(now llama4_p"),
+        (f"vLLM answers:\n{fenced('Hello.', '</think>', 'Hi.')}", "reasoning_parser_mismatch", "likely", "parser"),
+        ('vLLM 0.26.0, up from 0.25.1.\nActual: "Done.<turn|>"', "missing_stop_token", "suspected", "back to 0.25.1"),
+        (f"It hangs at start-up.\n{LAUNCH}", "startup_timeout", "suspected", "py-spy"),
+        (f"It hangs, then:\n{fenced('[Rank 1] Watchdog caught collective operation timeout:')}",
+         "distributed_failure", "likely", "NCCL"),
+        ("WARNING 05-05 10:00:00 [a.py:1] No module named 'timm'", "missing_dependency", "suspected", "timm"),
+    ],
+)  # fmt: skip
+def test_a_report_gets_one_incident(tmp_path, report, cause, confidence, advice):
+    (tmp_path / "paste.md").write_text(report)
+    (found,) = analyse(tmp_path / "lake", tmp_path / "paste.md")("select cause, confidence, next_step from incidents")
+    assert found[:2] == (cause, confidence)
+    assert advice in found[2]
+
+
+def test_notes_beside_a_healthy_log_are_no_incident(tmp_path):
+    (folder := tmp_path / "input").mkdir()
+    Log().launch().stats(10, 120).save(folder / "server.log")
+    (folder / "notes.md").write_text("We moved to vLLM 0.20.0, because the old server hangs.")
+    assert analyse(tmp_path / "lake", folder)("select cause from incidents") == []
+
+
+@pytest.mark.parametrize(
+    "line", ["copied part-{}.bin to /models, 4.9 GB", "step {} of the job's own preparation is done"]
+)
+def test_a_log_is_found_behind_a_jobs_other_output(tmp_path, line):
+    log = Log().launch().crash(60, "torch.OutOfMemoryError: CUDA out of memory.").save(tmp_path / "job.log")
+    log.write_text("".join(line.format(number) + "\n" for number in range(9000)) + log.read_text())
+    assert analyse(tmp_path / "lake", log)("select cause from incidents") == [("gpu_oom",)]
