@@ -24,6 +24,7 @@ PROCESS_DIED = (
 _UNQUOTED = r"[^'\x22\n]*"
 _WITHOUT_LEVEL = {
     "argparse": r"(?:vllm|sglang|\w+\.py)[\w ]*: error: ",
+    "pydantic": r"(?:Value error|Assertion failed), ",
     "shell": r"[\w./-]+: (?:line \d+: |\d+: )?[^\n]*: "
     r"(?:command not found|Permission denied|No such file or directory|No space left on device|Read-only file system"
     r"|Too many open files|Cannot allocate memory|Resource temporarily unavailable|Disk quota exceeded)"
