@@ -22,8 +22,8 @@ from llmortem.lake.manifest import DayStage
 from llmortem.lake.schema import Table
 from llmortem.lake.staged import FINDINGS, PLACEMENTS, SEGMENTS
 from llmortem.lake.store import Lake
-from llmortem.lake.suites import SUITES
 from llmortem.quality.stage import run_checks
+from llmortem.quality.suites import SUITES
 from llmortem.quality.validator import Validator
 from llmortem.settings import Settings
 from llmortem.text.words import count

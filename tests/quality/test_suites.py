@@ -2,16 +2,19 @@
 
 import json
 import shutil
+import tarfile
+from datetime import timedelta
 
 import polars as pl
 import pytest
 
+from llmortem.errors import LlmortemError
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import ENGINE_STATS, EVIDENCE, FILES, INCIDENTS, METRIC_SAMPLES, REQUESTS, TIMELINE
+from llmortem.lake.tables import ENGINE_STATS, EVIDENCE, INCIDENTS, METRIC_SAMPLES, REQUESTS
 from llmortem.quality import stage
 from llmortem.quality.validator import Validator
 from tests.lakes import analyse, query
-from tests.telemetry import Log, exchange, save_scrapes, save_trace
+from tests.telemetry import START, Log, exchange, save_scrapes, save_trace
 
 FAULTS = {
     ("files", "unread_share", "torn.jsonl", 1 / 3),
@@ -69,33 +72,66 @@ def test_exactly_the_faulty_files_fail_and_the_others_share_a_row(lake, validato
     assert query(lake.root, passed) == [(None, 0)]
 
 
-def test_a_sample_is_bounded_and_misses_no_fault(lake, validator, monkeypatch):
-    sizes, validate = {}, validator.unexpected_rows
-
-    def measuring(suite, expectations, columns):
-        sizes[suite] = max(map(len, columns.values()))
-        return validate(suite, expectations, columns)
-
-    monkeypatch.setattr(stage, "SAMPLE_ROWS", 5)
-    monkeypatch.setattr(validator, "unexpected_rows", measuring)
-    assert failures(lake, validator) == FAULTS
-    assert (sizes["requests"], sizes["engine_stats"], max(sizes.values())) == (5, 5, 5)
-
-
 def test_faults_of_the_pipeline_itself_are_caught(lake, validator):
     def rewrite(table, change):
         (day,) = lake.days(table) if table.is_daily else ["all"]
         change(lake.read(table)).write_parquet(lake.published(table, day))
 
-    for table in (FILES, REQUESTS, TIMELINE, EVIDENCE):
-        rewrite(table, lambda rows: pl.concat([rows, rows.head(1)]))
+    rewrite(REQUESTS, lambda rows: rows.head(-1))
     rewrite(METRIC_SAMPLES, lambda rows: rows.with_columns(name=pl.lit(None, pl.String)))
     rewrite(ENGINE_STATS, lambda rows: rows.with_columns(kv_usage_ratio=2.0))
     rewrite(INCIDENTS, lambda rows: rows.with_columns(ended_at=pl.col("started_at").dt.offset_by("-1m")))
     assert {failure[:2] for failure in failures(lake, validator)} - {fault[:2] for fault in FAULTS} == {
-        *((name, "unique_keys") for name in ("files", "requests", "timeline", "evidence")),
         ("metric_samples", "required_values"),
         ("engine_stats", "kv_usage_range"),
         ("incidents", "time_order"),
         ("requests", "rows_add_up"),
     }
+
+
+def test_a_broken_key_stops_the_publish_of_every_table(lake):
+    incidents, evidence = lake.read(INCIDENTS), lake.read(EVIDENCE)
+    with pytest.raises(LlmortemError, match="`evidence` would have two rows with incident_id = "):
+        lake.publish_tables({INCIDENTS: incidents.clear(), EVIDENCE: pl.concat([evidence, evidence.head(1)])})
+    assert (lake.read(INCIDENTS).equals(incidents), lake.read(EVIDENCE).equals(evidence)) == (True, True)
+
+
+def test_a_member_that_an_archive_has_twice_breaks_no_key(tmp_path):
+    with tarfile.open(tmp_path / "logs.tar", "w") as archive:
+        for at in (0, 100):
+            archive.add(Log(pid=1).stats(at, at + 50).save(tmp_path / "server.log"), "server.log")
+    assert analyse(tmp_path / "lake", tmp_path / "logs.tar")("select sum(records) from files") == [(10,)]
+
+
+def write_day(folder, day, *, stats_until=7300, scraped=range(0, 7300, 60), rate=100, ids="a", **answer):
+    """Two hours of one server, whose log says that it generates 100 tokens a second."""
+    start = START + timedelta(days=day)
+    log = Log(start, pid=1).stats(0, stats_until).stats(7300, 7320)
+    for n in range(30):
+        log.say(20 * n, f"Added request chatcmpl-a{day}{n:030}.")
+    log.save(folder / f"server-{day}.log")
+    gauges = {"num_requests_running": 4, "generation_tokens_total": lambda at: rate * at}
+    save_scrapes(folder / f"scrapes-{day}.txt", scraped, start, **gauges)
+    calls = [exchange(20 * n, id_=f"chatcmpl-{ids}{day}{n:030}", start=start, **answer) for n in range(30)]
+    save_trace(folder / f"trace-{day}.jsonl", calls)
+
+
+def test_bad_telemetry_fails_its_own_check_on_its_own_day(tmp_path, validator):
+    faults = {
+        3: (
+            {"stats_until": 300},
+            {("log_events", "volume", "server-3.log"), ("engine_stats", "volume", "server-3.log")},
+        ),
+        4: (
+            {"scraped": [*range(0, 2000, 60), *range(4000, 7300, 60)]},
+            {("engine_stats", "scrape_gaps", "scrapes-4.txt")},
+        ),
+        5: ({"rate": 400}, {("engine_stats", "counters_match_logs", "scrapes-5.txt")}),
+        6: ({"ids": "b"}, {("requests", "unjoined_share", "trace-6.jsonl")}),
+        7: ({"usage": {"prompt_tokens": None}}, {("requests", "null_share", "trace-7.jsonl")}),
+    }
+    for day in range(8):
+        write_day(tmp_path / "in", day, **faults.get(day, [{}])[0])
+    analyse(tmp_path / "lake", tmp_path / "in")
+    with (lake := Lake(tmp_path / "lake")).writing():
+        assert {failure[:3] for failure in failures(lake, validator)} == set().union(*(f for _, f in faults.values()))

@@ -14,12 +14,12 @@ from llmortem.lake import tables as t
 from llmortem.lake.engine import sql_type
 from llmortem.lake.schema import Table
 from llmortem.lake.staged import FINDINGS, PLACEMENTS
-from llmortem.lake.suites import SUITES
 from llmortem.orchestration import summary
 from llmortem.orchestration.history import LAKE_TAG
 from llmortem.orchestration.partitions import CATCH_UP_TAG, DAYS, ranges_to_catch_up, register_days
 from llmortem.present.render.report_files import write_weekly_report
 from llmortem.quality.freshness import quiet_sources
+from llmortem.quality.suites import SUITES
 from llmortem.stages import Stage
 
 warnings.filterwarnings("ignore", category=dg.BetaWarning)

@@ -6,34 +6,25 @@ from llmortem.lake.days import MARGIN, day_bounds
 from llmortem.lake.manifest import Manifest
 from llmortem.lake.staged import PLACEMENTS, RECORDS, SEGMENTS
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import CHECKS, REQUESTS
+from llmortem.lake.tables import REQUESTS
+from llmortem.quality.suites import SUITES
+from llmortem.quality.summaries import scan_summaries
 
 
-def rows_add_up(lake: Lake, manifest: Manifest) -> pl.DataFrame:
-    """A row of `checks`: the records that were read, and not rejected, against the sum of `requests.records`."""
+def records_unaccounted(lake: Lake, manifest: Manifest) -> int | None:
+    """How far the records that were read, and not rejected, are from the sum of `requests.records`."""
     segments = _request_segments(lake, manifest)
     if segments.is_empty() or manifest.marked:
-        return CHECKS.frame()
-    records = pl.col("records")
-    counted, uncounted = (
-        lake.scan(REQUESTS, published=True).select(records.sum(), nulls=records.null_count()).collect().row(0)
-    )
-    if uncounted:
-        # An earlier release wrote those days.
-        return CHECKS.frame()
+        return None
+    summaries = scan_summaries(lake, SUITES[REQUESTS.name], lake.days(REQUESTS))
+    counted: int = summaries.select(pl.col("records").sum()).collect().item()
     fewest = most = int(segments["rows"].sum())
     if manifest.pruned_before:
         # A segment at the edge of the pruned days may have any of its rows left.
         edge = day_bounds(manifest.pruned_before)[0]
         fewest = int(segments.filter(pl.col("first_at") >= edge + MARGIN)["rows"].sum())
         most = int(segments.filter(pl.col("last_at") >= edge - MARGIN)["rows"].sum())
-    difference = counted - min(max(counted, fewest), most)
-    detail = (
-        f"{counted - difference:,} request records were read, and the rows of `requests` account for {counted:,}. "
-        "Run `llmortem rebuild`, and please report this if it stays."
-    )
-    result = {"passed": not difference, "observed": abs(difference), "detail": detail if difference else None}
-    return CHECKS.frame([{"table_name": REQUESTS.name, "check_name": "rows_add_up", **result}])
+    return abs(counted - min(max(counted, fewest), most))
 
 
 def _request_segments(lake: Lake, manifest: Manifest) -> pl.DataFrame:

@@ -1,26 +1,24 @@
 """Runs the checks that are due, and keeps their results in the `checks` table.
 
-Great Expectations tests the rows. It takes only pandas, and gigabytes for a busy day, so of a large table it gets a
-sample, and the faults that a sample could miss are counted over all rows in polars.
+Great Expectations takes only pandas, and gigabytes for a busy day. So polars sums up all rows, and Great Expectations
+tests those figures: one row per input file and day, and one column per check.
 """
 
 from collections.abc import Iterator
+from datetime import date, timedelta
 
 import polars as pl
 
-from llmortem.lake.expectations import Check, Suite
 from llmortem.lake.manifest import WHOLE_FILES
 from llmortem.lake.store import Lake
-from llmortem.lake.suites import SUITES
-from llmortem.lake.tables import CHECKS
-from llmortem.quality.accounting import rows_add_up
+from llmortem.lake.tables import CHECKS, REQUESTS, SERVER_RUNS, SOURCES
+from llmortem.quality.accounting import records_unaccounted
+from llmortem.quality.suites import ROWS_ADD_UP, SUITES, Suite
+from llmortem.quality.summaries import renew_summary, scan_summaries
+from llmortem.quality.telemetry import EARLIER_DAYS, Day
 from llmortem.quality.validator import Validator
 
-SAMPLE_ROWS = 5_000
-"""Per table and batch."""
-# Stretches of rows, unlike single ones, let polars pass over most of a Parquet file.
-_SAMPLE_STRETCHES = 5
-_FILE_AND_DAY = ["path", "day"]
+_FIGURES = pl.Schema({"day": pl.String, "path": pl.String, "check_name": pl.String, "observed": pl.Float64})
 
 
 def run_checks(lake: Lake, validator: Validator) -> pl.DataFrame:
@@ -30,10 +28,12 @@ def run_checks(lake: Lake, validator: Validator) -> pl.DataFrame:
     if not due:
         return CHECKS.frame()
     days = [day for day in due if day != WHOLE_FILES]
-    results = [rows_add_up(lake, manifest)]
+    results = [CHECKS.frame()]
     for suite in SUITES.values():
-        parts = [_rows(lake, suite, day) for day in days] if suite.table.is_daily else [_rows(lake, suite, None)]
-        results += _run_suite(suite, parts, validator)
+        figures = [_FIGURES.to_frame(), *_figures(lake, suite, days)]
+        if suite.table is REQUESTS and (lost := records_unaccounted(lake, manifest)) is not None:
+            figures.append(pl.DataFrame([{"check_name": ROWS_ADD_UP.name, "observed": lost}], _FIGURES))
+        results.append(_validate(suite, pl.concat(figures), validator))
     new = pl.concat(results)
     kept = lake.read(CHECKS).filter(pl.col("day").is_not_null(), ~pl.col("day").is_in(days))
     lake.publish_whole(CHECKS, pl.concat([kept, new]).sort("day", "table_name", "check_name", "path"))
@@ -42,75 +42,59 @@ def run_checks(lake: Lake, validator: Validator) -> pl.DataFrame:
     return new
 
 
-def _rows(lake: Lake, suite: Suite, day: str | None) -> tuple[str | None, pl.LazyFrame]:
-    """Results are kept per input file. A table that names none counts as one file, without a path."""
-    rows = lake.scan(suite.table, [day] if day else None, published=True).with_columns(**suite.derived)
-    return day, rows if "path" in suite.table.names else rows.with_columns(path=pl.lit(None, pl.String))
+def _figures(lake: Lake, suite: Suite, days: list[str]) -> Iterator[pl.DataFrame]:
+    for day, summaries in _summaries(lake, suite, days):
+        for check in suite.checks:
+            if check is not ROWS_ADD_UP:
+                rows = check.figure(summaries) if check.figure else _total(summaries.rows, check.name)
+                rows = rows.select(day=pl.lit(day), path="path", check_name=pl.lit(check.name), observed="observed")
+                yield rows.cast(_FIGURES).fill_nan(None).drop_nulls("observed")
 
 
-def _run_suite(
-    suite: Suite, parts: list[tuple[str | None, pl.LazyFrame]], validator: Validator
-) -> Iterator[pl.DataFrame]:
-    samples, counts = [], []
-    for day, rows in parts:
-        if height := rows.select(pl.len()).collect().item():
-            sample = _sample(suite, rows, height, max(SAMPLE_ROWS // len(parts), _SAMPLE_STRETCHES))
-            samples.append(sample.with_columns(day=pl.lit(day, pl.String)))
-            counts.append(
-                _count_faults(suite, rows).with_columns(day=pl.lit(day, pl.String), is_sampled=sample.height < height)
-            )
-    if samples:
-        unexpected = _validate(suite, pl.concat(samples), validator)
-        yield from (_results(suite, check, pl.concat(counts), unexpected[check.name]) for check in suite.checks)
+def _total(rows: pl.DataFrame, column: str) -> pl.DataFrame:
+    return rows.group_by("path").agg(observed=pl.col(column).sum())
 
 
-def _sample(suite: Suite, rows: pl.LazyFrame, height: int, size: int) -> pl.DataFrame:
-    """The columns that the suite tests: all rows, or stretches spread evenly from the first row to the last."""
-    tested = {column for check in suite.checks for each in check.expectations for column in each.columns}
-    rows = rows.select(sorted((tested | {"path"}) - {"file_and_day"}))
-    if height <= size:
-        return rows.collect()
-    length = size // _SAMPLE_STRETCHES
-    starts = [(height - length) * n // (_SAMPLE_STRETCHES - 1) for n in range(_SAMPLE_STRETCHES)]
-    return pl.concat([rows.slice(start, length).collect() for start in starts])
+def _summaries(lake: Lake, suite: Suite, days: list[str]) -> Iterator[tuple[str | None, Day]]:
+    runs = lake.read(SERVER_RUNS, columns=["server", "started_at", "ended_at"])
+    if not suite.table.is_daily:
+        rows = suite.summarise(lake.scan(suite.table)).collect()
+        yield None, Day(rows, rows.clear(), runs)
+        return
+    deployments = lake.read(SOURCES).group_by("server").agg(pl.col("deployment").min()).lazy()
+
+    def read(days: list[str]) -> pl.DataFrame:
+        rows = scan_summaries(lake, suite, days)
+        return (
+            rows.join(deployments, on="server", how="left") if "server" in rows.collect_schema() else rows
+        ).collect()
+
+    known = lake.days(REQUESTS)
+    for day in days:
+        renew_summary(lake, suite, day)
+        since = str(date.fromisoformat(day) - timedelta(days=EARLIER_DAYS))
+        yield day, Day(read([day]), read([other for other in known if since <= other < day]), runs)
 
 
-def _count_faults(suite: Suite, rows: pl.LazyFrame) -> pl.DataFrame:
-    """One row per file, with a column for each check. It is null for a check that only the sample answers."""
-    counts = {check.name: pl.lit(None) if check.count is None else check.count for check in suite.checks}
-    per_file = suite.before_counting(rows).group_by("path").agg(**counts)
-    return per_file.cast(dict.fromkeys(counts, pl.Float64)).collect(engine="streaming")
-
-
-def _validate(suite: Suite, sample: pl.DataFrame, validator: Validator) -> dict[str, pl.DataFrame]:
-    """For each check, how many values of each file and day Great Expectations did not expect."""
-    asked = [(check.name, expectation) for check in suite.checks for expectation in check.expectations]
-    # Uniqueness is asked within one file and day. Instants go as numbers, since JSON has none.
-    columns = sample.with_columns(file_and_day=pl.struct(_FILE_AND_DAY).rank("dense")).with_columns(
-        pl.col(pl.Datetime).dt.epoch()
-    )
-    tested = {column for _, expectation in asked for column in expectation.columns}
+def _validate(suite: Suite, figures: pl.DataFrame, validator: Validator) -> pl.DataFrame:
+    """A row of `checks` for each file and day that failed, and one per day for all files that passed."""
+    if figures.is_empty():
+        return CHECKS.frame()
+    table = figures.pivot("check_name", index=["day", "path"], values="observed", aggregate_function="max")
+    checks = [check for check in suite.checks if check.name in table.columns]
+    expectations = [
+        ("expect_column_values_to_be_between", {"column": check.name, "max_value": check.limit}) for check in checks
+    ]
     answers = validator.unexpected_rows(
-        suite.table.name, [expectation for _, expectation in asked], columns.select(tested).to_dict(as_series=False)
+        suite.table.name, expectations, table.drop("day", "path").to_dict(as_series=False)
     )
-    failing: dict[str, list[int]] = {check.name: [] for check in suite.checks}
-    for (name, _), rows in zip(asked, answers, strict=True):
-        failing[name] += rows
-    places = sample.select(_FILE_AND_DAY)
-    return {name: places[rows].group_by(_FILE_AND_DAY).len("unexpected") for name, rows in failing.items()}
-
-
-def _results(suite: Suite, check: Check, counts: pl.DataFrame, unexpected: pl.DataFrame) -> pl.DataFrame:
-    """A row for each file and day that failed, and one per day for all files that passed."""
-    needs_count = pl.col("is_sampled") if check.expectations else pl.lit(True)
-    is_over_limit = (pl.col(check.name) > check.highest_count).fill_null(False)
-    has_failed = pl.col("unexpected").is_not_null() | (needs_count & is_over_limit)
-    rows = (
-        counts.join(unexpected, on=_FILE_AND_DAY, how="left", nulls_equal=True)
-        .group_by("day", path=pl.when(has_failed).then("path"), passed=~has_failed)
-        .agg(observed=pl.coalesce(check.name, "unexpected", 0).max())
-    )
-    detail = pl.when(~pl.col("passed")).then(pl.lit(check.detail))
-    return CHECKS.conform(
-        rows.with_columns(table_name=pl.lit(suite.table.name), check_name=pl.lit(check.name), detail=detail)
-    )
+    results = []
+    for check, unexpected in zip(checks, answers, strict=True):
+        rows = table.with_columns(passed=~pl.int_range(pl.len()).is_in(unexpected)).drop_nulls(check.name)
+        has_failed = ~pl.col("passed")
+        rows = rows.group_by("day", "passed", path=pl.when(has_failed).then("path")).agg(observed=pl.max(check.name))
+        named = {"table_name": pl.lit(suite.table.name), "check_name": pl.lit(check.name)}
+        results.append(
+            CHECKS.conform(rows.with_columns(**named, detail=pl.when(has_failed).then(pl.lit(check.detail))))
+        )
+    return pl.concat(results)

@@ -1,7 +1,6 @@
 """Great Expectations, in a process of its own: it takes seconds to import, which then pass while the batch works."""
 
 import gc
-import importlib.util
 import json
 import os
 import subprocess
@@ -10,9 +9,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llmortem.errors import LlmortemError
-
-# Great Expectations imports these if they are installed. They are for stores that llmortem does not give it.
-_UNUSED_BACKENDS = ("sqlalchemy", "boto3", "botocore", "pyspark")
 
 
 class Validator:
@@ -54,24 +50,12 @@ class Validator:
             self._process = None
 
 
-def _defer_scipy_stats() -> None:
-    """Only statistical expectations use it, and no suite has one. It is a quarter of the start-up."""
-    spec = importlib.util.find_spec("scipy.stats")
-    assert spec is not None and spec.loader is not None
-    spec.loader = importlib.util.LazyLoader(spec.loader)
-    stats = importlib.util.module_from_spec(spec)
-    sys.modules["scipy.stats"] = vars(sys.modules["scipy"])["stats"] = stats
-    spec.loader.exec_module(stats)
-
-
 def _serve() -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
-    # The verdict comes first.
+    # The summary comes first.
     os.nice(5)
     # The import makes millions of objects that all stay alive, so searching them for garbage is wasted time.
     gc.disable()
-    sys.modules.update(dict.fromkeys(_UNUSED_BACKENDS))  # type: ignore[arg-type]
-    _defer_scipy_stats()
     import great_expectations as gx
     import pandas as pd
     from great_expectations.expectations.registry import get_expectation_impl
@@ -80,7 +64,7 @@ def _serve() -> None:
     context.variables.progress_bars = {"globally": False}
     batches = (
         context.data_sources.add_pandas("lake")
-        .add_dataframe_asset("sample")
+        .add_dataframe_asset("figures")
         .add_batch_definition_whole_dataframe("all")
     )
     gc.freeze()

@@ -1,5 +1,6 @@
 """Changes to a lake that only a user asks for: starting its diagnosis over, and pruning old detail."""
 
+import shutil
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -23,6 +24,7 @@ def mark_everything(lake: Lake) -> None:
     """Also decodes every file, where a run only looks at their ends."""
     manifest = lake.manifest()
     mend(lake, manifest, decodes, missing=[])
+    shutil.rmtree(lake.root / "summaries", ignore_errors=True)
     manifest.start_over(lake.days(REQUESTS))
     lake.commit(manifest)
 
