@@ -70,9 +70,11 @@ def meaning_of(error: LogError, matcher: Matcher) -> ErrorMeaning | None:
     if match and match.cause and match.signature.tier == "user":
         statement = ": ".join(filter(None, (match.signature.note, match.quote)))
         return ErrorMeaning(match.cause.id, match.signature.effect, match.signature.confidence, statement)
-    if error.came_up and (
-        error.kind in ("error", "other") or (match and match.signature.effect == "fault" and error.kind == "warning")
-    ):
+    # A warning that a resource is running out is settled once the start succeeds. One of a missing package is not.
+    is_outlived = error.kind in ("error", "other") or (
+        error.kind == "warning" and match and match.signature.tier == "root"
+    )
+    if error.came_up and is_outlived:
         return _harmless(error.seen.quote(), "The server came up afterwards.") if is_error else None
     if match and match.cause:
         return _by_signature(match, match.cause, error)
