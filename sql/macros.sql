@@ -320,3 +320,101 @@ left join aborted using (label)
 left join refused using (label)
 left join (from quantiles where meaning like 'time%') as ttft using (label)
 left join (from quantiles where meaning like 'e2e%') as latency using (label);
+
+-- One row per deployment and hour: replica_hours, gpu_hours, idle_replica_hours, tokens, peak_load, unneeded_replica_hours.
+-- A replica counts from its start, and is idle in each minute without a generated token. `gpus` replaces the GPUs per
+-- replica of its launch settings. Load is generated tokens a second, plus `prompt_weight` for each computed prompt token,
+-- in the hour's busiest five minutes. `llmortem plan --format json` gives that weight, and the `replica_load` that one takes.
+create macro replica_hours(since, until, prompt_weight := 0, replica_load := null, gpus := null) as table
+with runs as (
+    select
+        deployment,
+        greatest(started_at, since::timestamptz) as from_at,
+        least(down_at, until::timestamptz) as to_at,
+        coalesce(gpus, if(args is null or args = '{}', null, list_product([
+            coalesce(try_cast(coalesce(args ->> names[1], args ->> names[2]) as double), 1)
+            for names in [['tensor_parallel_size', 'tp_size'], ['pipeline_parallel_size', 'pp_size'], ['data_parallel_size', 'dp_size']]
+        ]))) as run_gpus
+    from _serving_runs()
+    where from_at < to_at
+),
+
+held as (
+    select
+        deployment,
+        hour_at,
+        sum(hours) as replica_hours,
+        if(count(run_gpus) = count(*), sum(hours * run_gpus), null) as gpu_hours,
+        sum(hours) * 3600 / epoch(max(least(to_at, hour_at + interval 1 hour)) - min(greatest(from_at, hour_at))) as replicas
+    from (
+        select *, epoch(least(to_at, hour_at + interval 1 hour) - greatest(from_at, hour_at)) / 3600 as hours
+        from (select *, unnest(range(time_bucket(interval 1 hour, from_at), to_at, interval 1 hour)) as hour_at from runs)
+    )
+    group by deployment, hour_at
+),
+
+windows as (
+    select
+        deployment,
+        time_bucket(interval 5 minutes, started_at) as window_at,
+        count(distinct (server, date_trunc('minute', started_at))) filter (output_tokens > 0) as busy_minutes,
+        sum(coalesce(prompt_tokens, computed_tokens)) as prompt_tokens,
+        sum(output_tokens) as output_tokens,
+        sum(coalesce(computed_tokens, prompt_tokens * (1 - coalesce(reported_hit_ratio, 0)), 0)) as computed_tokens
+    from signals
+    where started_at >= since::timestamptz and started_at < until::timestamptz
+    group by deployment, window_at
+),
+
+used as (
+    select
+        deployment,
+        time_bucket(interval 1 hour, window_at) as hour_at,
+        sum(busy_minutes) / 60 as busy_hours,
+        sum(prompt_tokens) as prompt_tokens,
+        sum(output_tokens) as output_tokens,
+        max(output_tokens + prompt_weight * computed_tokens) / 300 as peak_load
+    from windows
+    group by deployment, hour_at
+)
+
+select
+    deployment,
+    hour_at,
+    replica_hours,
+    gpu_hours,
+    greatest(replica_hours - coalesce(busy_hours, 0), 0) as idle_replica_hours,
+    prompt_tokens,
+    output_tokens,
+    peak_load,
+    if(replica_load > 0, greatest(ceil(coalesce(peak_load, 0) / replica_load), 1)::bigint, null) as needed_replicas,
+    if(replica_load > 0, replica_hours * greatest(1 - needed_replicas / replicas, 0), null) as unneeded_replica_hours
+from held
+left join used using (deployment, hour_at);
+
+-- One row per deployment: gpu_hours, cost, cost_per_million_tokens (prompt and output), cost_per_million_output_tokens.
+create macro token_costs(since, until, gpu_hour_price, gpus := null) as table
+select
+    deployment,
+    if(count(held_gpu_hours) = count(*), sum(held_gpu_hours), null) as gpu_hours,
+    gpu_hours * gpu_hour_price as cost,
+    cost * 1e6 / nullif(coalesce(sum(prompt_tokens), 0) + sum(output_tokens), 0) as cost_per_million_tokens,
+    cost * 1e6 / nullif(sum(output_tokens), 0) as cost_per_million_output_tokens
+from (select * rename (gpu_hours as held_gpu_hours) from replica_hours(since, until, gpus := gpus))
+group by deployment;
+
+-- One row per deployment and caller: load_ratio, its share of the recorded requests' load, and that share of the cost.
+create macro caller_costs(since, until, gpu_hour_price, prompt_weight, gpus := null) as table
+with loads as (
+    select
+        deployment,
+        caller,
+        sum(completion_tokens + prompt_weight * (coalesce(prompt_tokens, 0) - coalesce(cached_tokens, 0))) as caller_load
+    from requests
+    where started_at >= since::timestamptz and started_at < until::timestamptz and completion_tokens > 0
+    group by deployment, caller
+)
+
+select deployment, caller, caller_load / sum(caller_load) over (partition by deployment) as load_ratio, cost * load_ratio as caller_cost
+from loads
+inner join token_costs(since, until, gpu_hour_price, gpus := gpus) using (deployment);

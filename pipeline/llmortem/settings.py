@@ -223,6 +223,15 @@ class Objectives(SettingsTable):
     """The share of requests that should meet each of the two time objectives."""
 
 
+class Prices(SettingsTable):
+    gpu_hour: Positive | None = None
+    """What one GPU costs for an hour, in any currency. `llmortem plan` then gives costs."""
+    gpu_hour_by_deployment: dict[str, Positive] = {}
+    """Other prices, for deployments on other GPUs."""
+    gpus_by_deployment: dict[str, Positive] = {}
+    """The GPUs of one replica, where no log gives the launch settings or a replica has part of a GPU."""
+
+
 class Retention(SettingsTable):
     days: Count | None = None
     """How many days of detail `llmortem prune` keeps. Nothing else deletes data."""
@@ -332,6 +341,7 @@ class Settings(SettingsTable):
     signatures: list[UserSignature] = []
     notify: Annotated[list[Notify], AfterValidator(_named_apart)] = []
     objectives: Objectives = Objectives()
+    prices: Prices = Prices()
     retention: Retention = Retention()
     schedule: Schedule = Schedule()
     limits: Limits = Limits()

@@ -12,15 +12,16 @@ Floats = NDArray[np.float64]
 FEWEST_BLOCKS = 3
 # Work is inside the fitted range up to this factor past its edge.
 _REACH = 1.35
-# Before any data: the share of a typical step that each cost takes, and how far from that it may well be.
-_USUAL_SHARES = np.array([0.75, 0.03, 0.0, 0.1, 0.1, 0.0])
-_SHARE_SPREADS = np.array([1.0, 0.25, 0.12, 0.25, 0.3, 0.1])
+# Before any data: each cost as a share of a step's usual time on a GPU, and how far from that it may well be. About
+# 200 tokens of arithmetic, or 150,000 cached ones, take as long as reading the weights. Data that disagree override it.
+_USUAL_COSTS = np.array([0.8, 1 / 300, 0.03, 1 / 150_000, 1 / 200, 1 / 200 / 50_000])
+_COST_SPREADS = np.array([1.0, 1 / 100, 0.25, 1 / 100_000, 1 / 200, 1 / 200 / 3000])
 # A prompt's measured time also holds other prompts' chunks and the front end's work, so it is a loose guide.
 _PREFILL_SPREAD = 0.3
 # Neighbouring blocks err alike, and the formula is not exact, so more blocks than this add no certainty.
 _MOST_INDEPENDENT_BLOCKS = 200
 _LEAST_ERROR = 0.005
-_ROUNDS = 8
+_ROUNDS, _FIRST_LOOSENESS = 8, 10
 # A block this many standard errors off has half its weight (Cauchy's loss, at 95% efficiency).
 _OUTLIER = 2.4
 # With more noise than this, a gauge mostly reads 0, and its rare high readings are no outliers.
@@ -119,7 +120,7 @@ def fit_speed(blocks: pl.DataFrame) -> SpeedModel | None:
     """Least squares on relative errors, with no negative cost. None for too few blocks.
 
     Blocks far from the rest lose their weight, so a faulty stretch does not bend the fit. Costs that the blocks cannot
-    tell apart stay near their usual shares, and `covariance` says so.
+    tell apart stay near their usual values, and `covariance` says so.
     """
     from scipy.optimize import nnls
 
@@ -132,7 +133,7 @@ def fit_speed(blocks: pl.DataFrame) -> SpeedModel | None:
     usual_s = float(np.median(observed) if is_timed.all() else np.average(observed, weights=steps))
     if usual_s <= 0:
         return None
-    prior, prior_targets, units = _prior(blocks, seen, usual_s)
+    prefill, units, costs = _measured_prefill(blocks), usual_s * _COST_SPREADS, None
     expected, work = np.full(len(observed), usual_s), seen
     for _ in range(_ROUNDS):
         if not is_timed.all():
@@ -142,9 +143,11 @@ def fit_speed(blocks: pl.DataFrame) -> SpeedModel | None:
         spread = np.hypot(error, noise)
         trust = np.where(noise < _SKEWED, 1 / (1 + (misses / spread / _OUTLIER) ** 2), 1)
         weights = np.sqrt(trust * min(1, _MOST_INDEPENDENT_BLOCKS / len(observed))) / spread / expected
-        rows = np.vstack([work * units * weights[:, None], prior])
+        prior, prior_targets = _prior(usual_s, costs, prefill)
+        rows = np.vstack([work * weights[:, None], prior]) * units
         costs = nnls(rows, np.concatenate([observed * weights, prior_targets]), maxiter=1000)[0] * units
         expected = np.maximum(work @ costs, usual_s / 100)
+    assert costs is not None
     covariance = np.linalg.inv(rows.T @ rows) * np.outer(units, units)
     trusted = work[trust >= np.quantile(trust, 0.1)]
     least, most = np.quantile(trusted, [0.01, 0.995], axis=0)
@@ -165,20 +168,24 @@ def _error(misses: Floats, noise: Floats) -> float:
     return float(np.sqrt(max(variance, _LEAST_ERROR**2)))
 
 
-def _prior(blocks: pl.DataFrame, work: Floats, usual_s: float) -> tuple[Floats, Floats, Floats]:
-    """Equations for what is believed before the fit, their targets, and the unit in which each cost is solved for."""
-    # Without these least amounts, a term that hardly occurs could take any cost.
-    typical = np.maximum(work.mean(axis=0), [1, 4, 1, 2000, 2, 2000])
-    units = usual_s / typical
-    rows, targets = np.diag(1 / _SHARE_SPREADS), _USUAL_SHARES / _SHARE_SPREADS
+def _measured_prefill(blocks: pl.DataFrame) -> tuple[Floats, float] | None:
+    """The terms of a step that computes a usual prompt, and the time that this was seen to take."""
     prompts = blocks.filter(pl.col("prefill_s") > 0, pl.col("computed_length") > 0)
     if prompts.height < FEWEST_BLOCKS:
-        return rows, targets, units
+        return None
     prefill_s, tokens, length = prompts.select(pl.median("prefill_s", "computed_length", "prompt_length")).row(0)
-    spread = _PREFILL_SPREAD * prefill_s
-    # The measured time takes the place of the usual share.
-    rows[4], targets[4] = terms(1, 0, tokens, length) * units / spread, prefill_s / spread
-    return rows, targets, units
+    return terms(1, 0, tokens, length), prefill_s
+
+
+def _prior(usual_s: float, costs: Floats | None, prefill: tuple[Floats, float] | None) -> tuple[Floats, Floats]:
+    """Equations for what is believed apart from the step times. A belief is loosened as far as the last fit left it."""
+    usual, spreads = usual_s * _USUAL_COSTS, usual_s * _COST_SPREADS
+    spreads = spreads * _FIRST_LOOSENESS if costs is None else np.hypot(spreads, (costs - usual) / _OUTLIER)
+    rows, targets = np.diag(1 / spreads), usual / spreads
+    if prefill is None:
+        return rows, targets
+    work, prefill_s = prefill
+    return np.vstack([rows, work / (_PREFILL_SPREAD * prefill_s)]), np.append(targets, 1 / _PREFILL_SPREAD)
 
 
 def _without_gauge_noise(blocks: pl.DataFrame, expected: Floats) -> Floats:

@@ -1,0 +1,139 @@
+"""What the lake holds about one deployment in a period."""
+
+import math
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import Any, Self
+
+import duckdb
+import polars as pl
+
+from llmortem.catalog import Run
+from llmortem.lake.engine import literal, sql_text
+from llmortem.lake.notes import Exclusion
+from llmortem.measures.definitions import STEP_S
+from llmortem.model.work import BLOCK_S, blocks_of, computed_tokens
+from llmortem.times.typed import Span
+
+SIZES_PER_HOUR = 512
+# While one of these lasts, the engine's speed says nothing about its capacity.
+_ENGINE_FAULTS = ["engine_slowdown", "engine_stall", "gpu_throttling"]
+# Runs that differ in one of these are different deployments, as far as speed and the queue go.
+_SHAPING_SETTINGS = (
+    "model", "quantization", "kv_cache_dtype", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size",
+    "speculative_config", "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "gpu_memory_utilization",
+)  # fmt: skip
+_SHORTEST_SINCE_CHANGE = timedelta(minutes=10)
+# About 5,000 blocks. More would cost time, and make the fit no better.
+_MOST_FITTED_ROWS = 30_000
+_SHORT_BLOCK_S, _SHORT_PERIOD = 20, timedelta(minutes=20)
+# Recorded requests stand for the traffic if they are at least this share of it.
+_RECORDED_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class History:
+    deployment: str
+    since: datetime
+    until: datetime
+    steps: pl.DataFrame
+    """sql/plan/steps.sql, with `arrivals`. They are null where nothing counts requests."""
+    blocks: pl.DataFrame
+    histograms: pl.DataFrame
+    recorded: pl.DataFrame
+    """Empty unless the recorded requests stand for the traffic."""
+    run: Run
+    """The newest."""
+    remarks: tuple[str, ...]
+
+    @cached_property
+    def has_requests(self) -> bool:
+        return bool(self.steps["arrivals"].sum() > 0)
+
+    def between(self, since: datetime, until: datetime) -> Self:
+        is_in = pl.col("started_at").is_between(since, until, "left")
+        is_hour_in = pl.col("hour_at").is_between(since - timedelta(hours=1), until, "none")
+        return replace(
+            self,
+            since=since,
+            until=until,
+            steps=self.steps.filter(is_in),
+            blocks=self.blocks.filter(is_in),
+            histograms=self.histograms.filter(is_hour_in),
+            recorded=self.recorded.filter(is_hour_in),
+        )
+
+
+def rows(connection: duckdb.DuckDBPyConnection, name: str, **parameters: Any) -> pl.DataFrame:
+    return pl.DataFrame(connection.sql(sql_text(f"plan/{name}"), params=parameters or None).to_arrow_table())
+
+
+def read_history(
+    connection: duckdb.DuckDBPyConnection, deployment: str, span: Span, excluded: list[tuple[Exclusion, Span]]
+) -> History:
+    """From the last change of its settings on, and without the engine's faults or what the notes exclude."""
+    since, until = span
+    runs = rows(connection, "runs", deployment=deployment, since=since, until=until)
+    run, remarks = Run(runs.row(-1, named=True)) if runs.height else Run(), []
+    if changed_at := _last_change(runs, run, since):
+        if until - changed_at >= _SHORTEST_SINCE_CHANGE:
+            since = changed_at
+            remarks.append("The period starts at the last change of the model or its settings.")
+        else:
+            remarks.append("Its servers ran with different settings. The plan takes the newest server's for all.")
+    faults = rows(connection, "faults", deployment=deployment, causes=_ENGINE_FAULTS, since=since, until=until).rows()
+    if faults:
+        remarks.append("Times at which an engine was slow or stalled are left out.")
+    notes = [(rule.server, times) for rule, times in excluded if rule.deployment in (None, deployment)]
+    _select(connection, deployment, (since, until), is_faulty=[(None, fault) for fault in faults], is_excluded=notes)
+
+    steps = rows(connection, "steps").with_columns(computed_tokens=computed_tokens())
+    is_recorded = steps.select(pl.sum("recorded") >= _RECORDED_SHARE * pl.sum("requests").clip(1)).item()
+    every = math.ceil(max(steps["replicas"].sum(), 1) / _MOST_FITTED_ROWS)
+    block_s = BLOCK_S if steps.height * STEP_S > _SHORT_PERIOD.total_seconds() else _SHORT_BLOCK_S
+    return History(
+        deployment=deployment,
+        since=since,
+        until=until,
+        steps=steps.with_columns(arrivals=pl.col("recorded").cast(pl.Float64) if is_recorded else _arrivals()),
+        blocks=blocks_of(rows(connection, "fitted", every=every), runs, block_s),
+        histograms=rows(connection, "histograms"),
+        recorded=rows(connection, "recorded", most=SIZES_PER_HOUR).filter(is_recorded),
+        run=run,
+        remarks=tuple(remarks),
+    )
+
+
+def _last_change(runs: pl.DataFrame, newest: Run, since: datetime) -> datetime | None:
+    """When the last run with other settings than the newest was last seen. A log without a launch shows none."""
+    ends = [
+        row["last_at"]
+        for row in runs.iter_rows(named=True)
+        if row["is_launch_logged"] and newest.get("is_launch_logged") and row["last_at"] > since
+        if any(Run(row).value(name) != newest.value(name) for name in _SHAPING_SETTINGS)
+    ]
+    return max(ends, default=None)
+
+
+def _select(
+    connection: duckdb.DuckDBPyConnection, deployment: str, span: Span, **left_out: list[tuple[str | None, Span]]
+) -> None:
+    """Defines the macros of sql/plan/kept.sql. A stretch that is left out may be one server's."""
+    for name, value in zip(("deployment", "since", "until"), (deployment, *span), strict=True):
+        connection.execute(f"set variable plan_{name} = $value", {"value": value})
+    for name, stretches in left_out.items():
+        tests = [
+            f"(_at >= timestamptz '{since.isoformat()}' and _at < timestamptz '{until.isoformat()}'"
+            + (f" and _server is not distinct from {literal(server)})" if server else ")")
+            for server, (since, until) in stretches
+        ]
+        connection.execute(f"create or replace temp macro {name}(_at, _server) as {' or '.join(tests) or 'false'}")
+    connection.execute(sql_text("plan/kept"))
+
+
+def _arrivals() -> pl.Expr:
+    """Requests are counted when they leave the queue, or later. Those that joined it in the step are added back."""
+    counted = pl.coalesce("ttft_count", "requests")
+    arrived = counted.fill_null(0).cum_sum() + pl.col("waiting").fill_null(0)
+    return pl.when(counted.is_not_null()).then(arrived.cum_max().diff().fill_null(arrived))
