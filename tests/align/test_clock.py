@@ -3,11 +3,15 @@
 import os
 import random
 from datetime import UTC, datetime, timedelta
+from itertools import pairwise
 from zoneinfo import ZoneInfo
 
+import polars as pl
 import pytest
 
+from llmortem.lake.tables import SOURCES
 from llmortem.settings import Settings
+from tests.align.placing import placed, write
 from tests.lakes import analyse
 from tests.telemetry import START, Log, exchange, save_scrapes, save_trace
 
@@ -120,3 +124,36 @@ def test_an_untimed_scrape_takes_the_file_date_with_a_warning(tmp_path):
     sql = analyse(tmp_path / "lake", dated(tmp_path / "now.prom", START))
     assert sql("select sampled_at, is_dated from engine_stats") == [(START, False)]
     assert "took the file's date" in sql("select reason from files")[0][0]
+
+
+def log_span(lake):
+    return lake.read(SOURCES).select(pl.min("first_at"), pl.max("last_at")).row(0)
+
+
+@pytest.mark.parametrize("days", [(2, 1, 0), (2, 0, 1), (40, 0)])
+def test_a_log_whose_newest_day_comes_first_stays_in_the_past(tmp_path, days):
+    start = datetime(2025, 12, 30, 10, tzinfo=UTC)
+    text = "".join(Log(start + timedelta(days=day), is_stamped=False).stats(0, 300).text() for day in days)
+    write(tmp_path / "in/s.log", text)
+    dated(tmp_path / "in/s.log", start + timedelta(days=max(days), hours=20))
+    assert log_span(placed(tmp_path)) == (start, start + timedelta(days=max(days), seconds=290))
+
+
+@pytest.mark.parametrize(
+    ("cuts", "zone"),
+    [
+        ((0, 7300, 9000), BERLIN.key),
+        ((0, 3600, 7200, 9000), BERLIN.key),
+        ((0, 7300, 8000, 9000), BERLIN.key),
+        ((7300, 12_000), BERLIN.key),
+        ((0, 7200, 9000), None),
+    ],
+    ids=["in the second pass", "hourly", "twice", "only the later file", "no zone is set"],
+)
+def test_a_log_may_be_rotated_in_the_repeated_hour(tmp_path, cuts, zone):
+    start = datetime(2025, 10, 25, 23, tzinfo=UTC)
+    for n, (since, until) in enumerate(pairwise(cuts)):
+        log = Log(start, is_stamped=False, zone=BERLIN, pid=1).stats(since, until, prompt=lambda at: at)
+        dated(log.save(tmp_path / f"in/s.log.{9 - n}"), start + timedelta(seconds=until))
+    first = start + timedelta(seconds=cuts[0], hours=0 if zone else 2)
+    assert log_span(placed(tmp_path, timezone=zone)) == (first, first + timedelta(seconds=cuts[-1] - cuts[0] - 10))

@@ -13,7 +13,7 @@ SERVERS = "select server, max(running) from engine_stats group by all order by a
 
 
 def busy(running, since=10, until=600, pid=7):
-    log = Log(pid=pid).stats(since, until, running=lambda at: running + at // 60 % 3)
+    log = Log(pid=pid).stats(since, until, running=lambda at: running + at // 60 % 3, prompt=lambda at: at)
     for at in range(since, until, 10):
         log.bare(at, 'INFO:     10.0.0.1:4000 - "POST /v1/completions HTTP/1.1" 200 OK\n' * 2 + "same line")
     return log

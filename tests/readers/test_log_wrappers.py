@@ -39,6 +39,7 @@ def fluent_bit(n, text):
 LOKI = {"stream": {"pod": "llm-0"}, "values": [[nanos(n), text] for n, text in enumerate(LOG)][::-1]}
 OTLP = [{"timeUnixNano": nanos(n), "body": {"stringValue": text}} for n, text in enumerate(LOG)]
 CLOUDWATCH = [{"timestamp": int(nanos(n)[:-6]), "message": text} for n, text in enumerate(LOG)]
+IN_POD = "llm-0\tcontainer vllm"
 WRAPPED = {
     "plain": (lines(*LOG), None, STAND_IN_TIME),
     "crlf": (each(lambda _, text: text + "\r"), None, STAND_IN_TIME),
@@ -54,7 +55,7 @@ WRAPPED = {
     "ts": (each(lambda _, text: f"Mar 14 09:26:53 {text}"), None, STAND_IN_TIME),
     "local time": (each(lambda n, text: f"[2026-03-14 08:00:{n:02}] {text}"), None, UTC_TIME),
     "aws logs tail": (each(lambda n, text: f"{stamp(n)} ecs/vllm/{'8c' * 16} {text}"), "8c" * 16, UTC_TIME),
-    "stern": (each(lambda _, text: f"llm-0 vllm {text}"), "llm-0", STAND_IN_TIME),
+    "stern": (each(lambda _, text: f"llm-0 vllm {text}"), IN_POD, STAND_IN_TIME),
     "grafana csv": (
         "Time,Line,pod\n" + each(lambda n, text: '{},"{}",llm-0'.format(stamp(n), text.replace('"', '""')), -1),
         "llm-0", UTC_TIME,
@@ -63,7 +64,7 @@ WRAPPED = {
     "compose": (each(lambda _, text: f"\x1b[36mllm-1  | \x1b[0m{text}"), "llm-1", STAND_IN_TIME),
     "compose with times": (each(lambda n, text: f"llm-1  | {stamp(n)} {text}"), "llm-1", UTC_TIME),
     "kubectl timestamps": (each(lambda n, text: f"2026-03-14T09:00:{n:02}.0+01:00 {text}"), None, UTC_TIME),
-    "kubectl prefix": (each(lambda n, text: f"[pod/llm-0/vllm] {stamp(n)} {text}"), "llm-0", UTC_TIME),
+    "kubectl prefix": (each(lambda n, text: f"[pod/llm-0/vllm] {stamp(n)} {text}"), IN_POD, UTC_TIME),
     "cri": (each(lambda n, text: f"{stamp(n)} stdout F {text}"), None, UTC_TIME),
     "cri in parts": (
         each(lambda n, text: f"{stamp(n)} stdout P {text[:30]}\n{stamp(n)} stdout F {text[30:]}"), None, UTC_TIME,
@@ -152,7 +153,7 @@ def test_ray_repeat_counts_are_kept_as_a_number(tmp_path):
 
 def test_two_pods_in_one_file_keep_their_own_records(tmp_path):
     lake = staged(tmp_path, lines(*(f"[pod/{pod}/vllm] {text}" for text in CRASH for pod in "ab")))
-    assert lake.rows("logs", "origin", "message") == [(pod, "\n".join(DEATH)) for pod in "ab"]
+    assert lake.rows("logs", "origin", "message") == [(f"{pod}\tcontainer vllm", "\n".join(DEATH)) for pod in "ab"]
 
 
 def test_pod_objects_give_a_timed_oom_kill(tmp_path):

@@ -1,14 +1,14 @@
-"""The servers that alignment has found so far, and their names."""
+"""The servers that alignment has found so far, indexed by folder and by name."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from llmortem.align.names import deployment_of, is_distinctive, names_a_server
+from llmortem.align.evidence import have_a_model_in_common
+from llmortem.align.names import deployment_of, is_pod_name
 from llmortem.align.streams import Stream
 from llmortem.settings import Server as ServerSetting
-from llmortem.text.names import is_same_model, short_model
+from llmortem.text.origins import Origin
 
 
 @dataclass(eq=False)
@@ -17,10 +17,11 @@ class FleetServer:
     """Its place in the order in which servers were found."""
     streams: list[Stream] = field(default_factory=list)
     setting: ServerSetting | None = None
+    who: Origin = field(default_factory=Origin)
+    """Each field as the first of its streams to have it gave it."""
     name: str = ""
     deployment: str = ""
-    labels: set[str] = field(default_factory=set)
-    """Names by which another source may know it."""
+    role: str | None = None
 
     def of_role(self, *roles: str) -> list[Stream]:
         return [stream for stream in self.streams if stream.role in roles and stream.is_engine]
@@ -29,119 +30,75 @@ class FleetServer:
     def models(self) -> list[str]:
         return [model for stream in self.streams for model in stream.models]
 
-    @property
-    def origins(self) -> set[str | None]:
-        return {stream.origin for stream in self.streams}
-
     def serves(self, models: list[str]) -> bool:
         """False only if both name their models, and none agree. An adapter goes by a name of its own."""
         if not models or not self.models or any(stream.launch.has_adapters for stream in self.streams):
             return True
-        return any(is_same_model(one, other) for one in models for other in dict.fromkeys(self.models))
+        return have_a_model_in_common(models, self.models)
+
+    def contradicts(self, who: Origin) -> bool:
+        return self.who.contradicts(who)
+
+    def is_another_pod_than(self, pod: str) -> bool:
+        """By its own pod's name, or by its log's file being named after a sibling of that pod."""
+        if is_pod_name(self.who.name):
+            return self.who.name != pod
+        deployment = deployment_of(pod)
+        return bool(deployment) and any(s.stem != pod and deployment_of(s.stem) == deployment for s in self.streams)
 
 
 def in_order(groups: Iterable[Iterable[FleetServer]]) -> list[FleetServer]:
     return sorted({server for group in groups for server in group}, key=lambda server: server.number)
 
 
+def _index() -> dict[str, dict[FleetServer, None]]:
+    return defaultdict(dict)
+
+
 @dataclass
 class Fleet:
     servers: list[FleetServer] = field(default_factory=list)
     shared: dict[Stream, list[FleetServer]] = field(default_factory=dict)
-    """Streams that cover several servers, such as a client's trace behind a load balancer."""
+    """Streams that cover several servers, such as a client's trace behind a load balancer, or none."""
+    server_of: dict[int, FleetServer] = field(default_factory=dict)
+    """By the id of a stream."""
 
-    _in_home: dict[str, set[FleetServer]] = field(default_factory=lambda: defaultdict(set))
-    _labelled: dict[str, set[FleetServer]] = field(default_factory=lambda: defaultdict(set))
+    _in_home: dict[str, dict[FleetServer, None]] = field(default_factory=_index)
+    _in_root: dict[str, dict[FleetServer, None]] = field(default_factory=_index)
+    _labelled: dict[str, dict[FleetServer, None]] = field(default_factory=_index)
 
     def add(self, stream: Stream, server: FleetServer | None = None) -> FleetServer:
         if server is None:
             server = FleetServer(len(self.servers))
             self.servers.append(server)
+        if not server.streams or stream.is_server_log or (stream.is_engine and stream.role == "metrics"):
+            name, namespace, cluster, replica = (a or b for a, b in zip(server.who[:4], stream.who[:4], strict=True))
+            server.who = Origin(name, namespace, cluster, replica)
         server.streams.append(stream)
-        self._in_home[stream.home].add(server)
-        for label in filter(None, (stream.origin, stream.stem, *stream.home.split("/")[-2:])):
-            server.labels.add(label)
-            # The kubelet names a pod's folder NAMESPACE_POD_UID.
-            for name in (label, *(f"_{part}_" for part in label.split("_")[1:-1])):
-                self._labelled[name].add(server)
+        self.server_of[stream.id] = server
+        self._in_home[stream.home][server] = self._in_root[stream.root][server] = None
+        address = stream.address if stream.is_engine else None
+        for label in filter(None, (stream.who.name, address, stream.stem, *stream.home.split("/")[-2:])):
+            self._labelled[label][server] = None
         return server
 
-    def named(self, origin: str) -> list[FleetServer]:
-        """The servers that have this pod's or host's name among their labels."""
-        return in_order(self._labelled.get(name, ()) for name in (origin, origin.split(":")[0], f"_{origin}_"))
+    def named(self, name: str) -> list[FleetServer]:
+        """The servers that have this pod, host or address in their labels, or as the name of a file or folder."""
+        return in_order(self._labelled.get(label, ()) for label in (name, name.split(":")[0]))
+
+    def under(self, root: str) -> list[FleetServer]:
+        return list(self._in_root.get(root, ()))
+
+    def is_near(self, server: FleetServer, stream: Stream) -> bool:
+        return server in (self._in_home.get(stream.home) or self.around(stream))
 
     def around(self, stream: Stream) -> list[FleetServer]:
         """The servers in its folder; else the pod that the folder is named after; else those below; else above."""
         if stream.home in self._in_home:
-            return in_order([self._in_home[stream.home]])
+            return list(self._in_home[stream.home])
         folder = stream.home.rpartition("/")[2]
-        if deployment_of(folder) and (pods := [s for s in self.named(folder) if folder in s.origins]):
+        if deployment_of(folder) and (pods := [s for s in self.named(folder) if s.who.name == folder]):
             return pods
         below = [home for home in self._in_home if home.startswith(stream.home + "/")]
         above = sorted((home for home in self._in_home if stream.home.startswith(home + "/")), key=len)
         return in_order(self._in_home[home] for home in below or above[-1:])
-
-    def name_servers(self, earlier: Mapping[str, list[str]]) -> None:
-        """`earlier` has the names that each source's servers had until now.
-
-        Incident ids are made from the name, so a server keeps it when others arrive. Only its own data or a setting
-        can rename it.
-        """
-        per_home = Counter(server.streams[0].home for server in self.servers)
-        taken: set[str] = set()
-        numbers: Counter[str] = Counter()
-
-        def assign(server: FleetServer, name: str, deployment: str) -> None:
-            server.name = name
-            while server.name in taken:
-                numbers[name] += 1
-                server.name = f"{name}#{numbers[name] + 1}"
-            server.deployment = deployment or server.name
-            taken.add(server.name)
-
-        def natural_names(server: FleetServer) -> tuple[str, str]:
-            has_neighbours = per_home[server.streams[0].home] > 1
-            return _names_from(server, _naming_streams(server)[0], has_neighbours=has_neighbours)
-
-        for server in self.servers:
-            if server.setting:
-                assign(server, server.setting.name, server.setting.deployment or natural_names(server)[1])
-        # A trace may have moved to another server, so a name goes with the log if there is one.
-        for roles in (("log",), ("metrics",), ("requests", "spans")):
-            for server in (server for server in self.servers if not server.name):
-                names = [n for s in server.of_role(*roles) for source in s.sources for n in earlier.get(source, [])]
-                fitting = _fitting_names(server) if names else {}
-                if kept := next((n for n in names if n not in taken and _unnumbered(n) in fitting), None):
-                    assign(server, kept, fitting[_unnumbered(kept)])
-        for server in self.servers:
-            if not server.name:
-                assign(server, *natural_names(server))
-
-
-def _unnumbered(name: str) -> str:
-    return re.sub(r"#\d+$", "", name)
-
-
-def _naming_streams(server: FleetServer) -> list[Stream]:
-    return server.of_role("log") or server.of_role("metrics") or server.streams
-
-
-def _fitting_names(server: FleetServer) -> dict[str, str]:
-    """Each name that the server's data could give it, whoever its neighbours are, with the deployment."""
-    return dict(
-        _names_from(server, stream, has_neighbours=has_neighbours)
-        for stream in reversed(_naming_streams(server))
-        for has_neighbours in (False, True)
-    )
-
-
-def _names_from(server: FleetServer, stream: Stream, *, has_neighbours: bool) -> tuple[str, str]:
-    """The server's name and its deployment's: from its pod, its file, its folder or its model, in that order."""
-    origin = "" if stream.role == "spans" else stream.origin or ""
-    folder, stem = stream.home.rpartition("/")[2], stream.stem if stream.role == "log" else ""
-    is_given = len(stream.home) == len(stream.root) and names_a_server(folder)
-    folder = folder if len(stream.home) > len(stream.root) or is_given else ""
-    model = short_model(server.models[0]) if server.models else ""
-    pod = origin or (stem if has_neighbours or deployment_of(stem) else "") or folder
-    name = pod or model or (stem if is_distinctive(stem) else "server")
-    return name, stream.deployment or deployment_of(pod) or model

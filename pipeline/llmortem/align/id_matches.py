@@ -6,7 +6,8 @@ logs and spans. Matches are kept with the placements, so only the days that got 
 
 import polars as pl
 
-from llmortem.align.streams import DAY_US, HOUR_US
+from llmortem.align.curves import DAY_US, HOUR_US
+from llmortem.align.settled import SegmentIndex
 from llmortem.lake.schema import INT, TEXT, WALL_TIME, Column, Table
 from llmortem.lake.store import Lake
 
@@ -21,7 +22,7 @@ _IDS = Table(
 )
 
 
-def match_ids(lake: Lake, segments: pl.DataFrame, before: pl.DataFrame) -> pl.DataFrame:
+def match_ids(lake: Lake, segments: pl.DataFrame, before: pl.DataFrame, index: SegmentIndex) -> pl.DataFrame:
     """Add the match columns: the other segment, and the request's time as written in each."""
     kept = (
         before.select("segment", *MATCH_COLUMNS)
@@ -38,8 +39,9 @@ def match_ids(lake: Lake, segments: pl.DataFrame, before: pl.DataFrame) -> pl.Da
         return pl.col("day").is_in(pl.concat([new_days + step for step in range(-days, days + 1)]).implode())
 
     logs = rows.filter((_KIND == "logs") & (_CLOCK != "undated") & is_near(1))
-    probes = logs.select("segment", "year_shift", "sample_ids").explode("sample_ids").unnest("sample_ids").drop_nulls()
     traces = rows.filter(pl.col("role").is_in(["requests", "spans"]) & (_CLOCK == "utc") & is_near(2))
+    probes = index.with_details(logs.select("segment", "year_shift"), "sample_ids")
+    probes = probes.explode("sample_ids").unnest("sample_ids").drop_nulls()
     lag = pl.col("match_written_at") + pl.col("year_shift") - pl.col("match_other_at")
     dated = _look_up(lake, probes, traces).filter(lag.abs() <= _REACH_US).sort(lag, "match_other_at")
 

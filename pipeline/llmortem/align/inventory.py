@@ -2,8 +2,9 @@
 
 import polars as pl
 
+from llmortem.align.curves import MINUTE_US
 from llmortem.align.strays import is_counted, scan_places
-from llmortem.align.streams import DATA_KINDS, MINUTE_US
+from llmortem.align.streams import DATA_KINDS
 from llmortem.lake.manifest import Manifest
 from llmortem.lake.staged import REJECTED
 from llmortem.lake.store import Lake
@@ -78,6 +79,7 @@ def sources(placed: pl.DataFrame) -> pl.DataFrame:
             records=pl.col("rows").sum(),
             utc_offset_s=pl.col("offset_us").last() // 1_000_000,
             is_engine=pl.col("is_engine").any(),
+            role=pl.col("server_role").first(),
         )
     )
     is_dated = pl.col("clock_basis") != "file_date"

@@ -3,6 +3,8 @@
 import re
 from functools import lru_cache
 
+from llmortem.text.origins import Origin
+
 _PACKING = r"(?:\.(?:gz|zst|zstd|bz2|xz|tgz|tar|zip))*"
 _DATE = r"\d{4}[-_.]?\d\d[-_.]?\d\d(?:[T_ -]?\d\d(?:[-_:.h]?\d\d){0,2}Z?)?"
 # Folders that sort a server's files by kind or by time, and so do not tell servers apart.
@@ -20,7 +22,24 @@ _GENERIC_STEM = re.compile(
     r"|\d+)[-_.]?)*"
 )
 _SCRATCH_FOLDER = re.compile(r"(?i)downloads?|desktop|documents|te?mp.*|in|root|home|work|src|app|var|opt|srv|mnt")
-_POD = re.compile(r"(.+)-[a-z0-9]{5,10}-[a-z0-9]{5}|([^:]+)[-_]\d+")
+# Kubernetes makes its random suffixes from these, so that they spell no words.
+_RANDOM = "[bcdfghj-np-tv-xz24-9]"
+# The pods of a Deployment, of a StatefulSet, and of a DaemonSet, a Job or a Ray cluster.
+_POD = re.compile(rf"(.+)-[a-z0-9]{{5,10}}-[a-z0-9]{{5}}|([^:]+)[-_]\d+|(.+)-{_RANDOM}{{5}}")
+_DEPLOYED_POD = re.compile(rf"(.+-{_RANDOM}{{6,10}}-{_RANDOM}{{5}})(?:[-_.].*)?")
+_RAY_POD = re.compile(rf"(.+-(?:worker|head))-{_RANDOM}{{5}}")
+_NAME = "[a-z0-9][a-z0-9.-]*"
+# The kubelet's /var/log/pods, and its links in /var/log/containers.
+_POD_PATHS = [
+    re.compile(rf"/(?P<namespace>{_NAME})_(?P<pod>{_NAME})_[0-9a-f-]{{32,36}}/(?P<container>{_NAME})/\d+\.log[^/]*$"),
+    re.compile(rf"/(?P<pod>{_NAME})_(?P<namespace>{_NAME})_(?P<container>{_NAME})-[0-9a-f]{{64}}\.log[^/]*$"),
+]
+# Words in a file's name that say what it holds, and not whose it is.
+_CONTENT_WORD = re.compile(
+    r"vllm|sglang|serve[rd]?|serving|api|apiserver|docker|container|compose|console|journal|nohup|pods?|logs?|full"
+    r"|(?:std)?(?:in|out|err)|output|engine|enginecore|core|crash(?:ed)?|errors?|trace(?:back)?|stack|start(?:up)?|tail"
+    r"|debug|paste|issue|report|previous|current|latest|kubectl|describe|events?|terminal|excerpt|fail(?:ed|ure)"
+)
 
 
 @lru_cache(maxsize=4096)
@@ -43,7 +62,8 @@ def stem_of(file_name: str) -> str:
     """What a file's name has in common with its rotated, dated and compressed siblings."""
     name = re.sub(rf"{_PACKING}$", "", file_name)
     name = re.sub(r"(?i)\.(?:log|out|err|txt|jsonl?|ndjson|prom|csv|sse)(?:[-_.].*)?$", "", name)
-    return _ROTATION.sub("", name).strip("-_. ")
+    name = _ROTATION.sub("", name).strip("-_. ")
+    return "stdout" if name == "stderr" else name
 
 
 @lru_cache(maxsize=4096)
@@ -57,8 +77,38 @@ def names_a_server(folder: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
+def name_words(stem: str) -> frozenset[str]:
+    """The words of a file's name that could be a server's."""
+    return frozenset(word for word in re.findall(r"[^\W\d_]+", stem.lower()) if not _CONTENT_WORD.fullmatch(word))
+
+
+def are_named_apart(one: str, other: str) -> bool:
+    """True for `chat` and `embed`, or `server1` and `server2`. False for `chat` and `chat-crash`, or `server`."""
+    words, numbers = ([find(stem) for stem in (one, other)] for find in (name_words, re.compile(r"\d+").findall))
+    return any(first and second and first != second for first, second in (words, numbers))
+
+
+def is_address(name: str) -> bool:
+    return ":" in name
+
+
+def is_pod_name(name: str) -> bool:
+    return not is_address(name) and bool(_POD.fullmatch(name))
+
+
+@lru_cache(maxsize=4096)
+def origin_in_path(path: str) -> Origin:
+    """The pod that a file is named after, or filed under by the kubelet."""
+    for pattern in _POD_PATHS:
+        if found := pattern.search(path):
+            return Origin(found["pod"], found["namespace"], marks=(("container", found["container"]),))
+    found = _DEPLOYED_POD.fullmatch(stem_of(path.rpartition("/")[2]))
+    return Origin(found[1] if found else "")
+
+
+@lru_cache(maxsize=4096)
 def deployment_of(pod: str) -> str | None:
     """`llm` for the pods `llm-6f7d9c-x2k4p` and `llm-0`."""
-    found = _POD.fullmatch(pod)
-    name = found and (found[1] or found[2])
+    found = _RAY_POD.fullmatch(pod) or _POD.fullmatch(pod)
+    name = found and next(filter(None, found.groups()))
     return name if name and is_distinctive(name) else None

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from datetime import UTC, timedelta
-from zoneinfo import ZoneInfo
 
 import polars as pl
 
-from llmortem.align.streams import HOUR_US, MINUTE_US, Curve, Stream
-from llmortem.times.instants import EPOCH, micros
+from llmortem.align.clock_changes import CLOCK_CHANGE_MONTHS, IS_FLOATING
+from llmortem.align.curves import HOUR_US, MINUTE_US, Curve
+from llmortem.align.settled import RECENT_US
+from llmortem.align.streams import Stream
 
 QUARTER_US = 15 * MINUTE_US
 # Whole hours first, and the nearer zones among them: that settles ties.
@@ -18,8 +18,6 @@ _SKEW_US = 2 * MINUTE_US
 _LEAST_CORRELATION, _LEAD = 0.8, 0.05
 _START_LAG_US = (-5_000_000, 3 * MINUTE_US)
 _SLACK_US = 5 * MINUTE_US
-_CLOCK_CHANGE_MONTHS = (3, 4, 9, 10, 11)
-_IS_FLOATING = pl.col("clock").is_in(["local", "yearless"])
 _WALL = {edge: pl.col(edge) + pl.col("year_shift") for edge in ("hour", "first_at", "last_at")}
 
 
@@ -44,22 +42,38 @@ class _Era:
     basis: str = "assumed_utc"
 
 
-def by_zone(stream: Stream, zone: str) -> pl.DataFrame:
+def by_zone(segments: pl.DataFrame, zone: str) -> pl.DataFrame:
     """`segment`, `offset_us` and `clock_basis` of the floating segments, for a zone that a setting names."""
-    floating = stream.segments.filter(_IS_FLOATING).with_columns(
-        wall=_WALL["hour"], day=_WALL["hour"] // (24 * HOUR_US)
+    # A file that leaves the repeated hour without having stepped back began in its second pass.
+    is_late = pl.col("is_second_pass") | pl.col("ends_its_hour")
+    which = pl.when(is_late).then(pl.lit("latest")).otherwise(pl.lit("earliest"))
+
+    def offset_at(wall: pl.Expr) -> pl.Expr:
+        local = wall.cast(pl.Datetime("us")).dt.replace_time_zone(zone, ambiguous=which, non_existent="null")
+        return wall - local.dt.epoch("us")
+
+    # An hour that spring skips takes the offset of the hour before it.
+    offset = pl.coalesce(offset_at(_WALL["hour"]), offset_at(_WALL["hour"] - HOUR_US))
+    return segments.filter(IS_FLOATING).select("segment", offset_us=offset, clock_basis=pl.lit("setting"))
+
+
+def carried_on(segments: pl.DataFrame) -> pl.DataFrame:
+    """The same with `stream` and `is_new`, for settled streams whose clock cannot have changed lately."""
+    floating = segments.filter(IS_FLOATING, "is_settled")
+    is_recent = _WALL["hour"] >= (_WALL["hour"].filter(~pl.col("is_new")).max() - RECENT_US).over("stream")
+    may_have_changed = pl.col("is_second_pass") | _may_have_jumped()
+    ordered = floating.sort("stream", _WALL["first_at"]).with_columns(recent=is_recent)
+    is_unsure = (may_have_changed & pl.col("recent")).any() & pl.col("is_new").any()
+    offset, basis = (pl.col(name).forward_fill().over("stream") for name in ("was_offset_us", "was_clock_basis"))
+    carried = ordered.filter(~is_unsure.over("stream")).select(
+        "segment", "stream", "is_new", offset_us=offset, clock_basis=basis
     )
-    floating = floating.with_columns(is_second_pass=pl.col("fold") > pl.col("fold").min().over("source", "day"))
-    offsets = []
-    for wall, is_second_pass in floating.select("wall", "is_second_pass").iter_rows():
-        local = (EPOCH + timedelta(microseconds=wall)).replace(tzinfo=ZoneInfo(zone), fold=int(is_second_pass))
-        offsets.append(wall - micros(local.astimezone(UTC)))
-    return floating.select("segment", offset_us=pl.Series(offsets, dtype=pl.Int64), clock_basis=pl.lit("setting"))
+    return carried.filter(pl.col("offset_us").is_not_null().all().over("stream"))
 
 
 def by_matching(stream: Stream, reference: Reference) -> pl.DataFrame:
     """The same, from the other sources."""
-    eras = _eras(stream.segments.filter(_IS_FLOATING))
+    eras = _eras(stream.detailed_segments.filter(IS_FLOATING))
     others = pl.concat(reference.parts) if reference.parts else None
     for era in eras:
         era.offset, era.basis = _from_ids(era), "request_ids"
@@ -84,14 +98,19 @@ def by_matching(stream: Stream, reference: Reference) -> pl.DataFrame:
 
 def _eras(segments: pl.DataFrame) -> list[_Era]:
     """A clock may have changed where it ran backwards, or where a night of spring or autumn lacks an hour."""
-    first, hour = _WALL["first_at"], _WALL["hour"]
-    ordered = segments.sort(first.min().over("source"), "source", "fold", first)
-    went_back = ((pl.col("source") == pl.col("source").shift()) & (pl.col("fold").diff() > 0)).fill_null(False)
-    moment, gap = hour.cast(pl.Datetime("us")), first - _WALL["last_at"].cum_max().shift()
-    spans_a_night = (moment.dt.hour().cast(pl.Int64) - 4) * HOUR_US < gap
-    may_have_jumped = (gap >= HOUR_US) & spans_a_night & moment.dt.month().is_in(_CLOCK_CHANGE_MONTHS)
-    ordered = ordered.with_columns(went_back=went_back, era=(went_back | may_have_jumped.fill_null(False)).cum_sum())
+    # The first pass of a repeated hour comes before the second, and both before the hours after them.
+    ordered = segments.sort(_WALL["hour"], "is_second_pass", _WALL["first_at"])
+    second_night = pl.when("is_second_pass").then((_WALL["hour"] + HOUR_US) // (24 * HOUR_US))
+    went_back = second_night.is_not_null() & second_night.is_first_distinct()
+    ordered = ordered.with_columns(went_back=went_back, era=(went_back | _may_have_jumped()).cum_sum())
     return [_Era(part, part["went_back"][0]) for part in ordered.partition_by("era")]
+
+
+def _may_have_jumped() -> pl.Expr:
+    """For segments in the order of their times."""
+    moment, gap = _WALL["hour"].cast(pl.Datetime("us")), _WALL["first_at"] - _WALL["last_at"].cum_max().shift()
+    spans_a_night = (moment.dt.hour().cast(pl.Int64) - 4) * HOUR_US < gap
+    return ((gap >= HOUR_US) & spans_a_night & moment.dt.month().is_in(CLOCK_CHANGE_MONTHS)).fill_null(False)
 
 
 def _from_ids(era: _Era) -> int | None:

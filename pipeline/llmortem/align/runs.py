@@ -8,13 +8,17 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from llmortem.align.curves import MINUTE_US
 from llmortem.align.launch import merge_settings
-from llmortem.align.streams import MINUTE_US
 
 _OPENING = ("start", "args", "config")
 # Several API servers, or data-parallel engines, each log the same start.
 _SAME_START_US = 30_000_000
 _CLEAN_UP_US = 5_000_000
+# An engine says this once, as it dies.
+_LAST_WORDS = ("EngineCore encountered a fatal error", "EngineCore failed to start")
 _TEXT_COLUMNS = ("engine", "version", "model", "architecture", "kv_cache_dtype", "quantization", "reasoning_parser")
 _COUNT_COLUMNS = ("max_num_seqs", "max_model_len", "kv_cache_tokens")
 _NOT_ARGS = ("engine", "version", "architecture", "kv_cache_tokens", "kv_cache_blocks")
@@ -26,6 +30,7 @@ class LifecycleRecord(NamedTuple):
     message: str
     path: str
     line: int
+    process: str | None
 
 
 class Seen(NamedTuple):
@@ -58,6 +63,13 @@ class _Run:
     """The first traceback that could only come from a serving engine."""
     opened: dict[str, int] = field(default_factory=dict)
     records: list[tuple[str, str]] = field(default_factory=list)
+    engine_deaths: dict[str, int] = field(default_factory=dict)
+
+    def dies_again(self, at: int, message: str, process: str | None) -> bool:
+        """Whether an engine that had died says so once more. It was then started again, unseen."""
+        if not message.startswith(_LAST_WORDS):
+            return False
+        return at - self.engine_deaths.setdefault((process or "").partition(" pid=")[0], at) > _SAME_START_US
 
     def stops_itself(self, at: int, message: str) -> bool:
         """Whether a shutdown is the clean-up after a failed start. An interrupt comes from outside."""
@@ -76,7 +88,9 @@ class _Run:
         )
 
 
-def build_runs(records: list[LifecycleRecord], seen: list[Seen], active_minutes: list[int]) -> list[dict[str, Any]]:
+def build_runs(
+    records: list[LifecycleRecord], seen: list[Seen], active_minutes: np.ndarray[Any, Any]
+) -> list[dict[str, Any]]:
     """One server's rows of `server_runs`, with times in microseconds.
 
     `records` are its lifecycle records, `seen` its segments, and `active_minutes` those in which it logged gauges or
@@ -85,11 +99,13 @@ def build_runs(records: list[LifecycleRecord], seen: list[Seen], active_minutes:
     launches = [(record.at, record.message) for record in records if record.kind == "launch"]
     records = [record for record in records if record.kind != "launch"]
     caches = [record for record in records if record.kind == "cache_config"]
-    runs = _from_log([r for r in records if r.kind not in ("process_start", "cache_config")], seen, active_minutes)
+    runs = _from_log(
+        [r for r in records if r.kind not in ("process_start", "cache_config")], seen, active_minutes[:1].tolist()
+    )
     is_logged = bool(runs)
     runs = runs or _from_metrics(records, seen)
     edges = sorted(at for segment in seen if segment.is_log == is_logged for at in (segment.first_at, segment.last_at))
-    active_at = [minute * MINUTE_US for minute in active_minutes]
+    active_at = active_minutes * MINUTE_US
     rows = []
     platform: dict[str, Any] = {}
     for run, following in zip(runs, [*runs[1:], None], strict=False):
@@ -97,7 +113,8 @@ def build_runs(records: list[LifecycleRecord], seen: list[Seen], active_minutes:
         edges_before = bisect_left(edges, until)
         last_seen = edges[edges_before - 1] if edges_before else 0
         active_until = bisect_left(active_at, until - MINUTE_US * bool(following))
-        active = active_at[bisect_right(active_at, run.started_at - MINUTE_US) : active_until]
+        within = active_at[bisect_right(active_at, run.started_at - MINUTE_US) : active_until]
+        active = [*within[:1].tolist(), *within[-1:].tolist()]
         last_seen = max(last_seen, run.started_at, run.ended_at or 0, run.error_at or 0, run.last_record_at)
         if following and active:
             # One segment may hold both runs, and then only the minute of the last activity is known.
@@ -146,8 +163,11 @@ def _from_log(records: list[LifecycleRecord], seen: list[Seen], active_minutes: 
         return []
     runs = [_Run(first.first_at, is_start_seen=False, path=first.path, line=1)]
     has_begun = False
-    for at, kind, message, path, line in records:
+    for at, kind, message, path, line, process in records:
         run = runs[-1]
+        if kind == "engine_death" and run.dies_again(at, message, process):
+            runs.append(run := _Run(at - _CLEAN_UP_US, is_start_seen=False, path=path, line=line))
+            run.dies_again(at, message, process)
         was_serving = bool(active_minutes) and (active_minutes[0] + 1) * MINUTE_US <= at
         if kind in ("context", "feature"):
             run.records += [] if (kind, message) in run.records[-20:] else [(kind, message)]

@@ -1,58 +1,57 @@
-"""Which streams are one server. Files that sit together belong together, unless their content says otherwise."""
+"""Which streams are one server. Logs say most about a server, so each later kind looks for its place among them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 
-import numpy as np
-
+from llmortem.align.curves import DAY_US
+from llmortem.align.evidence import Link, LogEvidence, are_scraped_apart, ran_at_once
 from llmortem.align.fleet import Fleet, FleetServer, in_order
-from llmortem.align.names import deployment_of, is_distinctive
-from llmortem.align.streams import DAY_US, MINUTE_US, Stream
+from llmortem.align.names import deployment_of, is_address, is_distinctive, is_pod_name
+from llmortem.align.streams import Stream
 from llmortem.align.years import setting_for
 from llmortem.settings import Settings
+from llmortem.text.origins import ROUTER
 
-_SAME_CURVE, _CURVE_LEAD, _SAME_MINUTES = 0.9, 0.02, 0.8
+_SAME_CURVE, _CURVE_LEAD = 0.9, 0.02
 _QUARTER_HOURS = range(-14 * 60, 14 * 60 + 1, 15)
+_EXPORTER_POD = re.compile(r"exporter|dcgm|cadvisor")
 
 
-def find_servers(streams: list[Stream], id_links: dict[int, set[int]], settings: Settings) -> Fleet:
+def find_servers(
+    streams: list[Stream], id_links: dict[int, set[int]], evidence: LogEvidence, settings: Settings
+) -> Fleet:
     """`id_links` gives, for each stream, those that it shares a request with."""
     fleet, rest = Fleet(), []
-    for stream in sorted(streams, key=lambda s: (s.span is None, s.span, s.home, s.stem, s.origin or "")):
-        if setting := setting_for(settings, stream.path, stream.origin, stream.address):
-            named = _only(server for server in fleet.servers if server.setting and server.setting.name == setting.name)
-            fleet.add(stream, named).setting = setting
+    configured: dict[str, FleetServer] = {}
+    for stream in sorted(streams, key=lambda s: (s.span is None, s.span, s.home, s.stem, s.who)):
+        if ROUTER in dict(stream.who.marks):
+            fleet.shared[stream] = []
+        elif setting := setting_for(settings, stream.path, stream.who, stream.address):
+            configured[setting.name] = fleet.add(stream, configured.get(setting.name))
+            configured[setting.name].setting = setting
         else:
             rest.append(stream)
-    # Logs say most about a server, so they go first, and each later kind looks for its place among them.
-    _add_logs(fleet, list(filter(_is_server_log, rest)))
-    rest = [stream for stream in rest if not _is_server_log(stream)]
-    for stream in sorted(rest, key=lambda s: (not s.is_engine or s.role in ("log", "other"), s.role != "metrics")):
-        if stream.is_engine and stream.role == "metrics":
-            fleet.add(stream, _server_of_metrics(fleet, stream))
-        elif stream.is_engine and stream.role in ("spans", "requests"):
-            _share(fleet, stream, _servers_of_trace(fleet, stream, id_links.get(stream.id, set())))
+    _add_logs(fleet, sorted((s for s in rest if s.is_server_log), key=lambda s: s.is_fragment), evidence)
+    _add_metrics(fleet, [stream for stream in rest if stream.is_engine and stream.role == "metrics"])
+    for trace in (stream for stream in rest if stream.is_engine and stream.role in ("spans", "requests")):
+        _share(fleet, trace, _servers_of_trace(fleet, trace, id_links.get(trace.id, set())))
+    pods = {deployment_of(member.who.name) for server in fleet.servers for member in server.streams}
+    has_engines = bool(fleet.servers)
+    for stream in rest:
+        if stream.is_server_log or (stream.is_engine and stream.role in ("metrics", "spans", "requests")):
+            continue
+        if named := _named_servers(fleet, stream):
+            _share(fleet, stream, named)
+        elif deployment_of(stream.who.name) in pods - {None}:
+            # A replica that never came up may show only in its events, or in kube-state-metrics.
+            fleet.add(stream)
+        elif has_engines and _is_about_another_program(fleet, stream):
+            fleet.shared[stream] = []
         else:
             _share(fleet, stream, _servers_of_side_data(fleet, stream))
     return fleet
-
-
-def _add_logs(fleet: Fleet, logs: list[Stream]) -> None:
-    """`logs` are in the order of their starts. Each is compared only with the servers that it could continue."""
-    # A copy ran at the same time as its original. Any other log must be named alike, and a pod's by its own name.
-    running: dict[FleetServer, int] = {}
-    alike: dict[object, set[FleetServer]] = defaultdict(set)
-    configured = list(fleet.servers)
-    for log in logs:
-        place, is_pod = log.origin or (log.home,), bool(deployment_of(log.stem))
-        running = {server: end for server, end in running.items() if log.span and end > log.span[0]}
-        named_alike = [alike[log.stem], alike["no pod"]] if is_pod else [alike[place, "any"]]
-        candidates = in_order([configured, running, *named_alike])
-        server = fleet.add(log, next((server for server in reversed(candidates) if _continues(server, log)), None))
-        alike[place, "any"].add(server)
-        alike[log.stem if is_pod else "no pod"].add(server)
-        if log.span:
-            running[server] = max(running.get(server, 0), log.span[1])
 
 
 def _only(servers: Iterable[FleetServer]) -> FleetServer | None:
@@ -67,127 +66,149 @@ def _share(fleet: Fleet, stream: Stream, servers: list[FleetServer]) -> None:
         fleet.add(stream, _only(servers))
 
 
-def _is_server_log(stream: Stream) -> bool:
-    shows_serving = len(stream.load.minutes) or stream.traffic.values.any()
-    return stream.role == "log" and bool(stream.launch.starts or shows_serving)
+def _add_logs(fleet: Fleet, logs: list[Stream], evidence: LogEvidence) -> None:
+    """Whole logs come in the order of their starts, and then fragments. Each meets only servers that it could join."""
+    # Servers whose logs have no pod's name: by folder, and those that are still running.
+    unnamed: dict[str, set[FleetServer]] = defaultdict(set)
+    running: dict[FleetServer, int] = {}
+    configured = list(fleet.servers)
+    for log in logs:
+        running = {server: end for server, end in running.items() if log.span and end > log.span[0]}
+        has_name = bool(log.who.name or deployment_of(log.stem))
+        beside = unnamed[log.home] if has_name and not log.is_fragment else fleet.around(log)
+        links = {
+            server: _link(server, log, evidence)
+            for server in in_order([configured, running, beside, fleet.named(log.who.name or log.stem)])
+        }
+        best = max(links.values(), default=Link.NONE)
+        server = fleet.add(log, _only(server for server, link in links.items() if link == best) if best else None)
+        if not has_name:
+            unnamed[log.home].add(server)
+            running[server] = max(running.get(server, 0), log.span[1] if log.span else 0)
 
 
-def _misses_start(log: Stream, other: Stream) -> bool:
-    """Whether `log` records starts, but not the one that the other log shows in the middle of it."""
-    if not (log.span and log.launch.starts and other.launch.starts):
-        return False
-    start = other.launch.starts[0]
-    is_inside = log.span[0] + MINUTE_US < start < log.span[1] - MINUTE_US
-    return is_inside and all(abs(start - logged) > MINUTE_US for logged in log.launch.starts)
+def _link(server: FleetServer, log: Stream, evidence: LogEvidence) -> Link:
+    logs = [member for member in server.streams if member.is_server_log]
+    if not server.serves(log.models) or server.contradicts(log.who):
+        return Link.NONE
+    link = max((evidence.link(log, member) for member in logs), default=Link.NONE)
+    return link if link and not any(evidence.contradicts(log, member) for member in logs) else Link.NONE
 
 
-def _is_copy(one: Stream, other: Stream) -> bool:
-    """Overlapping exports agree minute by minute, except where one of them begins or ends."""
-    names_differ = one.origin and other.origin and one.origin != other.origin
-    if names_differ or (one.pids and other.pids and not one.pids & other.pids) or not one.overlaps(other):
-        return False
-    if _misses_start(one, other) or _misses_start(other, one):
-        return False
-    pairs = [one.load.shared_values(other.load), one.traffic.shared_values(other.traffic)]
-    inner = [(a[1:-1], b[1:-1]) if len(a) > 2 else (a, b) for a, b in pairs if len(a)]
-    if not all(np.isclose(a, b).mean() >= _SAME_MINUTES for a, b in inner):
-        return False
-    # Two replicas under one steady load agree too, so logs that could be theirs must agree on a curve that moves.
-    if one.role == "log" and (one.home != other.home or (one.launch.starts and other.launch.starts)):
-        return any(a.std() > 0 for a, _ in inner)
-    return any(a.any() for a, _ in inner) or one.span == other.span
-
-
-def _clashes(server: FleetServer, stream: Stream) -> bool:
-    """Whether the server already has such gauges, or a start, for that time from another process."""
-
-    def is_rival(member: Stream) -> bool:
-        both_have_gauges = len(member.load.minutes) and len(stream.load.minutes)
-        return bool(both_have_gauges or (member.launch.starts and stream.launch.starts))
-
-    return any(
-        stream.overlaps(member) and is_rival(member) and not _is_copy(stream, member)
-        for member in server.of_role(stream.role)
-    )
-
-
-def _continues(server: FleetServer, log: Stream) -> bool:
-    logs = server.of_role("log")
-    if any(_is_copy(log, member) for member in logs if member.home == log.home or member.root == log.root):
-        return True
-    is_named_alike = any(member.origin == log.origin and (member.home == log.home or log.origin) for member in logs)
-    # Pods of one deployment follow each other under new names, and each is a server of its own.
-    is_next_pod = all(
-        member.stem != log.stem and deployment_of(member.stem) and deployment_of(log.stem) for member in logs
-    )
-    return is_named_alike and not is_next_pod and not _clashes(server, log) and server.serves(log.models)
-
-
-def _by_label(fleet: Fleet, stream: Stream, near: list[FleetServer]) -> FleetServer | None:
-    """The server that a stream names: by its pod or host, or by the words of its file's name."""
-    if stream.origin is None:
-        return _only(
+def _named_servers(fleet: Fleet, stream: Stream) -> list[FleetServer]:
+    """The servers that a stream names: by its pod or host, or by the words of its file's name."""
+    who = stream.who
+    if not who.name:
+        near = fleet.around(stream)
+        return [
             s for s in near if any(is_distinctive(log.stem) and log.stem in stream.stem for log in s.of_role("log"))
+        ]
+    named = [server for server in fleet.named(who.name) if not server.contradicts(who._replace(name=""))]
+    if not named and stream.role == "log" and re.fullmatch(r".+-\d+-\d+", who.name):
+        # A LeaderWorkerSet's workers are named after their leader.
+        return _named_servers(fleet, stream.renamed(who.name.rpartition("-")[0]))
+    if is_address(who.name) and (near := fleet.around(stream)):
+        # Every machine has a localhost:8000, so an address names a server elsewhere only if there is none here.
+        named = [server for server in named if server in near]
+    if len(named) > 1:
+        named = [s for s in named if fleet.is_near(s, stream)] or named
+        named = [s for s in named if any(who.namespace in member.home.split("/") for member in s.streams)] or named
+        named = [s for s in named if not all(who.differing_marks(member.who) for member in s.streams)] or named
+    return named
+
+
+def _add_metrics(fleet: Fleet, streams: list[Stream]) -> None:
+    """Metrics join a log by a name or a port, as the only two in a folder, or by their curves."""
+    # A pod's name is the surest, and an export without gauges can only follow one that has them.
+    streams.sort(key=lambda s: (not s.who.name, is_address(s.who.name), not s.has_load))
+    options = {metrics: _logged_servers(fleet, metrics) for metrics in streams}
+    claims: dict[FleetServer, list[Stream]] = defaultdict(list)
+    for metrics, (servers, _) in options.items():
+        for option in servers:
+            claims[option].append(metrics)
+    likeness = cache(_likeness)
+
+    def rivals(metrics: Stream, server: FleetServer) -> Iterable[Stream]:
+        others = (other for other in claims[server] if other is not metrics)
+        return (other for other in others if ran_at_once(metrics, other) and are_scraped_apart(metrics, other))
+
+    def by_curve(metrics: Stream, servers: list[FleetServer]) -> FleetServer | None:
+        best = max((likeness(metrics, server) for server in servers), default=0)
+        server = _only(server for server in servers if likeness(metrics, server) >= best - _CURVE_LEAD)
+        if server is None or best < _SAME_CURVE:
+            return None
+        return (
+            None if any(likeness(other, server) >= best - _CURVE_LEAD for other in rivals(metrics, server)) else server
         )
-    named = fleet.named(stream.origin)
-    # Every machine has a localhost:8000, so an address names a server elsewhere only if there is none here.
-    may_be_elsewhere = not near or ":" not in stream.origin
-    return _only(server for server in named if server in near) or (_only(named) if may_be_elsewhere else None)
+
+    for metrics, (servers, is_pointed_at) in options.items():
+        servers = [server for server in servers if _has_room(server, metrics)]
+        server = _only(servers) if is_pointed_at else None
+        if server is None or any(rivals(metrics, server)):
+            server = by_curve(metrics, servers)
+        fleet.add(metrics, server or _scraped_server(fleet, metrics))
 
 
-def _by_curve(stream: Stream, servers: list[FleetServer]) -> FleetServer | None:
-    def correlation(server: FleetServer) -> float:
-        logs = [log for log in server.of_role("log") if log.overlaps(stream, by_us=-DAY_US)]
-        return max((log.load.correlation(stream.load, lag) for log in logs for lag in _QUARTER_HOURS), default=0)
-
-    scores = {server: correlation(server) for server in servers}
-    best = max(scores.values(), default=0)
-    return (
-        _only(server for server, score in scores.items() if score >= best - _CURVE_LEAD)
-        if best >= _SAME_CURVE
-        else None
-    )
+def _has_room(server: FleetServer, metrics: Stream) -> bool:
+    return not any(are_scraped_apart(metrics, member) for member in server.of_role("metrics"))
 
 
-def _could_be_scraped(server: FleetServer, metrics: Stream) -> bool:
-    def is_from_another_replica(member: Stream) -> bool:
-        if member.origin and metrics.origin:
-            is_same = member.origin == metrics.origin or (member.address and member.address == metrics.address)
-            return not is_same and metrics.overlaps(member, by_us=0)
-        # Unlabelled scrapes of two replicas run at once, and disagree. An export per metric is no scrape.
-        are_scrapes = all(stream.origin is None and stream.is_scraped for stream in (member, metrics))
-        return are_scrapes and metrics.overlaps(member) and not _is_copy(metrics, member)
-
-    return server.serves(metrics.models) and not any(map(is_from_another_replica, server.of_role("metrics")))
-
-
-def _server_of_metrics(fleet: Fleet, metrics: Stream) -> FleetServer | None:
+def _logged_servers(fleet: Fleet, metrics: Stream) -> tuple[list[FleetServer], bool]:
+    """The servers that these metrics may be from, and whether a name, a port or a folder points to them."""
+    if named := _named_servers(fleet, metrics):
+        return named, True
     near = fleet.around(metrics)
-    if named := _by_label(fleet, metrics, near):
-        return named if named in near or not _clashes(named, metrics) else None
-    in_reach = near or [
-        server for server in fleet.servers if any(member.root == metrics.root for member in server.streams)
+    pod = metrics.who.name if is_pod_name(metrics.who.name) else ""
+    free = [
+        server
+        for server in near or fleet.under(metrics.root)
+        if not (pod and server.is_another_pod_than(pod))
+        and not server.contradicts(metrics.who._replace(name=""))
+        and server.serves(metrics.models)
     ]
-    free = [server for server in in_reach if _could_be_scraped(server, metrics)]
     port = (metrics.address or "").rpartition(":")[2]
     on_port = [server for server in free if any(member.launch.port == port for member in server.streams)]
-    # A pod that names itself is not the pod of another name.
-    is_pod = deployment_of(metrics.origin or "")
-    unnamed = [
+    return on_port or free, bool(near)
+
+
+def _likeness(metrics: Stream, server: FleetServer) -> float:
+    scores = [0.0]
+    for log in server.of_role("log"):
+        if metrics.is_settled and log.is_settled:
+            scores.append(float(metrics.was_server == log.was_server))
+        elif metrics.has_load and log.has_load and log.overlaps(metrics, by_us=-DAY_US):
+            lags = (0,) if log.clocks == metrics.clocks == {"utc"} else _QUARTER_HOURS
+            scores += [log.load.correlation(metrics.load, lag) for lag in lags]
+    return max(scores)
+
+
+def _scraped_server(fleet: Fleet, metrics: Stream) -> FleetServer | None:
+    """The server that other exports of these metrics went to."""
+    name = metrics.who.name
+    is_local = not name or is_address(name)
+    servers = [
         server
-        for server in free
-        if not (is_pod and any(deployment_of(member.origin or "") for member in server.streams))
+        for server in (fleet.named(name) if name else fleet.around(metrics))
+        if server.of_role("metrics")
+        and (not is_local or fleet.is_near(server, metrics) or not server.of_role("log"))
+        and (name or not server.of_role("log"))
+        and server.serves(metrics.models)
+        and _has_room(server, metrics)
     ]
-    return (near and (_only(on_port) or _only(unnamed))) or _by_curve(metrics, free)
+    twins = [s for s in servers if any(m.who == metrics.who and m.home == metrics.home for m in s.streams)]
+    # After a restart a pod has a new address, but stays in its container.
+    same_container = [s for s in servers if "container" not in metrics.who.differing_marks(s.streams[-1].who)]
+    return _only(twins) or _only(servers) or _only(same_container)
 
 
 def _servers_of_trace(fleet: Fleet, trace: Stream, links: set[int]) -> list[FleetServer]:
     near = fleet.around(trace)
-    linked = [server for server in fleet.servers if any(log.id in links for log in server.of_role("log"))]
+    linked = in_order([(fleet.server_of[id_] for id_ in links if id_ in fleet.server_of)])
+    linked = [server for server in linked if any(log.id in links for log in server.of_role("log"))]
     linked_set = set(linked)
     if trace.role == "spans":
         by_pid = _only(s for s in near or linked if any(log.pids & trace.pids for log in s.of_role("log")))
-        if server := _by_label(fleet, trace, near) or by_pid:
+        if server := _only(_named_servers(fleet, trace)) or by_pid:
             return [server]
     serving = [server for server in near if server in linked_set or server.serves(trace.models)]
     if not serving and (alone := _only(near)) and alone.of_role("log"):
@@ -195,16 +216,27 @@ def _servers_of_trace(fleet: Fleet, trace: Stream, links: set[int]) -> list[Flee
         is_then = trace.span is None or any(trace.overlaps(log, by_us=-DAY_US) for log in alone.of_role("log"))
         serving = near if is_then and (trace.span is None or not alone.of_role("requests", "spans")) else []
     candidates = serving or linked
-    named = _by_label(fleet, trace, candidates) if len(candidates) > 1 else None
+    named = _only(s for s in _named_servers(fleet, trace) if s in candidates) if len(candidates) > 1 else None
     return [named] if named else candidates
+
+
+def _is_about_another_program(fleet: Fleet, stream: Stream) -> bool:
+    """A cluster's exporters describe all of its pods. Only a server whose pod is unknown may be one of them."""
+    pod = stream.who.name
+    if stream.role != "metrics" or not is_pod_name(pod) or _EXPORTER_POD.search(pod):
+        return False
+    return all(s.is_another_pod_than(pod) or s.contradicts(stream.who._replace(name="")) for s in fleet.around(stream))
 
 
 def _servers_of_side_data(fleet: Fleet, stream: Stream) -> list[FleetServer]:
     """A worker's or a host's log, another exporter's metrics, or a model's files."""
     near = fleet.around(stream)
-    same_host = [s for s in near if stream.origin and any(label.startswith(f"{stream.origin}/") for label in s.labels)]
+    if stream.role == "log":
+        near = [server for server in near if not server.contradicts(stream.who._replace(name=""))]
+    host = f"{stream.who.name}/"
+    same_host = [s for s in near if any(member.who.name.startswith(host) for member in s.streams)]
     same_file = [s for s in near if any(member.path == stream.path for member in s.streams)]
-    if server := _by_label(fleet, stream, near) or _only(same_host) or _only(same_file) or _only(near):
+    if server := _only(same_host) or _only(same_file) or _only(near):
         return [server]
     # An engine's errors must have a server to count on, even if it is not known which.
     return [] if stream.role == "log" and stream.is_engine else same_host or near

@@ -3,28 +3,32 @@
 import hashlib
 from datetime import UTC, datetime, timedelta
 
+import numpy as np
 import polars as pl
 
 from llmortem.align import inventory
+from llmortem.align.curves import DAY_US, MINUTE_US, slices
 from llmortem.align.id_matches import match_ids
 from llmortem.align.placing import place
 from llmortem.align.rollouts import find_rollouts
 from llmortem.align.runs import LifecycleRecord, Seen, build_runs
+from llmortem.align.settled import PLACED, SegmentIndex, recall
 from llmortem.align.strays import split_strays
-from llmortem.align.streams import DATA_KINDS, DAY_US, NO_CURVE, Curve, describe_segments
+from llmortem.align.streams import DATA_KINDS, describe_segments
 from llmortem.align.tokens import model_tokens
 from llmortem.align.years import assign_years
 from llmortem.lake.days import MARGIN
 from llmortem.lake.manifest import Manifest
-from llmortem.lake.staged import LIFECYCLE, PLACEMENTS, SEGMENTS
+from llmortem.lake.staged import LIFECYCLE, PROOF_BYTES
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import FILES, MODEL_TOKENS, REJECTS, ROLLOUT_RUNS, SERVER_RUNS, SOURCES
 from llmortem.settings import Settings
 from llmortem.times.instants import EPOCH
 
 # Raising this has every lake placed again by its next run.
-_VERSION = 2
+_VERSION = 3
 MARGIN_US = MARGIN // timedelta(microseconds=1)
+_LONGEST_END_RECORDS = 70
 _PLACE = ["segment", "path", "server", "deployment", "shift_us"]
 _RUN_TIMES = ["started_at", "ready_at", "ended_at", "last_seen_at"]
 
@@ -39,16 +43,19 @@ def align(lake: Lake, settings: Settings) -> dict[str, int]:
     manifest = lake.manifest()
     if manifest.aligned == alignment_key(manifest, settings):
         return {}
-    index = lake.read_staged(SEGMENTS, manifest.segments)
-    before = lake.read_staged(PLACEMENTS, manifest.placements)
-    segments, strays = split_strays(lake, describe_segments(index, manifest), datetime.now(UTC))
-    segments = match_ids(lake, assign_years(segments, before, settings), before)
+    index, before = SegmentIndex(lake, manifest.segments), lake.read_staged(PLACED, manifest.placements)
+    outline = index.outline()
+    segments, strays = split_strays(lake, describe_segments(outline, manifest), datetime.now(UTC))
+    # The key's first and last part are this code's version and the settings.
+    has_same_rules = (manifest.aligned or "").split("/")[::2] == alignment_key(manifest, settings).split("/")[::2]
+    segments = recall(segments, before, index, may_settle=has_same_rules)
+    segments = match_ids(lake, assign_years(segments, before, settings), before, index)
     lifecycle_segments = segments.filter(pl.col("kind") == "lifecycle")
     lifecycle = lake.read_staged(LIFECYCLE, *lifecycle_segments["file"].unique()).join(
         lifecycle_segments.select("segment"), on="segment"
     )
-    placed = place(segments, lifecycle, before, manifest, settings)
-    records = lifecycle.join(placed.select(*_PLACE, "source", "role", "stream"), on="segment").with_columns(
+    placed = _without_cut_ends(place(segments, lifecycle, before, index, manifest, settings), manifest)
+    records = lifecycle.join(placed.select(*_PLACE, "source", "stream"), on="segment").with_columns(
         at=pl.col("written_at").cast(pl.Int64) + pl.col("shift_us")
     )
     is_model_file = pl.col("kind") == "model_file"
@@ -57,26 +64,46 @@ def align(lake: Lake, settings: Settings) -> dict[str, int]:
     runs = _runs(placed, records.filter(~is_model_file))
     tables = {
         FILES: inventory.files(manifest, dict(undated_scrapes.select("source", "warning").iter_rows()), strays),
-        REJECTS: inventory.rejects(lake, manifest, index, strays),
+        REJECTS: inventory.rejects(lake, manifest, outline, strays),
         SOURCES: sources,
         SERVER_RUNS: runs,
         ROLLOUT_RUNS: find_rollouts(runs, SOURCES.conform(sources)),
         MODEL_TOKENS: model_tokens(records.filter(is_model_file)),
     }
-    placements = PLACEMENTS.conform(
+    placements = PLACED.conform(
         placed.with_columns(pl.col("first_at", "last_at") + pl.col("shift_us"), is_dated=pl.col("clock") != "undated")
     )
     manifest.finish_align(
         alignment_key(manifest, settings),
-        placements=lake.stage(PLACEMENTS, placements),
+        placements=lake.stage(PLACED, placements),
         runs=lake.stage(SERVER_RUNS, runs),
         changed_days=_changed_days(before, placements, lake.read_staged(SERVER_RUNS, manifest.runs), runs),
     )
-    for table, rows in tables.items():
-        lake.publish_whole(table, rows)
+    lake.publish_tables(tables)
     lake.commit(manifest)
     lake.collect_garbage(manifest)
     return {table.name: rows.height for table, rows in tables.items()}
+
+
+def _without_cut_ends(placed: pl.DataFrame, manifest: Manifest) -> pl.DataFrame:
+    """An earlier copy of a file that went on growing may end in half a record.
+
+    Two servers' logs may begin alike too, so the longer file must have gone to the same server.
+    """
+    files = pl.DataFrame(
+        [
+            (s.id, s.head_hash, s.length, bool(s.offset or s.provisional_records < _LONGEST_END_RECORDS))
+            for s in manifest.sources.values()
+            if s.can_move and s.head_bytes >= PROOF_BYTES and s.reader != "exposition"
+        ],
+        schema={"source": pl.String, "head": pl.String, "length": pl.Int64, "has_short_end": pl.Boolean},
+        orient="row",
+    ).filter(pl.col("head").is_duplicated())
+    copies = placed.select("segment", "source", "server", "is_provisional", "last_at").join(files, on="source")
+    is_longest = pl.col("length") == pl.col("length").max()
+    is_covered = ~is_longest & (pl.col("last_at") <= pl.col("last_at").filter(is_longest).max())
+    cut = copies.filter(is_covered.over("head", "server"), "has_short_end", "is_provisional")
+    return placed.join(cut, on="segment", how="anti", maintain_order="left")
 
 
 def _runs(placed: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
@@ -96,9 +123,10 @@ def _runs(placed: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
     message = pl.col("message")
     is_repeat = (message.eq_missing(message.shift(1)) & message.eq_missing(message.shift(-1))).over("server", "kind")
     records = records.filter(~(pl.col("kind").is_in(["process_start", "cache_config"]) & is_repeat))
-    records_of = records.select("server", *LifecycleRecord._fields).rows_by_key("server")
-    logs = placed.filter(pl.col("kind") == "logs")
-    loads, traffics = (Curve.by(logs, "server", name, "shift_us") for name in ("load", "traffic"))
+    records_of = _without_middles(records).select("server", *LifecycleRecord._fields).rows_by_key("server")
+    logs = placed.filter(pl.col("kind") == "logs", pl.col("active_minutes") > 0).sort("server")
+    hours, bits = ((logs["hour"] + logs["shift_us"]) // MINUTE_US).to_numpy(), logs["active_minutes"].to_numpy()
+    logs_of = {server: slice(at, at + length) for server, at, length in slices(logs, "server").iter_rows()}
     # A paste without times is placed at its file's date, which says nothing of how long a run lasted.
     is_dated = pl.col("clock") != "undated"
     seen_of = (
@@ -108,15 +136,23 @@ def _runs(placed: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
         .rows_by_key("server")
     )
     rows = []
-    for server, deployment in placed.select("server", "deployment").unique().iter_rows():
-        load, traffic = loads.get(server, NO_CURVE), traffics.get(server, NO_CURVE)
-        active = sorted({*load.minutes.tolist(), *traffic.minutes[traffic.values > 0].tolist()})
+    for server, deployment, role in placed.select("server", "deployment", "server_role").unique().iter_rows():
+        own = logs_of.get(server, slice(0))
+        active = np.unique((hours[own, None] + np.arange(60))[(bits[own, None] >> np.arange(60)) & 1 > 0])
         found = build_runs(
             [*map(LifecycleRecord._make, records_of[server])], [*map(Seen._make, seen_of[server])], active
         )
-        rows += [{"server": server, "deployment": deployment, **row} for row in found]
+        rows += [{"server": server, "deployment": deployment, "role": role, **row} for row in found]
     schema = pl.Schema({**SERVER_RUNS.dtypes, **dict.fromkeys(_RUN_TIMES, pl.Int64())})
     return SERVER_RUNS.conform(pl.DataFrame(rows, schema=schema)).sort("server", "started_at", maintain_order=True)
+
+
+def _without_middles(records: pl.DataFrame) -> pl.DataFrame:
+    """Between two steps of a server's life, only the first and the last of each kind of error matter."""
+    is_error = pl.col("kind").is_in(["error", "context", "feature"])
+    is_step = ~is_error & ~pl.col("kind").is_in(["process_start", "cache_config"])
+    alike = pl.struct("server", "kind", "message", is_step.cum_sum().over("server").alias("step"))
+    return records.filter(~is_error | alike.is_first_distinct() | alike.is_last_distinct())
 
 
 def _changed_days(

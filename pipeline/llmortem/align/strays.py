@@ -8,7 +8,7 @@ from datetime import datetime
 
 import polars as pl
 
-from llmortem.align.streams import DAY_US
+from llmortem.align.curves import DAY_US
 from llmortem.lake.staged import REJECTED
 from llmortem.lake.store import Lake
 from llmortem.times.instants import STAND_IN_YEAR, micros

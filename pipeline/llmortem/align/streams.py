@@ -1,55 +1,32 @@
 """A *stream* is the segments that surely share a server and a clock: one kind of data, from one origin, in one file
 or its rotated siblings."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-import numpy as np
 import polars as pl
 
 from llmortem.align.answer_folders import gather_answers
-from llmortem.align.names import home_of, stem_of
+from llmortem.align.curves import MINUTE_US, NO_CURVE, Curve, slices
+from llmortem.align.names import home_of, origin_in_path, stem_of
+from llmortem.align.settled import SegmentIndex
 from llmortem.lake.manifest import Manifest
-from llmortem.lake.staged import PROOF_BYTES
+from llmortem.text.origins import Origin, read_origin
 
-MINUTE_US = 60_000_000
-HOUR_US = 60 * MINUTE_US
-DAY_US = 24 * HOUR_US
 DATA_KINDS = ["logs", "samples", "requests", "spans"]
-_LONGEST_END_RECORDS = 70
+CURVES = ("load", "traffic")
 _ROLES = {"log": "log", "exposition": "metrics", "prometheus": "metrics"}
 
 
 def describe_segments(segments: pl.DataFrame, manifest: Manifest) -> pl.DataFrame:
     """Add each segment's `path`, `root`, `file_date_us`, `home`, `stem`, `role` and `stream`. Times become integers."""
-    longest: dict[str, int] = {}
-    for source in manifest.sources.values():
-        if source.can_move and source.head_bytes >= PROOF_BYTES and source.reader != "exposition":
-            longest[source.head_hash] = max(longest.get(source.head_hash, 0), source.length)
     rows = []
     for source in manifest.sources.values():
         folder, _, name = source.path.rpartition("/")
-        # An earlier copy of a file that went on growing may end in half a record.
-        # A small log may be provisional from its start, and may share only a long preamble with the other file.
-        is_early_copy = source.length < longest.get(source.head_hash, 0) and bool(
-            source.offset or source.provisional_records < _LONGEST_END_RECORDS
-        )
-        rows.append(
-            (
-                source.id,
-                source.path,
-                source.root,
-                int(source.file_date * 1e6),
-                home_of(folder),
-                stem_of(name),
-                _ROLES.get(source.reader),
-                is_early_copy,
-            )
-        )
-    schema = {
-        "source": pl.String, "path": pl.String, "root": pl.String, "file_date_us": pl.Int64, "home": pl.String,
-        "stem": pl.String, "role": pl.String, "is_early_copy": pl.Boolean,
-    }  # fmt: skip
+        place = (source.path, source.root, home_of(folder), stem_of(name))
+        rows.append((source.id, *place, _ROLES.get(source.reader), int(source.file_date * 1e6)))
+    texts = dict.fromkeys(("source", "path", "root", "home", "stem", "role"), pl.String())
+    sources = pl.DataFrame(rows, schema=pl.Schema({**texts, "file_date_us": pl.Int64()}), orient="row")
     kind = pl.col("kind")
     role = pl.coalesce(
         pl.when((kind == "logs").any().over("source")).then(pl.lit("log")),
@@ -59,8 +36,8 @@ def describe_segments(segments: pl.DataFrame, manifest: Manifest) -> pl.DataFram
         pl.lit("other"),
     )
     return (
-        segments.join(pl.DataFrame(rows, schema=pl.Schema(schema), orient="row"), on="source")
-        .filter(~(pl.col("is_early_copy") & pl.col("is_provisional")) & ~kind.is_in(["rejects", "request_bodies"]))
+        segments.join(sources, on="source")
+        .filter(~kind.is_in(["rejects", "request_bodies"]))
         .with_columns(pl.col("hour", "first_at", "last_at").cast(pl.Int64), role=role)
         .pipe(gather_answers)
         .sort("home", "role", "stem", "origin", "hour", "path", "first_at")
@@ -69,79 +46,23 @@ def describe_segments(segments: pl.DataFrame, manifest: Manifest) -> pl.DataFram
 
 
 @dataclass(frozen=True)
-class Curve:
-    """One value for each minute that has data."""
-
-    minutes: np.ndarray[Any, Any]
-    values: np.ndarray[Any, Any]
-
-    @classmethod
-    def of(cls, segments: pl.DataFrame, name: str, shift: str) -> "Curve":
-        """`load` is averaged where segments share a minute, and `traffic` is added up."""
-        return cls.by(segments.with_columns(key=0), "key", name, shift).get(0, NO_CURVE)
-
-    @classmethod
-    def by(cls, segments: pl.DataFrame, key: str, name: str, shift: str) -> dict[Any, "Curve"]:
-        """The curve of each value of `key` that has one. One query for all costs little more than one for each."""
-        dated = segments.filter(pl.col(name).is_not_null() & (pl.col("clock") != "undated"))
-        if dated.is_empty():
-            return {}
-        start, value = (pl.col("hour") + pl.col(shift)) // MINUTE_US, pl.col("value")
-        first, last = ((pl.col(edge) + pl.col(shift)) // MINUTE_US for edge in ("first_at", "last_at"))
-        points = (
-            dated.select(key, first=first, last=last, minute=pl.int_ranges(start, start + 60), value=name)
-            .explode("minute", "value")
-            .filter(value.is_not_nan(), pl.col("minute").is_between("first", "last"))
-            .group_by(key, "minute")
-            .agg(value.mean() if name == "load" else value.sum())
-            .sort(key, "minute")
-        )
-        minutes, values = points["minute"].to_numpy(), points["value"].to_numpy()
-        return {
-            group: cls(minutes[at : at + length], values[at : at + length])
-            for group, at, length in _slices(points, key).iter_rows()
-        }
-
-    def shared_values(self, other: "Curve", lag_minutes: int = 0) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]:
-        """Both curves' values in the minutes that they share, once this one is moved back by the lag."""
-        if not len(other.minutes):
-            return other.values, other.values
-        wanted = self.minutes - lag_minutes
-        at = np.minimum(np.searchsorted(other.minutes, wanted), len(other.minutes) - 1)
-        shared = other.minutes[at] == wanted
-        return self.values[shared], other.values[at[shared]]
-
-    def correlation(self, other: "Curve", lag_minutes: int = 0) -> float:
-        """The correlation of the two; 0 where they share too little, or either is flat."""
-        values, others = self.shared_values(other, lag_minutes)
-        if (
-            len(values) < max(4, min(len(self.minutes), len(other.minutes), 240) / 2)
-            or not values.std()
-            or not others.std()
-        ):
-            return 0.0
-        return float(np.corrcoef(values, others)[0, 1])
-
-
-NO_CURVE = Curve(np.empty(0, np.int64), np.empty(0))
-
-
-def _slices(rows: pl.DataFrame, key: str) -> pl.DataFrame:
-    """Where each value of a sorted column starts, and its number of rows."""
-    return rows.with_row_index().group_by(key).agg(pl.col("index").min(), pl.len())
-
-
-@dataclass(frozen=True)
 class Launch:
-    """What a stream's start-up records say."""
+    """What a stream's records of starts and failures say. Times are as written."""
 
     starts: list[int] = field(default_factory=list)
-    """When it logged a start, as written."""
     process_starts: list[int] = field(default_factory=list)
     """Its values of `process_start_time_seconds`, in microseconds."""
+    deaths: list[int] = field(default_factory=list)
+    """When it logged the death of the engine, and not only of a worker."""
+    dead_engines: frozenset[str] = frozenset()
+    """The engine processes that logged their own death, each with its pid."""
+    has_failed: bool = False
+    """Whether the API server or the engine itself failed in it."""
     models: list[str] = field(default_factory=list)
     port: str | None = None
     has_adapters: bool = False
+    role: str | None = None
+    """Its disaggregation mode, or else its `kv_role`."""
 
 
 @dataclass(eq=False)
@@ -151,8 +72,10 @@ class Stream:
     home: str
     root: str
     stem: str
-    origin: str | None
     path: str
+    who: Origin
+    """From its records, else from its path."""
+    is_named_inside: bool
     sources: list[str]
     is_engine: bool
     is_scraped: bool
@@ -168,16 +91,54 @@ class Stream:
     address: str | None
     span: tuple[int, int] | None
     """Its first and last time as written; None if it has no times."""
-    load: Curve
-    traffic: Curve
+    has_load: bool
+    is_active: bool
+    """Whether it shows gauges or requests."""
     launch: Launch
+    is_settled: bool
+    was_server: str | None
+    was_deployment: str | None
     rows: slice
     all_segments: pl.DataFrame
+    index: SegmentIndex
+    curves: list[Curve] | None
+    """Its load and traffic. Those of a settled stream are read when they are first needed."""
 
     @property
     def segments(self) -> pl.DataFrame:
         """With `year_shift`, so that times are as written, in their real year."""
         return self.all_segments[self.rows]
+
+    @cached_property
+    def detailed_segments(self) -> pl.DataFrame:
+        """The same, each with its curves."""
+        return self.index.with_details(self.segments, *CURVES) if self.is_settled else self.segments
+
+    @property
+    def load(self) -> Curve:
+        return self._curves()[0]
+
+    @property
+    def traffic(self) -> Curve:
+        return self._curves()[1]
+
+    def _curves(self) -> list[Curve]:
+        self.curves = self.curves or [Curve.of(self.detailed_segments, name, "year_shift") for name in CURVES]
+        return self.curves
+
+    @property
+    def is_server_log(self) -> bool:
+        """Whether it is the log of a server, as opposed to a worker's, a sidecar's or a host's."""
+        is_sidecar = not self.is_engine and "container" in dict(self.who.marks)
+        return self.role == "log" and not is_sidecar and (not self.is_fragment or self.launch.has_failed)
+
+    @property
+    def is_fragment(self) -> bool:
+        """Whether it shows neither a start nor any serving, like the tail of a crash."""
+        return not (self.launch.starts or self.is_active)
+
+    def renamed(self, name: str) -> "Stream":
+        return replace(self, who=self.who._replace(name=name))
 
     def overlaps(self, other: "Stream", by_us: int = MINUTE_US // 2) -> bool:
         """Whether the two ran at the same time. A rotated or restarted log may share a few seconds with the next."""
@@ -187,55 +148,62 @@ class Stream:
         return shared >= min(by_us, max(min(self.span[1] - self.span[0], other.span[1] - other.span[0]), 1))
 
 
-def build_streams(segments: pl.DataFrame, launches: dict[int, Launch], manifest: Manifest) -> list[Stream]:
+_AS_IS = (
+    "role", "home", "root", "stem", "path", "is_engine", "needs_matching", "deployment", "address", "has_load",
+    "is_active", "is_settled", "was_server", "was_deployment",
+)  # fmt: skip
+
+
+def build_streams(
+    segments: pl.DataFrame, launches: dict[int, Launch], manifest: Manifest, index: SegmentIndex
+) -> list[Stream]:
     """`segments` are in the order of their streams. A fleet has thousands, so no query here is about only one."""
-    gauged = segments.filter(pl.col("role").is_in(["log", "metrics"]))
-    loads, traffics = (Curve.by(gauged, "stream", name, "year_shift") for name in ("load", "traffic"))
+    gauged = segments.filter(pl.col("role").is_in(["log", "metrics"]), ~pl.col("is_settled"))
+    curves = [Curve.by(gauged, "stream", name, "year_shift") for name in CURVES]
     used = segments.drop_nulls("model").group_by("stream", "model").agg(pl.col("rows").sum())
     models = dict(used.sort("rows", "model", descending=[True, False]).group_by("stream").agg("model").iter_rows())
     first, last = (
         (pl.col(edge) + pl.col("year_shift")).filter(pl.col("clock") != "undated") for edge in ("first_at", "last_at")
     )
     described = segments.group_by("stream", maintain_order=True).agg(
-        pl.col("role", "home", "root", "stem", "origin", "path").first(),
-        pl.col("address").min(),
-        pl.col("is_engine").any(),
+        pl.col("role", "home", "root", "stem", "origin", "path", "is_settled").first(),
+        pl.col("address", "was_server", "was_deployment").min(),
+        pl.col("is_engine", "has_load").any(),
         pl.col("source", "clock", "pid").drop_nulls().unique(maintain_order=True),
+        is_active=(pl.col("active_minutes") > 0).any(),
         deployment=pl.col("deployment_label").min(),
-        needs_matching=(pl.col("match_segment").is_not_null() | (pl.col("fold") > 0)).any(),
+        needs_matching=(pl.col("match_segment").is_not_null() | (pl.col("fold") > 0) | pl.col("is_second_pass")).any(),
         first_at=first.min(),
         last_at=last.max(),
     )
-    streams = []
-    for row in described.join(_slices(segments, "stream"), on="stream", maintain_order="left").iter_rows(named=True):
-        id_, launch = row["stream"], launches.get(row["stream"], Launch())
-        as_is = (
-            "role",
-            "home",
-            "root",
-            "stem",
-            "origin",
-            "path",
-            "is_engine",
-            "needs_matching",
-            "deployment",
-            "address",
-        )
+    streams, no_launch = [], Launch()
+    for row in described.join(slices(segments, "stream"), on="stream", maintain_order="left").iter_rows(named=True):
+        id_, launch, who = row["stream"], launches.get(row["stream"], no_launch), read_origin(row["origin"])
         streams.append(
             Stream(
                 id=id_,
-                **{name: row[name] for name in as_is},
+                **{name: row[name] for name in _AS_IS},
+                who=_with_path(who, row["path"]),
+                is_named_inside=bool(who.name),
                 sources=row["source"],
                 is_scraped=manifest.sources[row["source"][0]].reader == "exposition",
                 clocks=set(row["clock"]),
                 pids=set(row["pid"]),
                 models=[*launch.models, *models.get(id_, [])],
                 span=None if row["first_at"] is None else (row["first_at"], row["last_at"]),
-                load=loads.get(id_, NO_CURVE),
-                traffic=traffics.get(id_, NO_CURVE),
                 launch=launch,
                 rows=slice(row["index"], row["index"] + row["len"]),
                 all_segments=segments,
+                index=index,
+                curves=None if row["is_settled"] else [by_stream.get(id_, NO_CURVE) for by_stream in curves],
             )
         )
     return streams
+
+
+def _with_path(who: Origin, path: str) -> Origin:
+    filed = origin_in_path(path)
+    if not filed.name or who.name not in ("", filed.name):
+        return who
+    marks = tuple(sorted((dict(filed.marks) | dict(who.marks)).items()))
+    return who._replace(name=filed.name, namespace=who.namespace or filed.namespace, marks=marks)

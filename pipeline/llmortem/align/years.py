@@ -3,15 +3,17 @@
 import calendar
 import re
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from fnmatch import fnmatch
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from llmortem.align.streams import DAY_US, HOUR_US
+from llmortem.align.curves import DAY_US, HOUR_US
 from llmortem.settings import Server, Settings
+from llmortem.text.origins import Origin, read_origin
 from llmortem.times.instants import EPOCH, STAND_IN_YEAR, micros
 
 # A zone is at most a day away, and a trace may begin a day after the start-up log.
@@ -20,8 +22,13 @@ _ZONE_US, _TOGETHER_US = 14 * HOUR_US, 30 * DAY_US
 _DATE = re.compile(r"(?<!\d)(20\d\d)[-_./]?([01]\d)[-_./]?([0-3]\d)")
 
 
-def setting_for(settings: Settings, path: str, *names: str | None) -> Server | None:
+def setting_for(settings: Settings, path: str, who: Origin, address: str | None = None) -> Server | None:
     """The [[servers]] entry that names a file, or a pod, instance or service in it."""
+    if not settings.servers:
+        return None
+    name = "/".join(filter(None, (who.name, who.replica)))
+    scoped = ("/".join(filter(None, (*scope, name))) for scope in ((who.namespace,), (who.cluster, who.namespace)))
+    names = (who.name, name, *scoped, address)
 
     def matches(pattern: str) -> bool:
         return (
@@ -33,6 +40,7 @@ def setting_for(settings: Settings, path: str, *names: str | None) -> Server | N
     return next((server for server in settings.servers if any(map(matches, server.match))), None)
 
 
+@lru_cache(maxsize=16_384)
 def in_year(stand_in_us: int, first_year: int) -> int | None:
     """A staged time, for a log that begins in `first_year`. None for a 29 February that the year lacks."""
     moment = EPOCH + timedelta(microseconds=stand_in_us)
@@ -52,6 +60,7 @@ class _Dated(NamedTuple):
 class _Log(NamedTuple):
     path: str
     hours: list[int]
+    """Its first, those on a 29 February, and its last."""
     file_date_us: int
     earlier_year: int | None
     """The year in which it began when it was last placed."""
@@ -62,42 +71,51 @@ class _Log(NamedTuple):
         return None if None in moved else (moved[0] or 0, moved[-1] or 0)
 
     def year_holding(self, moment_us: int, slack_us: int) -> int | None:
-        """The first year that puts this moment inside the log."""
-        latest = _year_of(moment_us) + 1
+        """The first year that puts this moment inside the log, and none of the log in the future."""
+        latest, soon = _year_of(moment_us) + 1, max(moment_us, micros(datetime.now(UTC))) + _NEAR_US
         for year in range(latest, latest - 3 - (_year_of(self.hours[-1]) - STAND_IN_YEAR) // 4, -1):
-            if (span := self.span_in(year)) and span[0] - slack_us <= moment_us <= span[1] + HOUR_US + slack_us:
+            span = self.span_in(year)
+            if span and span[0] - slack_us <= moment_us <= span[1] + HOUR_US + slack_us and span[1] <= soon:
                 return year
         return None
 
 
 def assign_years(segments: pl.DataFrame, before: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     """Add `year_shift` and `year_basis`. `before` is the last placements."""
-    dated = segments.filter(pl.col("clock").is_in(["utc", "local"])).sort("hour")
+    is_kept = (pl.col("is_settled") & ~pl.col("is_new")).all().over("source", "origin")
+    yearless = segments.filter(pl.col("clock") == "yearless").with_columns(is_kept=is_kept)
+    dated = segments.select("clock", "home", "root", "hour", "file_date_us")
+    dated = dated.filter(pl.col("clock").is_in(["utc", "local"])).sort("hour")
     near = {
         (key, folder): _Dated(rows["hour"].to_numpy(), rows["file_date_us"].to_numpy())
         for key in ("home", "root")
         for (folder,), rows in dated.select(key, "hour", "file_date_us").partition_by(key, as_dict=True).items()
     }
     earlier_years = dict(before.group_by("source").agg(pl.col("first_at").min().dt.year()).iter_rows())
+    hour, moment = pl.col("hour"), pl.col("hour").cast(pl.Datetime("us"))
+    is_leap_day = (moment.dt.month() == 2) & (moment.dt.day() == 29)
+    telling = hour.filter((hour == hour.min()) | (hour == hour.max()) | is_leap_day).unique().sort()
     logs = (
-        segments.filter(pl.col("clock") == "yearless")
+        yearless.filter(~pl.col("is_kept"))
         .group_by("source", "origin")
-        .agg("segment", "hour", pl.col("path", "home", "root", "file_date_us").first())
+        .agg("segment", "hour", pl.col("path", "home", "root", "file_date_us").first(), telling=telling)
     )
     rows = []
     for row in logs.iter_rows(named=True):
-        log = _Log(row["path"], sorted(set(row["hour"])), row["file_date_us"], earlier_years.get(row["source"]))
+        log = _Log(row["path"], row["telling"], row["file_date_us"], earlier_years.get(row["source"]))
         others = [near[key, row[key]] for key in ("home", "root") if (key, row[key]) in near]
-        server = setting_for(settings, log.path, row["origin"])
+        server = setting_for(settings, log.path, read_origin(row["origin"]))
         if server and server.year and log.span_in(server.year):
             year, basis = server.year, "setting"
         else:
             year, basis = _first_year(log, others)
-        shifts = [(in_year(hour, year) or hour) - hour for hour in row["hour"]]
+        shifts = [(in_year(at, year) or at) - at for at in row["hour"]]
         rows += [(segment, shift, basis) for segment, shift in zip(row["segment"], shifts, strict=True)]
     found = pl.DataFrame(
         rows, schema={"segment": pl.Int64, "year_shift": pl.Int64, "year_basis": pl.String}, orient="row"
     )
+    kept = yearless.filter("is_kept").select("segment", year_shift="was_year_shift", year_basis="was_year_basis")
+    found = pl.concat([found, kept])
     unshifted = pl.when(pl.col("clock") == "undated").then(pl.lit("file_date")).otherwise(pl.lit("written"))
     return segments.join(found, on="segment", how="left", maintain_order="left").with_columns(
         pl.col("year_shift").fill_null(0), pl.col("year_basis").fill_null(unshifted)

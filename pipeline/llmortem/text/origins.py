@@ -9,6 +9,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 SEPARATOR = "\t"
+"""An origin's text is its name, and then `key value` for each other field and mark."""
+PREFIX, ROUTER = "prefix", "router"
+"""The marks of a replica that only its log prefix tells apart, and of a router's copies of its engines' gauges."""
+_FIELDS = ("namespace", "cluster", "replica")
 # Prometheus renames an exporter's own `pod` and `namespace`, which name the workload, and puts the exporter's in
 # their place.
 POD_LABELS = ("exported_pod", "pod", "pod_name", "kubernetes_pod_name", "k8s_pod_name")
@@ -20,8 +24,8 @@ CLUSTER_LABELS = ("cluster", "cluster_name", "k8s_cluster_name", "kubernetes_clu
 CONTAINER_LABELS = (
     "exported_container", "container", "container_name", "kubernetes_container_name", "k8s_container_name",
 )  # fmt: skip
-LOG_NAME_LABELS = (*POD_LABELS, "container_name", "instance", "container", "host", "host_name")
 HOST_LABELS = ("host", "host_name", "hostname", "node", "node_name")
+LOG_NAME_LABELS = (*POD_LABELS, "container_name", "instance", "container", *HOST_LABELS[:3])
 
 
 class Origin(NamedTuple):
@@ -38,8 +42,9 @@ class Origin(NamedTuple):
     prefix, and any label of unknown meaning."""
 
     def text(self) -> str | None:
-        fields = (*self[:4], *(f"{key} {value}" for key, value in sorted(self.marks) if value))
-        return SEPARATOR.join(str(field).replace(SEPARATOR, " ") for field in fields).rstrip(SEPARATOR) or None
+        pairs = (*zip(_FIELDS, self[1:4], strict=True), *sorted(self.marks))
+        parts = (self.name, *(f"{key} {value}" for key, value in pairs if value))
+        return SEPARATOR.join(part.replace(SEPARATOR, " ") for part in parts) or None
 
     def contradicts(self, other: "Origin") -> bool:
         """Whether the two cannot be one server."""
@@ -52,9 +57,10 @@ class Origin(NamedTuple):
 
 @lru_cache(maxsize=16_384)
 def read_origin(text: str | None) -> Origin:
-    name, namespace, cluster, replica, *marks = [*(text or "").split(SEPARATOR), "", "", ""]
-    pairs = (mark.partition(" ") for mark in marks if mark)
-    return Origin(name, namespace, cluster, replica, tuple(sorted((key, value) for key, _, value in pairs)))
+    name, *parts = (text or "").split(SEPARATOR)
+    marks = {key: value for key, _, value in (part.partition(" ") for part in parts)}
+    namespace, cluster, replica = (marks.pop(field, "") for field in _FIELDS)
+    return Origin(name, namespace, cluster, replica, tuple(sorted(marks.items())))
 
 
 def first_label(labels: Mapping[str, object], names: tuple[str, ...]) -> str:
@@ -64,11 +70,8 @@ def first_label(labels: Mapping[str, object], names: tuple[str, ...]) -> str:
 def log_origin(labels: Mapping[str, object]) -> Origin:
     """From a Loki stream's labels, or an OpenTelemetry resource's attributes."""
     labels = {re.sub(r"\W", "_", key): value for key, value in labels.items()}
-    is_pod = first_label(labels, POD_LABELS)
-    # Docker gives containers the same name on every host.
-    mark = (
-        ("container", first_label(labels, CONTAINER_LABELS)) if is_pod else ("host", first_label(labels, HOST_LABELS))
-    )
     name = first_label(labels, LOG_NAME_LABELS)
-    marks = (mark,) if mark[1] not in ("", name) else ()
+    # A pod has several containers, and Docker gives containers the same name on every host.
+    key, names = ("container", CONTAINER_LABELS) if first_label(labels, POD_LABELS) else ("host", HOST_LABELS)
+    marks = ((key, value),) if (value := first_label(labels, names)) not in ("", name) else ()
     return Origin(name, first_label(labels, NAMESPACE_LABELS), first_label(labels, CLUSTER_LABELS), marks=marks)

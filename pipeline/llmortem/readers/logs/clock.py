@@ -1,15 +1,16 @@
 """Gives every log record a time as written, counting the New Years and clock changes that the log passes through."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 import polars as pl
 
 from llmortem.readers.base import WALL_TIME
-from llmortem.times.instants import EPOCH, STAND_IN_YEAR
+from llmortem.times.instants import EPOCH, STAND_IN_YEAR, micros
 
 _AT, _CLOCK = pl.col("written_at"), pl.col("clock")
 _DAY_US = 86_400_000_000
+_UNSET_US, _LONGEST_SILENCE_DAYS = 600_000_000, 300
 _UNDATED: dict[str, Any] = {"at": 0, "clock": "undated", "fold": 0}
 # Clocks go back in these months, north or south, and always at night.
 _WINTER_TIME_MONTHS = [3, 4, 9, 10, 11]
@@ -84,6 +85,13 @@ def _time_one_origin(
     )
 
 
+def _is_step_back(left: int, reached: int) -> bool:
+    """Whether a leap from January to December goes back over New Year, as where `cat` put the newest file first."""
+    # A machine may log before its clock is set, and then leap to any date.
+    is_unset = left - micros(datetime(STAND_IN_YEAR, 1, 1)) < _UNSET_US
+    return reached - left > (365 if is_unset else _LONGEST_SILENCE_DAYS) * _DAY_US
+
+
 def _count_new_years(steps: pl.DataFrame, last_leap: list[int] | None) -> tuple[pl.Series, list[int] | None]:
     """How many New Years each record has passed, and the last leap of over half a year: from, to, and what it counted.
 
@@ -96,7 +104,7 @@ def _count_new_years(steps: pl.DataFrame, last_leap: list[int] | None) -> tuple[
         if last_leap and max(abs(reached - last_leap[0]), abs(left - last_leap[1])) < 7 * _DAY_US:
             counts.append(-last_leap[2])
         else:
-            counts.append(1 if reached < left else -(reached - left > 365 * _DAY_US))
+            counts.append(1 if reached < left else -_is_step_back(left, reached))
         last_leap = [left, reached, counts[-1]]
     passed = pl.zeros(steps.height, pl.Int64, eager=True)
     return (passed.scatter(leaps["index"], counts) if counts else passed).cum_sum(), last_leap

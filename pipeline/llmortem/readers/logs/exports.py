@@ -14,17 +14,14 @@ from llmortem.readers.logs.reader import read_lines
 from llmortem.readers.logs.wrappers import COLOUR, TEXT_KEYS, TIME_KEYS
 from llmortem.readers.times import epoch_instant
 from llmortem.readers.traces.otlp import attributes
+from llmortem.text.origins import LOG_NAME_LABELS, log_origin
 
 Entry = tuple[int, str | None, str]
 """A Unix time in nanoseconds, an origin and a line."""
 _NOT_LOG_KEYS = {
     "choices", "response", "request", "chunks", "error", "object", "finish_reason", "usage", "type", "involvedObject",
 }  # fmt: skip
-POD_LABELS = ("pod", "pod_name", "k8s_pod_name", "k8s.pod.name", "container_name", "instance", "host", "host.name")
-
-
-def _origin(labels: dict[str, Any]) -> str | None:
-    return next((str(labels[key]) for key in POD_LABELS if labels.get(key)), None)
+POD_LABELS = (*LOG_NAME_LABELS, "k8s.pod.name", "host.name")
 
 
 def is_log_entry(value: Any) -> bool:
@@ -60,7 +57,8 @@ def read_loki(data: dict[str, Any], line: int, chunk: Chunk) -> Parsed:
         values = stream["values"]
         # Loki answers newest first by default. Turning the list round keeps lines of one instant in their order.
         is_backward = len(values) > 1 and int(values[0][0]) > int(values[-1][0])
-        entries += [(int(v[0]), _origin(stream["stream"]), v[1]) for v in (reversed(values) if is_backward else values)]
+        origin = log_origin(stream["stream"]).text()
+        entries += [(int(v[0]), origin, v[1]) for v in (reversed(values) if is_backward else values)]
     return _read_entries(entries, line, chunk, "loki")
 
 
@@ -68,7 +66,7 @@ def read_otlp_logs(export: dict[str, Any], line: int, chunk: Chunk) -> Parsed:
     entries: list[Entry] = [
         (
             int(record.get("timeUnixNano") or record["observedTimeUnixNano"]),
-            _origin(attributes(resource.get("resource") or {})),
+            log_origin(attributes(resource.get("resource") or {})).text(),
             record.get("body", {}).get("stringValue", ""),
         )
         for resource in export["resourceLogs"]

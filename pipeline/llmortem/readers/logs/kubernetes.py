@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from llmortem.readers.logs.commands import SETTING_VARIABLE, Launch, read_command
 from llmortem.readers.times import parse_time
+from llmortem.text.origins import Origin, read_origin
 
 Json = dict[str, Any]
 _PROBE_DEFAULTS = {"initialDelaySeconds": 0, "timeoutSeconds": 1, "periodSeconds": 10, "failureThreshold": 3}
@@ -24,6 +25,7 @@ class PodLine(NamedTuple):
     line: int
     at: datetime | None
     pod: str | None
+    """As the text of an `Origin`."""
     text: str
 
 
@@ -40,27 +42,28 @@ class Cluster:
                 self.add(inner, line)
         elif about := item.get("involvedObject") or item.get("regarding"):
             pod = about.get("name") if about.get("kind", "Pod") == "Pod" else None
-            self.lines.append(_event(item, line, pod and str(pod)))
+            self.lines.append(_event(item, line, _pod(pod, about)))
         else:
             self._add_workload(item, line)
 
     def about_servers(self) -> list[PodLine]:
         """The lines, without those of pods that are plainly some other program."""
-        servers = {pod for _, pod, _ in self.launches}
-        pods = {row.pod for row in self.lines if row.pod and not _OTHER_PROGRAM.search(row.pod)}
+        servers = {read_origin(pod).name for _, pod, _ in self.launches}
+        pods = {read_origin(row.pod).name for row in self.lines if row.pod}
+        pods = {pod for pod in pods if not _OTHER_PROGRAM.search(pod)}
         named = {pod for pod in pods if _ENGINE_NAME.search(pod)}
-        kept = servers | (named or pods) | {None}
-        return [row for row in self.lines if row.pod in kept]
+        kept = servers | (named or pods) | {""}
+        return [row for row in self.lines if read_origin(row.pod).name in kept]
 
     def _add_workload(self, item: Json, line: int) -> None:
         spec, status = item.get("spec") or {}, item.get("status") or {}
         is_pod = item.get("kind", "Pod") == "Pod"
-        name = (item.get("metadata") or {}).get("name") if is_pod else None
-        pod = str(name) if name else None
+        metadata = item.get("metadata") or {}
+        pod = _pod(metadata.get("name") if is_pod else None, metadata)
         containers = ((spec.get("template") or {}).get("spec") or spec).get("containers") or []
         launches = {container.get("name"): _launch(container) for container in containers}
         servers = {name: launch for name, launch in launches.items() if "engine" in launch}
-        if not servers and not _OTHER_PROGRAM.search(pod or ""):
+        if not servers and not _OTHER_PROGRAM.search(read_origin(pod).name):
             servers = {name: launch for name, launch in launches.items() if not _OTHER_PROGRAM.search(str(name))}
         self.launches += [(line, pod, launch) for launch in list(servers.values())[:1] if launch]
         states = [s for s in status.get("containerStatuses") or [] if not servers or s.get("name") in servers]
@@ -70,6 +73,10 @@ class Cluster:
             times = [at for at, _ in lines if at] or [at for at in (*changes, _time(status.get("startTime"))) if at]
             lines.insert(0, (max(times, default=None), f"Warning {status['reason']}: {status['message']}"))
         self.lines += [PodLine(line, at, pod, text) for at, text in lines]
+
+
+def _pod(name: Any, reference: Json) -> str | None:
+    return Origin(str(name), str(reference.get("namespace") or "")).text() if name else None
 
 
 def _time(value: Any) -> datetime | None:

@@ -17,6 +17,7 @@ from llmortem.readers.logs.kinds import HOST_UNITS, LIFECYCLE_KINDS, name_kinds
 from llmortem.readers.logs.outputs import logged_answers
 from llmortem.readers.logs.privacy import safe_messages, without_fragments
 from llmortem.readers.logs.records import REACH_LINES, group_records
+from llmortem.readers.logs.replicas import mark_replicas
 from llmortem.readers.logs.wrappers import COLOUR, FILE_LINES, PROCESS_PREFIX, unwrap
 from llmortem.settings import Settings
 from llmortem.text.redact import without_secrets
@@ -27,9 +28,7 @@ _RECORD_START = f"{PROCESS_PREFIX}*" + HEADERS["vllm"].pattern.split("??", 1)[1]
 # One search rules out merged lines, progress bars and Ray's repeat counts.
 _NEEDS_SPLITTING = r"[\r\n]|/s\]|/it\]|x across"
 _WORKER = r"\((?:Vllm)?Worker[^()]* pid=[0-9]+\) "
-_UNKNOWN_PREFIX = (
-    "Some lines start with a prefix of no known wrapper, which was dropped. If it tells servers apart, split the file."
-)
+_UNKNOWN_PREFIX = "Some lines start with a prefix of no known wrapper. Any time in it was not read."
 _VERSION = r"(?:version |engine \(v)(\d{1,9})\.(\d{1,9})\.\d"
 _FIRST_VERSION_WITH_ID_TAILS = (0, 13)
 _COLUMNS = [
@@ -74,7 +73,7 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
     """Read a frame of `line` and `text`, which may already have `stamp`, `stamp_clock` and `origin`."""
     parsed = Parsed(format="log", state=chunk.state)
     end = lines["line"][-1] + 1
-    lines = _unstack_prefixes(unwrap(lines))
+    lines, prefixes = mark_replicas(_unstack_prefixes(unwrap(lines)), chunk.state.get("prefixes", []))
     if lines["unknown"].count():
         parsed.notes.append(_UNKNOWN_PREFIX)
     records, is_plain = _as_records(lines)
@@ -88,6 +87,7 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
     if records.is_empty():
         return parsed
     records, parsed.state = _with_times(_with_kinds(records, chunk.settings), chunk)
+    parsed.state |= {"prefixes": prefixes} if prefixes else {}
     _add_rows(parsed, records if is_plain else _count_repeats(records), chunk.settings)
     return parsed
 
@@ -96,7 +96,7 @@ def read_many_logs(logs: list[tuple[pl.DataFrame, Chunk]]) -> list[Parsed]:
     """The same as `read_lines` on each of many small whole logs. Most of a step's cost is fixed, so they share it."""
     file = (pl.col("line") // FILE_LINES).alias("file")
     lines = pl.concat(lines.with_columns(pl.col("line") + n * FILE_LINES) for n, (lines, _) in enumerate(logs))
-    lines, results = unwrap(lines), [Parsed(format="log") for _ in logs]
+    lines, results = mark_replicas(unwrap(lines), [])[0], [Parsed(format="log") for _ in logs]
     for n in lines.drop_nulls("unknown").select(file.unique()).to_series():
         results[n].notes.append(_UNKNOWN_PREFIX)
     records, is_plain = _as_records(lines)

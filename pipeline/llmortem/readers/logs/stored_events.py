@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from llmortem.readers.logs.kubernetes import Cluster
+from llmortem.text.origins import read_origin
 
 _LOGFMT_PAIR = re.compile(r'(?:^| )(\w+)=("(?:[^"\\]|\\.)*"|[^\s"]*)')
 
@@ -22,7 +23,7 @@ def pod_event(text: str, labels: dict[str, str]) -> tuple[str, str] | None:
         cluster.add(event, 0)
     except (ValueError, TypeError, AttributeError, RecursionError):
         return None
-    return next(((line.pod, line.text) for line in cluster.lines if line.pod), None)
+    return next(((read_origin(line.pod).name, line.text) for line in cluster.lines if line.pod), None)
 
 
 def _logfmt(text: str) -> dict[str, str]:

@@ -1,8 +1,9 @@
 """What container runtimes, schedulers and log shippers put around a log line.
 
 A wrapper is one pattern. Its named groups may give the line a `stamp` (with a zone), a `local_stamp` (without one),
-a `syslog_stamp` (without a year either), an `origin` (pod, service or host), a `unit` or a `task`, and may mark it as
-`partial`. A prefix that proves nothing alone also matches the start of the line that it wraps, as `inner`.
+a `syslog_stamp` (without a year either), an `origin` (pod, service or host) with its `namespace` and `container`, a
+`unit`, a `task` or a `prefix` of unknown meaning, and may mark it as `partial`.
+A prefix that proves nothing alone also matches the start of the line that it wraps, as `inner`.
 Wrappers nest in any order.
 """
 
@@ -15,6 +16,7 @@ import polars as pl
 from llmortem.readers.base import WALL_TIME
 from llmortem.readers.json_columns import transform
 from llmortem.readers.times import ISO_TIME, ISO_ZONE, epoch_instant, iso_instant, plausible
+from llmortem.text.origins import SEPARATOR, log_origin
 from llmortem.times.instants import STAND_IN_YEAR
 
 # Only the kernel has no pid. Without one, any stamped line that begins `CUDA error:` would pass for a host and a unit.
@@ -41,11 +43,12 @@ PREFIXES = {
     "local time": rf"\[?(?P<local_stamp>{ISO_TIME})\]?\ {_VLLM_START}",
     "docker desktop": rf"(?P<local_stamp>{ISO_TIME})\ (?:\|\ )?{_BARE_OUTPUT}",
     "fluent-bit file": r"[\w.-]+:\ \[(?P<epoch>\d{10}\.\d+),\ (?P<inner>\{)",
-    "stern": r"(?P<origin>[a-z][a-z\d]*-[a-z\d.-]+)\ [a-z][a-z\d-]*\ (?P<inner>\([^()]*?\ pid=\d|[A-Z]{4,8}:?\ [\ \d])",
-    "grep": r"[\w./-]+\.(?:log|out)(?::\d+)?:",
+    "stern": r"(?:(?P<namespace>[a-z][a-z\d-]*)\ )??(?P<origin>[a-z][a-z\d]*-[a-z\d.-]+)\ "
+    r"(?P<container>[a-z][a-z\d-]*)\ (?P<inner>\([^()]*?\ pid=\d|[A-Z]{4,8}:?\ [\ \d])",
+    "grep": r"(?P<prefix>[\w./-]+)\.(?:log|out)(?::\d+)?:",
     "torchrun": r"\[default(?P<task>\d+)\]:",
     "mpirun": r"\[\d+,(?P<task>\d+)\]<std(?:out|err)>:",
-    "kubectl-prefix": r"\[pod/(?P<origin>[^/\]\ ]+)/[^\]\ ]+\](?:\ |$)",
+    "kubectl-prefix": r"\[pod/(?P<origin>[^/\]\ ]+)/(?P<container>[^\]\ ]+)\](?:\ |$)",
     "compose": r"(?P<origin>[A-Za-z][\w.-]*)\ +\|(?:\ |$)",
     "slurm": r"\ {0,3}(?P<task>\d{1,4}):(?:\ |$)",
     # Any other prefix of a few words, if they are not prose and do not open a header or a quotation.
@@ -58,7 +61,7 @@ _ANY_WRAPPER = "|".join([r"^\{", *(p.replace("(?P<", f"(?P<w{n}") for n, p in en
 FILE_LINES = 1 << 40
 """Logs that are read together have their line numbers this far apart."""
 MAX_LAYERS = 4
-_POD_LABEL = r'\b(?:pod|pod_name|k8s_pod_name|container_name|instance|host)="([^"]*)"'
+_LABEL = re.compile(r'(\w+)="([^"]*)"')
 
 # docker json-file and Fluent Bit use `log`, logcli `line`, journald `MESSAGE`, Google Cloud `textPayload`,
 # and Python's JSON formatters `message`.
@@ -70,14 +73,14 @@ _JSON_FIELDS: dict[str, Any] = {
     **dict.fromkeys((*_TEXT_FIELDS, *TIME_KEYS), "VARCHAR"),
     **dict.fromkeys(("stream", "_p", "logtag", "_HOSTNAME", "SYSLOG_IDENTIFIER", "levelname", "level"), "VARCHAR"),
     **dict.fromkeys(("name", "processName", "process", "exc_info"), "VARCHAR"),
-    "kubernetes": {"pod_name": "VARCHAR"},
-    "labels": {"pod": "VARCHAR", "instance": "VARCHAR"},
-    "resource": {"labels": {"pod_name": "VARCHAR"}},
+    "kubernetes": dict.fromkeys(("pod_name", "namespace_name", "container_name"), "VARCHAR"),
+    "labels": dict.fromkeys(("pod", "instance", "namespace", "cluster", "container"), "VARCHAR"),
+    "resource": {"labels": dict.fromkeys(("pod_name", "namespace_name", "cluster_name", "container_name"), "VARCHAR")},
 }
 _ADDED: dict[str, Any] = {
     "stamp": WALL_TIME, "stamp_clock": pl.String, "origin": pl.String, "unit": pl.String, "is_partial": pl.Boolean,
     "json_level": pl.String, "json_logger": pl.String, "json_process": pl.String, "stream": pl.String,
-    "unknown": pl.String,
+    "unknown": pl.String, "prefix": pl.String,
 }  # fmt: skip
 _LEVELS = {"WARN": "WARNING", "FATAL": "CRITICAL"}
 _BYTE_VALUES = r'"MESSAGE" ?: ?\[ ?([0-9]{1,3}(?:, ?[0-9]{1,3})*) ?\]'
@@ -130,13 +133,24 @@ def _strip(lines: pl.DataFrame, pattern: str) -> pl.DataFrame:
         lines = _stamped(lines, _local_time(found["local_stamp"]), pl.lit("local"))
     if "task" in found:
         lines = lines.with_columns(json_process=pl.lit("task ") + found["task"])
+        found["prefix"] = pl.lit("task-") + found["task"]
+    if "unknown" in found:
+        found["prefix"] = found["unknown"]
+    if "container" in found:
+        found["origin"] = _origin(found["origin"], namespace=found.get("namespace"), container=found["container"])
     if "labels" in found:
-        found["origin"] = found["labels"].str.extract(_POD_LABEL)
+        origins = {text: log_origin(dict(_LABEL.findall(text))).text() for text in groups["labels"].unique()}
+        found["origin"] = found["labels"].replace_strict(origins, return_dtype=pl.String)
     if "partial" in found:
         lines = lines.with_columns(is_partial=found["partial"].is_not_null())
-    return lines.with_columns(
-        pl.coalesce(found[name], name).alias(name) for name in ("origin", "unit", "stream", "unknown") if name in found
-    )
+    given = (name for name in ("origin", "unit", "stream", "unknown", "prefix") if name in found)
+    return lines.with_columns(pl.coalesce(found[name], name).alias(name) for name in given)
+
+
+def _origin(name: pl.Expr, **others: pl.Expr | None) -> pl.Expr:
+    """The text of an `Origin`, which is null without a name."""
+    parts = (f"{key} " + value for key, value in others.items() if value is not None)
+    return pl.when(name.is_not_null()).then(pl.concat_str(name, *parts, separator=SEPARATOR, ignore_nulls=True))
 
 
 def _local_time(text: pl.Expr) -> pl.Expr:
@@ -182,14 +196,18 @@ def _from_json(lines: pl.DataFrame) -> pl.DataFrame:
     text = pl.col("prefix") + text.str.replace_all(COLOUR + r"|\x00", "")
     level = pl.coalesce(get("levelname"), get("level")).str.to_uppercase().replace(_LEVELS)
     logger = pl.when(get("levelname").is_not_null()).then(get("name").fill_null("root"))
+    shipper, loki = get("kubernetes").struct.field, get("labels").struct.field
+    google = get("resource").struct.field("labels").struct.field
+    origin = _origin(
+        pl.coalesce(shipper("pod_name"), loki("pod"), loki("instance"), google("pod_name"), get("_HOSTNAME")),
+        namespace=pl.coalesce(shipper("namespace_name"), loki("namespace"), google("namespace_name")),
+        cluster=pl.coalesce(loki("cluster"), google("cluster_name")),
+        container=pl.coalesce(shipper("container_name"), loki("container"), google("container_name")),
+    )
     return lines.with_columns(
         text=pl.when(inner.is_null()).then("text").otherwise(text),
         is_partial=is_split.fill_null(False),
-        origin=pl.coalesce(
-            get("kubernetes").struct.field("pod_name"), get("labels").struct.field("pod"),
-            get("labels").struct.field("instance"), get("resource").struct.field("labels").struct.field("pod_name"),
-            get("_HOSTNAME"), "origin",
-        ),
+        origin=pl.coalesce(origin, "origin"),
         stream=pl.coalesce(get("stream"), "stream"),
         unit=pl.coalesce(get("SYSLOG_IDENTIFIER"), "unit"),
         json_level=pl.coalesce(level, "json_level"),

@@ -9,7 +9,8 @@ import polars as pl
 from llmortem.catalog.metrics import KV_USAGE, METRICS, meaning_of
 from llmortem.errors import SkippedError
 from llmortem.readers.base import Chunk, Parsed
-from llmortem.readers.metrics.series import REPLICA_LABELS, MetricSeries, add_samples, make_series, split_series
+from llmortem.readers.metrics.origins import REPLICA_LABELS
+from llmortem.readers.metrics.series import MetricSeries, add_samples, make_series, split_series
 from llmortem.readers.sheets import Sheet
 
 _LABELS = {"__name__", "metric", "name", "engine", "le", "gpu", "model_name", *map(str.lower, REPLICA_LABELS)}

@@ -11,6 +11,7 @@ import polars as pl
 from llmortem.catalog.metrics import METRICS, RUNNING, WAITING, meaning_of
 from llmortem.lake.staged import SERIES
 from llmortem.readers.base import Parsed
+from llmortem.readers.metrics.origins import series_origin, with_unknown_labels
 from llmortem.text.redact import MASK, SECRET_NAME, without_secrets
 
 QUOTED = r'"(?:[^"\\]|\\.)*"'
@@ -19,11 +20,6 @@ SERIES_TEXT = rf'(?:{_NAME})?[ \t]*\{{(?:[^"}}]|{QUOTED})*\}}|{_NAME}'
 _SERIES = re.compile(rf"({_NAME})?\s*(?:\{{(.*)\}})?", re.DOTALL)
 _LABEL = re.compile(rf"\s*([A-Za-z_][\w.]*|{QUOTED})\s*(?:=\s*({QUOTED})\s*)?(?:,\s*|$)")
 _ESCAPES = {"n": "\n", '"': '"', "\\": "\\"}
-# Prometheus renames an exporter's own `pod` label, which names the workload, and puts the exporter's pod in its place.
-# Behind Thanos, `replica` names the Prometheus that scraped a series, so it comes last.
-REPLICA_LABELS = (
-    "exported_pod", "pod", "pod_name", "kubernetes_pod_name", "k8s_pod_name", "ReplicaId", "instance", "replica",
-)  # fmt: skip
 
 
 class MetricSeries(NamedTuple):
@@ -79,7 +75,7 @@ def make_series(name: str, labels: dict[str, str], *, is_title: bool = False) ->
     return MetricSeries(
         int.from_bytes(digest, signed=True), name, text, meaning, is_old_name,
         engine_index=int(engine) if re.fullmatch("[0-9]{1,6}", engine) else 0,
-        origin=next((labels[key] for key in REPLICA_LABELS if labels.get(key)), None),
+        origin=series_origin(name, labels).text(),
         address=labels.get("instance"),
         model=labels.get("model_name"),
     )  # fmt: skip
@@ -89,9 +85,8 @@ def make_series(name: str, labels: dict[str, str], *, is_title: bool = False) ->
 def _described(series: tuple[MetricSeries, ...]) -> pl.DataFrame:
     known = pl.DataFrame(list(series), schema=_SCHEMA, orient="row")
     is_engine = (~pl.col("meaning").is_in(METRICS.of_machine)).fill_null(False)
-    if known.filter(is_engine & pl.col("origin").is_null())["model"].drop_nulls().n_unique() > 1:
-        known = known.with_columns(origin=pl.coalesce("origin", "model"))
     known = known.with_columns(
+        origin=pl.Series(with_unknown_labels(series), dtype=pl.String),
         is_engine=is_engine,
         is_load=pl.col("meaning").is_in([RUNNING, WAITING]).fill_null(False),
         kind=pl.when(pl.col("meaning") == "cache_config_info")

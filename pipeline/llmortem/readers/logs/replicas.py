@@ -1,0 +1,55 @@
+"""Tells apart the servers whose lines are interleaved in one log, under prefixes that name no pod or host."""
+
+import polars as pl
+
+from llmortem.readers.logs.wrappers import FILE_LINES
+from llmortem.text.origins import PREFIX, SEPARATOR
+
+_TEXT, _LABEL = pl.col("text"), pl.col("label")
+_RAY_REPLICA = r"^\(ServeReplica:(?:[^()]*:)?([^():]*? pid=\d+)(?:,( ip=[^)]+))?\)"
+# What changes from line to line in one server's prefix: times, ids, line numbers, streams and levels.
+_VARYING = (
+    r"(?i)\d{1,4}[-/.]\d\d?[-/.]\d{1,4}T?|\d\d?:\d\d(?::\d\d)?(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d| ?[AP]M)?"
+    r"|\b[\da-f-]{16,}\b"
+    r"|\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec) +\d+\b|\b\d+\.\d+s?(?: |\]|$)|(?:^| )\d+(?:[ \t]|$)"
+    r"|\b(?:std)?(?:out|err)\b|\b(?:debug|info|warn(?:ing)?|error|utc)\b"
+)
+# Each server writes these itself, where its workers write none.
+_SERVER_LINE = r"Avg prompt throughput: |vLLM (?:API )?server version|EngineCore encountered a fatal error|#running-req"
+# A prefix that few lines share is no server's name.
+_LEAST_LINES = 3
+
+
+def mark_replicas(lines: pl.DataFrame, known: list[str]) -> tuple[pl.DataFrame, list[str]]:
+    """Add the replica to each line's `origin`. `known`, and the list returned, are a log's prefixes so far."""
+    if lines["text"].str.starts_with("(ServeReplica:").any():
+        actor = _TEXT.str.extract(_RAY_REPLICA, 1) + _TEXT.str.extract(_RAY_REPLICA, 2).fill_null("")
+        lines = _marked(lines, actor)
+    if not lines["prefix"].count():
+        return lines, known
+    words = pl.col("prefix").str.replace_all(_VARYING, " ").str.extract_all(r"[\w][\w.-]*").list.join("-")
+    labelled = lines.with_columns(label=pl.when(words != "").then(words), file=pl.col("line") // FILE_LINES)
+    of_label = ("file", "label")
+    is_server = _TEXT.str.contains(_SERVER_LINE).any().over(of_label) & (pl.len().over(of_label) >= _LEAST_LINES)
+    labelled = labelled.with_columns(server=pl.when(is_server | _LABEL.is_in(known)).then(_LABEL))
+    server = pl.col("server")
+    found = sorted({*known, *labelled["server"].drop_nulls().unique()})
+    is_mixed = (server.drop_nulls().n_unique().over("file") > 1) | (bool(known) and len(found) > 1)
+    if not labelled.select(is_mixed.any()).item():
+        return lines, found
+    # An unknown prefix is recognised only before vLLM's header. A bare line has it too, or follows one that does.
+    prefixes = dict(labelled.drop_nulls("server").select("prefix", "server").unique().iter_rows())
+    if len(prefixes) <= _LEAST_LINES * len(found):
+        for prefix, label in prefixes.items():
+            has_it = _LABEL.is_null() & _TEXT.str.starts_with(prefix)
+            labelled = labelled.with_columns(
+                text=pl.when(has_it).then(_TEXT.str.strip_prefix(prefix)).otherwise(_TEXT),
+                server=pl.when(has_it).then(pl.lit(label)).otherwise(server),
+            )
+    nearest = pl.when(_LABEL.is_null()).then(server.forward_fill().over("file")).otherwise(server)
+    return _marked(labelled, pl.when(is_mixed).then(nearest)).select(lines.columns), found
+
+
+def _marked(lines: pl.DataFrame, replica: pl.Expr) -> pl.DataFrame:
+    marked = pl.col("origin").fill_null("") + f"{SEPARATOR}{PREFIX} " + replica
+    return lines.with_columns(origin=pl.coalesce(marked, "origin"))
