@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import fleet_rows, pipeline_rows, reader_rows, recorder_rows, table, verdict_rows
+from tests.benchmarks import fleet_rows, hour_rows, pipeline_rows, reader_rows, recorder_rows, table, verdict_rows
 from tests.benchmarks.bench import Bench
 from tests.benchmarks.datasets import SERVER_DAYS
 from tests.benchmarks.measure import BenchmarkError
@@ -27,15 +27,15 @@ ROWS = {
     "run": pipeline_rows.run,
     "scaling": pipeline_rows.scaling,
     "replicas": pipeline_rows.replicas,
-    "increment": pipeline_rows.increment,
-    "history": pipeline_rows.history,
+    "increment": hour_rows.increment,
+    "fleet": hour_rows.fleet,
     "pods": fleet_rows.pods,
     "one-line": fleet_rows.one_line,
     "restarts": fleet_rows.restarts,
     "queries": pipeline_rows.queries,
     "report": pipeline_rows.report,
     "size": pipeline_rows.lake_size,
-    "dask": pipeline_rows.dask,
+    "dask": hour_rows.dask,
     "memory": pipeline_rows.memory,
     "recorder": recorder_rows.recorder,
 }

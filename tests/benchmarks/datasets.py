@@ -9,14 +9,14 @@ import os
 import pickle
 import shutil
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import cycle
 from pathlib import Path
 
 from tests.benchmarks import stress_logs
 from tests.synthetic import scenario
-from tests.synthetic.scenario import CAUSES, REQUESTS_PER_DAY, Incident, Scenario, Truth
+from tests.synthetic.scenario import CAUSES, Incident, Scenario, Truth
 from tests.synthetic.server import SOURCES, Server
 
 START = datetime(2026, 11, 2, tzinfo=UTC)
@@ -64,31 +64,6 @@ class Datasets:
 
     def replicas(self) -> Dataset:
         return self._linked("replicas", [self._day(server, 0) for server in range(REPLICAS)])
-
-    def history(self) -> Dataset:
-        """Ninety days of a server with a tenth of the requests and no scrapes: 10 GB, where full days would be 110."""
-        light = replace(self._scenario(0, HISTORY_DAYS), requests_per_s=REQUESTS_PER_DAY / 10 / 86_400)
-        pieces: list[Path] = []
-        for day in range(HISTORY_DAYS):
-            before = pieces[-1] if pieces else Server(light)
-            pieces.append(self._piece(f"light-day{day}", before, self.day_length, ("server", "requests", "spans")))
-        return self._linked("history", pieces)
-
-    def morning(self, dataset: Dataset) -> Path:
-        """The half day after a data set, so that the hour after that lands in a day that is half full."""
-        last = dataset.pieces[-1]
-        return self._piece(f"{last.name}-morning", last, self.day_length / 2)
-
-    def hour(self, dataset: Dataset) -> Path:
-        morning = self.morning(dataset)
-        return self._piece(f"{morning.name}-hour", morning, timedelta(hours=1))
-
-    def hour_alone(self, dataset: Dataset) -> Dataset:
-        return self._linked(f"{dataset.folder.name}-hour", [self.hour(dataset)])
-
-    def restore(self, dataset: Dataset) -> None:
-        """Take out the pieces that `extend` added."""
-        self._linked(dataset.folder.name, dataset.pieces)
 
     def extend(self, dataset: Dataset, piece: Path) -> Truth:
         truth: Truth = pickle.loads((piece / "truth.pickle").read_bytes())

@@ -1,7 +1,6 @@
 """The rows that run the real commands. Times are wall clock, with start-up and imports."""
 
 import gzip
-import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -10,8 +9,7 @@ from llmortem.lake.tables import TABLES
 from tests.benchmarks import week_lake
 from tests.benchmarks.agreement import misdiagnoses
 from tests.benchmarks.bench import Bench
-from tests.benchmarks.cluster import local_cluster
-from tests.benchmarks.datasets import HISTORY_DAYS, REPLICAS, SERVER_DAYS, START, Dataset
+from tests.benchmarks.datasets import REPLICAS, SERVER_DAYS, START, Dataset
 from tests.benchmarks.measure import BenchmarkError, Usage, typical
 from tests.benchmarks.reader_rows import BASELINES
 from tests.benchmarks.table import Result, seconds, size, times
@@ -57,37 +55,6 @@ def replicas(bench: Bench) -> Iterator[Result]:
     yield _memory(f"Peak memory, one day of {REPLICAS} replicas", usage, limit=2.5e9)
 
 
-def increment(bench: Bench) -> Iterator[Result]:
-    yield _new_hour(bench, bench.fleet, "One new hour into a ten-day lake")
-
-
-def history(bench: Bench) -> Iterator[Result]:
-    yield _new_hour(bench, bench.data.history(), f"One new hour into a {HISTORY_DAYS}-day lake")
-
-
-def _new_hour(bench: Bench, dataset: Dataset, work: str) -> Result:
-    """`run` is given the whole folder each time, as a scheduled run would be."""
-    before, lake = bench.scratch / "lake-before-hour", bench.scratch / "lake-after-hour"
-
-    def attempt() -> Usage:
-        _copy(before, lake)
-        return bench.llmortem("run", dataset.folder, "--lake", lake)
-
-    _copy(bench.lake(dataset.folder), lake)
-    try:
-        bench.data.extend(dataset, bench.data.morning(dataset))
-        bench.llmortem("run", dataset.folder, "--lake", lake)
-        _copy(lake, before)
-        hour = bench.data.extend(dataset, bench.data.hour(dataset))
-        ours = typical(attempt, bench.repeats)
-    finally:
-        bench.data.restore(dataset)
-    if _client_records(bench, lake) - _client_records(bench, before) != hour.requests:
-        raise BenchmarkError(f"The lake did not gain the new hour's {hour.requests} requests.")
-    alone = bench.run(bench.data.hour_alone(dataset).folder)
-    return _times(work, "the same hour into an empty lake", ours, alone, 1.5)
-
-
 def queries(bench: Bench) -> Iterator[Result]:
     lake, imports = bench.lake(bench.fleet.folder), bench.importing("duckdb, polars")
     largest = bench.query(lake, "select incident_id from incidents order by affected_requests desc nulls last limit 1")
@@ -113,24 +80,11 @@ def report(bench: Bench) -> Iterator[Result]:
 
 
 def lake_size(bench: Bench) -> Iterator[Result]:
-    stored = sum(path.stat().st_size for path in bench.lake(bench.day.folder).rglob("*") if path.is_file())
+    statuses = (path.stat() for path in bench.lake(bench.day.folder).rglob("*") if path.is_file())
+    stored = sum({status.st_ino: status.st_size for status in statuses}.values())
     raw = sum(path.stat().st_size for path in bench.day.files)
     for name, other in (("the raw input", raw), ("the input after `gzip -6`", sum(map(_gzipped, bench.day.files)))):
         yield Result("Size of one server-day's lake", name, size(stored), size(other), stored / other)
-
-
-def dask(bench: Bench) -> Iterator[Result]:
-    usages, lake = [], bench.scratch / "lake-dask"
-    for workers in (1, 2):
-        with local_cluster(workers, bench.scratch / "dask") as (address, pids):
-            attempt = partial(bench.run_afresh, bench.fleet.folder, lake, "--scheduler", address, also=pids)
-            usages.append(typical(attempt, bench.repeats))
-    one, two = usages
-    if _client_records(bench, lake) != sum(truth.requests for truth in bench.fleet.truths):
-        raise BenchmarkError("The run on Dask workers did not publish every request.")
-    work = "`run` on ten server-days, two Dask workers of one core"
-    yield Result(work, "one such worker", seconds(two.wall_s), seconds(one.wall_s), one.wall_s / two.wall_s)
-    yield Result("Peak memory with two Dask workers", "with one", size(two.peak_bytes), size(one.peak_bytes))
 
 
 def memory(bench: Bench) -> Iterator[Result]:
@@ -161,11 +115,6 @@ def _times(work: str, baseline: str, ours: Usage, theirs: Usage, at_most: float)
 
 def _memory(work: str, usage: Usage, limit: float = MEMORY_LIMIT) -> Result:
     return Result(work, "the limit", size(usage.peak_bytes), size(limit), usage.peak_bytes / limit, at_most=1)
-
-
-def _copy(source: Path, target: Path) -> None:
-    shutil.rmtree(target, ignore_errors=True)
-    shutil.copytree(source, target)
 
 
 def _gzipped(path: Path) -> int:

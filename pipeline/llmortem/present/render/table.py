@@ -5,14 +5,16 @@ import json
 import math
 import shutil
 import sys
-import textwrap
-import unicodedata
 from collections.abc import Iterable
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from enum import StrEnum
-from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
 
 from llmortem.text.escaping import one_line, plain
 
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 Row = tuple[Any, ...]
-_GAP = "  "
+_GAP = 2
 _NARROWEST_WRAP = 30
 
 
@@ -117,38 +119,33 @@ def _table_cell(value: Any) -> str:
     return one_line(_text(value))
 
 
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
-
-
 def _print_table(names: list[str], rows: list[Row]) -> None:
     """Columns side by side. On a narrow terminal the widest wraps, or else each row becomes a block. Nothing is cut."""
     names = [one_line(name) for name in names]
     cells = [[_table_cell(value) for value in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(names, *cells, strict=True)]
-    if sys.stdout.isatty() and cells:
-        excess = sum(widths) + len(_GAP) * (len(widths) - 1) - shutil.get_terminal_size().columns
-        if excess > 0 and max(widths) - excess < _NARROWEST_WRAP:
-            _print_blocks(names, cells)
-            return
-        widths[widths.index(max(widths))] -= max(excess, 0)
+    widths = [max(map(cell_len, column)) for column in zip(names, *cells, strict=True)]
+    needed = sum(widths) + _GAP * (len(widths) - 1)
+    excess = max(needed - shutil.get_terminal_size().columns, 0) if sys.stdout.isatty() and cells else 0
+    if excess and max(widths) - excess < _NARROWEST_WRAP:
+        name_width = max(map(cell_len, names))
+        for number, row in enumerate(cells, 1):
+            print(f"-- row {number} ".ljust(name_width + 12, "-"))
+            _print_grid([Column(width=name_width), Column(width=max(map(cell_len, row)))], zip(names, row, strict=True))
+        return
+    widths[widths.index(max(widths))] -= excess
     is_number = [any(type(row[n]) in (int, float, Decimal) for row in rows) for n in range(len(names))]
-    for row in (names, ["-" * width for width in widths], *cells):
-        wrapped = (textwrap.wrap(c, w) if _width(c) > w else [c] for c, w in zip(row, widths, strict=True))
-        for line in zip_longest(*wrapped, fillvalue=""):
-            print(_GAP.join(map(_padded, line, widths, is_number)).rstrip())
+    columns = [
+        Column(width=width, justify="right" if is_right else "left", overflow="fold")
+        for width, is_right in zip(widths, is_number, strict=True)
+    ]
+    _print_grid(columns, [names, ["-" * width for width in widths], *cells])
 
 
-def _padded(cell: str, width: int, is_right_aligned: bool) -> str:
-    space = " " * (width - _width(cell))
-    return space + cell if is_right_aligned else cell + space
-
-
-def _print_blocks(names: list[str], cells: list[list[str]]) -> None:
-    width = max(map(_width, names))
-    for number, row in enumerate(cells, 1):
-        print(f"-- row {number} ".ljust(width + 12, "-"))
-        for name, cell in zip(names, row, strict=True):
-            print(_padded(name, width, False) + _GAP + cell)
+def _print_grid(columns: list[Column], rows: Iterable[Iterable[str]]) -> None:
+    grid = Table.grid(*columns, padding=(0, _GAP, 0, 0))
+    for row in rows:
+        # As `Text`, a cell's brackets are not taken for markup.
+        grid.add_row(*map(Text, row))
+    console = Console(width=sum((column.width or 0) + _GAP for column in columns), height=1)
+    for line in console.render_lines(grid, pad=False):
+        print("".join(segment.text for segment in line).rstrip())
