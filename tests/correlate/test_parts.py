@@ -1,12 +1,11 @@
 """A busy day is worked on in parts, which must not show in the tables. New data leaves the other parts alone."""
 
-import shutil
 from datetime import UTC, datetime, timedelta
-from pkgutil import resolve_name
 
 import pytest
 
 from llmortem.correlate import parts
+from llmortem.correlate.task import CorrelatePart
 from llmortem.detect import request_findings
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import REQUESTS
@@ -16,8 +15,8 @@ from tests.synthetic.scenario import Incident, Scenario
 from tests.synthetic.server import Server
 from tests.telemetry import Log, exchange, save_scrapes, save_trace
 
-# Both incidents run across noon.
-START = datetime(2026, 11, 2, 11, 54, tzinfo=UTC)
+# Both incidents run across the cut at 11:50.
+START = datetime(2026, 11, 2, 11, 44, tzinfo=UTC)
 HOUR_S = 3600
 
 
@@ -39,8 +38,8 @@ def part_names(lake):
 @pytest.mark.parametrize(
     ("shares_a_trace", "most", "names"),
     [
-        (False, 20_000, ["0000-0", "0000-1", "1200-0", "1200-1"]),
-        (True, 15_000, ["0000-0", "1130-0", "1200-0", "1230-0"]),
+        (False, 20_000, ["0000-0", "0000-1", "1150-0", "1150-1"]),
+        (True, 15_000, ["0000-0", "1120-0", "1150-0"]),
     ],
     ids=["by server", "by time"],
 )
@@ -55,45 +54,46 @@ def test_parts_give_the_same_tables_as_the_whole(tmp_path, monkeypatch, shares_a
     assert_same_contents(tmp_path / "parts", tmp_path / "whole", but=["evidence"])
 
 
-def write_hour(folder, hour):
-    """From 10:00. A request runs for 20 minutes into the next hour, and no scrape is taken in an hour's last 15."""
+def write_hour(folder, hour, scraped_s, took):
+    """From 10:00. One request begins two minutes before the cut."""
     since = hour * HOUR_S
     Log(pid=1).stats(since, since + HOUR_S).save(folder / f"server-{hour}.log")
-    save_scrapes(folder / f"scrapes-{hour}.txt", range(since, since + 2700, 60), generation_tokens_total=lambda at: at)
-    calls = [
-        exchange(since + 600, "!" * 50, "length", id_=f"a-{hour}"),
-        exchange(since + 3000, id_=f"b-{hour}", took=1800),
-    ]
-    save_trace(folder / f"trace-{hour}.jsonl", calls)
+    times = range(since, since + scraped_s, 60)
+    save_scrapes(folder / f"scrapes-{hour}.txt", times, generation_tokens_total=lambda at: at)
+    garbage = exchange(since + 600, "!" * 50, "length", id_=f"a-{hour}")
+    save_trace(folder / f"trace-{hour}.jsonl", [garbage, exchange(since + 2880, id_=f"b-{hour}", took=took)])
 
 
-def test_hours_in_any_order_give_the_same_tables_and_touch_only_their_neighbours(tmp_path, monkeypatch):
-    for hour in range(4):
-        write_hour(tmp_path / "in", hour)
-    analyse(tmp_path / "whole", tmp_path / "in")
-    shutil.rmtree(tmp_path / "in")
+@pytest.mark.parametrize(
+    ("scraped_s", "took", "correlated"),
+    [
+        (HOUR_S, 300, ["12:50", "13:50"]),
+        (2700, 300, ["11:50", "12:50", "13:50"]),
+        (HOUR_S, 1800, ["11:50", "12:50", "13:50"]),
+    ],
+    ids=["steady", "a gap in the scrapes", "long requests"],
+)
+def test_hours_in_any_order_give_the_same_tables_and_cost_only_what_they_reach(
+    tmp_path, monkeypatch, scraped_s, took, correlated
+):
+    lake, least, done = tmp_path / "lake", parts.LEAST_COST, []
     monkeypatch.setattr(parts, "LEAST_COST", 1)
-    lake = tmp_path / "lake"
     for hours in ([1], [0, 2]):
         for hour in hours:
-            write_hour(tmp_path / "in", hour)
+            write_hour(tmp_path / "in", hour, scraped_s, took)
         analyse(lake, tmp_path / "in")
-    before, done = file_states(lake / "tables"), []
-    write_hour(tmp_path / "in", 3)
-    for task in ("correlate.task.CorrelatePart", "detect.stage.Diagnose"):
-        monkeypatch.setattr(f"llmortem.{task}.__call__", recorded(task, done))
+    before = file_states(lake / "tables")
+    write_hour(tmp_path / "in", 3, scraped_s, took)
+    monkeypatch.setattr(CorrelatePart, "__call__", recorded(done))
     analyse(lake, tmp_path / "in")
-    assert part_names(lake) == ["0000-0", "1100-0", "1200-0", "1300-0"]
-    assert sorted(done) == [12, 12, 13, 13]
-    assert [name for name in changed_files(lake / "tables", before) if "T0000" in name or "T1100" in name] == []
+    assert part_names(lake) == ["0000-0", "1050-0", "1150-0", "1250-0", "1350-0"]
+    assert sorted(done) == correlated
+    assert [name for name in changed_files(lake / "tables", before) if "T0000" in name or "T1050" in name] == []
+    monkeypatch.setattr(parts, "LEAST_COST", least)
+    analyse(tmp_path / "whole", tmp_path / "in")
     assert_same_contents(lake, tmp_path / "whole")
 
 
-def recorded(name, hours):
-    call = resolve_name(f"llmortem.{name}").__call__
-
-    def noting(task):
-        hours.append(getattr(task, "part", task).bounds[0].hour)
-        return call(task)
-
-    return noting
+def recorded(starts):
+    call = CorrelatePart.__call__
+    return lambda task: starts.append(f"{task.part.bounds[0]:%H:%M}") or call(task)

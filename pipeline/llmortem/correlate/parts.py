@@ -20,6 +20,9 @@ LEAST_COST = 2_000_000
 """A stretch of hours ends once it holds this much. Any part costs a third of a second, whatever it holds."""
 MOST_COST = 4_000_000
 """More than this is shared out by server."""
+# Cuts are at ten to the hour. Data that comes by the hour, or a few minutes after it, is then out of reach of the
+# part that ended before it, and only ten minutes are worked out twice.
+_CUT_AT = timedelta(minutes=50)
 # Each divides an hour into multiples of the five minutes for which `histograms` chooses a source.
 _SLICES = (1, 2, 3, 4, 6)
 _KIND, _FIRST, _LAST = pl.col("kind"), pl.col("first_at"), pl.col("last_at")
@@ -50,7 +53,10 @@ def _near(placed: pl.DataFrame, bounds: Bounds) -> pl.DataFrame:
 
 
 def _cost_within(bounds: Bounds) -> pl.Expr:
-    return _COST.filter(_FIRST.is_between(*bounds, closed="left")).sum()
+    """A segment's rows count as spread evenly over its time."""
+    first, last = _FIRST, _LAST + timedelta(seconds=1)
+    share = (last.clip(*bounds) - first.clip(*bounds)) / (last - first)
+    return (_COST * share).cast(pl.Int64).sum()
 
 
 def _has_undated_requests(placed: pl.DataFrame) -> bool:
@@ -62,11 +68,11 @@ def _stretches(day: str, placed: pl.DataFrame) -> Iterator[Bounds]:
     start, end = day_bounds(day)
     hours = placed.group_by(_FIRST.dt.truncate("1h")).agg(cost=_cost_within((start, end))).filter(pl.col("cost") > 0)
     filled = 0
-    # The last hour with data closes no stretch, since the last one runs to midnight.
-    for hour, cost in [] if _has_undated_requests(placed) else hours.sort("first_at").rows()[:-1]:
+    last = placed.select(_LAST.filter(end > _FIRST).max()).item()
+    for hour, cost in [] if _has_undated_requests(placed) else hours.sort("first_at").rows():
         filled += cost
-        if filled >= LEAST_COST:
-            yield start, (start := hour + timedelta(hours=1))
+        if filled >= LEAST_COST and start < hour + _CUT_AT <= last:
+            yield start, (start := hour + _CUT_AT)
             filled = 0
     yield start, end
 
@@ -93,6 +99,7 @@ def _shared_out(bounds: Bounds, placed: pl.DataFrame) -> tuple[list[Bounds], lis
     slices = next((count for count in _SLICES if largest <= 2 * count * MOST_COST), _SLICES[-1])
     if slices == 1 or _has_undated_requests(placed):
         return [bounds], packs
-    hour = placed.select(_FIRST.filter(bounds[1] > _FIRST).max().dt.truncate("1h")).item()
-    edges = [bounds[0], *(hour + timedelta(hours=n / slices) for n in range(1, slices)), bounds[1]]
+    last = placed.select(_LAST.filter(bounds[1] > _FIRST).max().dt.truncate("10m")).item() + timedelta(minutes=10)
+    cuts = (min(last, bounds[1]) - timedelta(hours=n / slices) for n in range(1, slices))
+    edges = sorted({*bounds, *(at for at in cuts if at > bounds[0])})
     return list(pairwise(edges)), packs

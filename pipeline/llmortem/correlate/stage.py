@@ -8,10 +8,12 @@ import polars as pl
 
 from llmortem.catalog.metrics import METRICS
 from llmortem.correlate.parts import cut
+from llmortem.correlate.reach import within
 from llmortem.correlate.series import described_series
 from llmortem.correlate.task import WRITTEN, CorrelatePart
 from llmortem.lake.days import MARGIN, day_bounds
 from llmortem.lake.manifest import Manifest
+from llmortem.lake.parts import day_of
 from llmortem.lake.staged import PLACEMENTS, REQUEST_BODIES, SEGMENTS, SERIES
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import REQUESTS, SERVER_RUNS
@@ -30,21 +32,25 @@ def correlate(lake: Lake, days: list[str], executor: Executor) -> None:
     """Requests stay pending until they have their causes."""
     manifest = lake.manifest()
     planned = _plan(lake, manifest, days)
-    keys = {day: {task.part.name: task.key() for task in tasks} for day, tasks in planned.items()}
     due: list[CorrelatePart] = []
     gone: set[str] = set()
     kept_requests: dict[str, Path] = {}
+    keys: dict[str, dict[str, str]] = {}
     for day, tasks in planned.items():
+        names, before = {task.part.name for task in tasks}, manifest.parts.get(day, {})
         requests = lake.files(REQUESTS, [day], published=True) | lake.files(REQUESTS, [day])
         on_disk = [set(requests if table is REQUESTS else lake.files(table, [day])) for table in WRITTEN]
-        unchanged = {name for name, _ in keys[day].items() & manifest.parts.get(day, {}).items()}
+        unchanged = {task.part.name for task in tasks if task.is_done(before.get(task.part.name))}
         kept, present = unchanged.intersection(*on_disk), set().union(*on_disk)
+        keys[day] = {name: before[name] for name in sorted(kept)}
         due += [task for task in tasks if task.part.name not in kept]
-        gone |= present - keys[day].keys()
+        gone |= present - names
         kept_requests |= {name: requests[name] for name in kept}
-        manifest.begin_correlate(day, (present | keys[day].keys()) - kept)
+        manifest.begin_correlate(day, (present | names) - kept)
     futures = {task.part.name: executor.submit(replace(task, tasks=len(due))) for task in due}
-    written = {name: future.result() for name, future in futures.items()}
+    written = {}
+    for name, future in futures.items():
+        keys[day_of(name)][name], written[name] = future.result()
     if manifest.parts.keys() & days:
         lake.commit(manifest)
     lake.publish_files({
@@ -79,18 +85,12 @@ def _plan(lake: Lake, manifest: Manifest, days: list[str]) -> dict[str, list[Cor
     placements = lake.read_staged(PLACEMENTS, manifest.placements).join(files, on="segment").sort("first_at", "path")
     series = described_series(lake, [name for name, kind in manifest.staged.items() if kind == SERIES.name])
     runs = lake.read_staged(SERVER_RUNS, manifest.runs)
-    planned: dict[str, list[CorrelatePart]] = {day: [] for day in days}
-    for day, tasks in planned.items():
+    planned = {}
+    for day in days:
         start, end = day_bounds(day)
-        parts = cut(
-            day, placements.filter(end + MARGIN > _FIRST, start - MARGIN <= _LAST, pl.col("kind") != "lifecycle")
-        )
-        for part in parts:
-            # A port must not put a request on a server that another part holds.
-            own_runs = runs.filter(pl.col("server").is_in(part.placed["server"].implode())) if len(parts) > 1 else runs
-            tasks.append(
-                CorrelatePart(lake, part._replace(placed=_with_overlaps(part.placed)), series, own_runs, body_files)
-            )
+        around = within(placements, (start - MARGIN, end + MARGIN)).filter(pl.col("kind") != "lifecycle")
+        parts = (part._replace(placed=_with_overlaps(part.placed)) for part in cut(day, around))
+        planned[day] = [CorrelatePart(lake, part, series, runs, body_files) for part in parts]
     return planned
 
 

@@ -1,13 +1,15 @@
 """The task that works out one part of a day."""
 
 import hashlib
+import math
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 
 import polars as pl
 
 from llmortem.correlate.parts import Part
+from llmortem.correlate.reach import Reach, as_written, reach_of, within
 from llmortem.correlate.requests import join_requests
 from llmortem.correlate.signals import SIGNAL_TABLES, engine_signals, log_versions, write_signals
 from llmortem.lake.days import MARGIN, ROW_GROUP_ROWS, DayDatabase, day_bounds, open_day
@@ -19,9 +21,6 @@ from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, METRIC_SAMPLES, REQUE
 
 _ROW_TABLES = (LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS)
 WRITTEN = (*_ROW_TABLES, *SIGNAL_TABLES, REQUESTS)
-_FIRST, _LAST, _KIND = pl.col("first_at"), pl.col("last_at"), pl.col("kind")
-# Several scrapes and stats lines, and more than clocks differ by once they are aligned.
-_LEAST_REACH = timedelta(minutes=5)
 
 
 @dataclass(frozen=True)
@@ -34,69 +33,55 @@ class CorrelatePart:
     """The segments of request bodies, which belong to no day."""
     tasks: int = 1
 
-    def key(self) -> str:
+    def key(self, watched_s: int) -> str:
         """A digest of all that the part's rows and findings depend on. A staged segment never changes."""
         start, end = self.part.bounds
-        placed = self.part.placed.drop("file").with_columns(pl.col("version").rank("dense")).sort("segment")
+        placed = within(self.part.placed, (start - MARGIN, end + timedelta(seconds=watched_s))).drop("file")
+        placed = placed.with_columns(pl.col("version").rank("dense")).sort("segment")
         # Rules read a run's settings all through it, and its end only where it ends.
-        runs = self.runs.filter(pl.col("started_at") < end + MARGIN, pl.col("last_seen_at") >= start - MARGIN)
+        runs = self._runs_of(placed).filter(
+            pl.col("started_at") < end + MARGIN, pl.col("last_seen_at") >= start - MARGIN
+        )
         runs = runs.with_columns(pl.when(pl.col("ended_at") < end + MARGIN).then(pl.col("^end.*$")).name.keep())
         frames = (placed, runs.drop("last_seen_at"), self.body_files.select("segment").sort("segment"))
         text = "".join([str(end), *(frame.write_csv() for frame in frames)])
-        return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+        return f"{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}+{watched_s}"
 
-    def __call__(self) -> dict[str, Path]:
-        """A scratch file for each table in `WRITTEN`, by its name."""
+    def is_done(self, key: str | None) -> bool:
+        """Whether an earlier task that gave this key would give the same rows now."""
+        return key is not None and key == self.key(int(key.partition("+")[2]))
+
+    def __call__(self) -> tuple[str, dict[str, Path]]:
+        """Its key, and a scratch file for each table in `WRITTEN`, by the table's name."""
         lake, (start, end) = self.lake, self.part.bounds
         midnight, day_end = day_bounds(day_of(self.part.name))
         is_whole_day = (start, end) == (midnight, day_end)
-        reach = MARGIN if is_whole_day else self._reach()
+        reach = Reach() if is_whole_day else reach_of(lake, self.part)
+        window = (start - reach.back, end + reach.ahead)
+        placed = within(self.part.placed, window)
         with open_day(lake, (start, end), self.tasks) as database:
-            self._attach(database, (start - reach, end + reach))
+            self._attach(database, placed, window)
             database.run("placed", "logs", "samples", "measures", "readings")
             written = {table.name: database.write(table)[0] for table in _ROW_TABLES}
             engines = engine_signals(database, log_versions(self.runs))
             # A request counts in `signals` until it ends, so those that began shortly before are joined too.
-            database.set_bounds((max(start - reach, midnight), end))
+            database.set_bounds((max(window[0], midnight), end))
             requests, _ = join_requests(database)
-        signals = write_signals(lake, (start, day_end), engines, self.part.placed, requests, self.tasks)
+        signals = write_signals(lake, (start, day_end), engines, placed, requests, self.tasks)
         for table in (*SIGNAL_TABLES, REQUESTS):
             path = requests if table is REQUESTS else signals[table.name][0]
             written[table.name] = path if is_whole_day else self._own_rows(table, path)
-        return written
+        return self.key(math.ceil(reach.watched.total_seconds())), written
 
-    def _reach(self) -> timedelta:
-        """How far the part must look past its bounds: over its longest request, and over a gap in a server's data."""
-        placed = self.part.placed
-        needed = [timedelta()]
-        for edge in self.part.bounds:
-            sides = placed.group_by("server", "kind").agg(
-                before=edge - _LAST.filter(edge > _FIRST).max(), after=_FIRST.filter(edge <= _LAST).min() - edge
-            )
-            gaps = sides.filter(_KIND.is_in([LOGS.name, SAMPLES.name])).drop_nulls(["before", "after"])
-            needed += [*gaps["before"], *gaps["after"]]
-        latency = pl.col("latency_s").filter(pl.col("latency_s").is_finite()).max()
-        latencies = [self._scan(table).select(latency).collect().item() for table in (RECORDS, SPANS)]
-        if any(latencies):
-            needed.append(timedelta(seconds=min(max(filter(None, latencies)), MARGIN.total_seconds())))
-        elif self._scan(LOGS).select(pl.col("request_id").count()).collect().item():
-            # Only the log names requests, and nothing says how long they take.
-            return MARGIN
-        return min(max(needed) + _LEAST_REACH, MARGIN)
+    def _runs_of(self, placed: pl.DataFrame) -> pl.DataFrame:
+        """A port must not put a request on a server that another part holds."""
+        is_whole_day = self.part.name == day_of(self.part.name)
+        return self.runs if is_whole_day else self.runs.filter(pl.col("server").is_in(placed["server"].implode()))
 
-    def _scan(self, table: Table) -> pl.LazyFrame:
-        placed = self.part.placed.filter(table.name == _KIND)
-        rows = self.lake.scan_staged(table, *placed["file"].unique())
-        if placed.is_empty():
-            return rows
-        start, end = self.part.bounds
-        is_near = pl.col("written_at").is_between(*_as_written(placed, (start - MARGIN, end + MARGIN)))
-        return rows.filter(is_near, pl.col("segment").is_in(placed["segment"].implode()))
-
-    def _attach(self, database: DayDatabase, window: Bounds) -> None:
-        ports = self.runs.select("server", "deployment", port=pl.col("args").str.json_path_match("$.port"))
+    def _attach(self, database: DayDatabase, placed: pl.DataFrame, window: Bounds) -> None:
+        ports = self._runs_of(placed).select("server", "deployment", port=pl.col("args").str.json_path_match("$.port"))
         frames = {
-            "placements": self.part.placed,
+            "placements": placed,
             "ports": ports.drop_nulls().unique(),
             "listed_series": self.series,
             "body_files": self.body_files,
@@ -104,11 +89,11 @@ class CorrelatePart:
         for name, frame in frames.items():
             database.connection.from_arrow(frame.to_arrow()).create(name)
         for table in (LOGS, SAMPLES, RECORDS, SPANS):
-            placed = self.part.placed.filter(table.name == _KIND, window[1] > _FIRST, window[0] <= _LAST)
-            files = [self.lake.staged(name) for name in placed["file"].unique(maintain_order=True)]
+            own = placed.filter(kind=table.name)
+            files = [self.lake.staged(name) for name in own["file"].unique(maintain_order=True)]
             # A line may hold several requests, so a staged row is known by its place in its file.
             numbered = "*, hash(segment, file_row_number) as file_row, file_row_number as row_in_file"
-            where = "written_at between '{}' and '{}'".format(*_as_written(placed, window)) if files else "true"
+            where = "written_at between '{}' and '{}'".format(*as_written(own, window))
             database.attach(f"staged_{table.name}", table, files, numbered if table is RECORDS else "*", where)
         bodies = [self.lake.staged(name) for name in self.body_files["file"].unique()]
         database.attach("staged_request_bodies", REQUEST_BODIES, bodies)
@@ -119,10 +104,3 @@ class CorrelatePart:
         rows.collect().write_parquet(own, compression_level=1, row_group_size=ROW_GROUP_ROWS)
         path.unlink()
         return own
-
-
-def _as_written(placed: pl.DataFrame, window: Bounds) -> tuple[datetime, datetime]:
-    """Times on the segments' own clocks that take in the window. A filter on those skips most of a staged file."""
-    least, most = placed.select(least=pl.col("shift_us").min(), most=pl.col("shift_us").max()).row(0)
-    since, until = (edge.replace(tzinfo=None) for edge in window)
-    return since - timedelta(microseconds=most), until - timedelta(microseconds=least)

@@ -3,6 +3,7 @@
 import hashlib
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 import polars as pl
@@ -14,6 +15,7 @@ from llmortem.detect.request_findings import request_findings, request_traffic
 from llmortem.detect.start_signs import start_signs
 from llmortem.detect.window_findings import prepare_readings, window_findings
 from llmortem.lake.days import MARGIN, day_bounds, days_between
+from llmortem.lake.manifest import Manifest
 from llmortem.lake.parts import Bounds, periods_of
 from llmortem.lake.staged import FINDINGS
 from llmortem.lake.store import Lake
@@ -64,13 +66,10 @@ class Diagnose:
 
 def diagnose(lake: Lake, settings: Settings, days: list[str], executor: Executor) -> None:
     manifest = lake.manifest()
-    since = {day: manifest.changed_from(day) if lake.findings(day).exists() else day_bounds(day)[0] for day in days}
+    periods = {day: periods_of(day, lake.files(REQUESTS, [day])) for day in days}
+    since = {day: _first_to_diagnose(lake, manifest, day, periods[day]) for day in days}
     futures = {
-        day: [
-            executor.submit(Diagnose(lake, bounds, settings))
-            for bounds in periods_of(day, lake.files(REQUESTS, [day]))
-            if bounds[0] >= since[day]
-        ]
+        day: [executor.submit(Diagnose(lake, bounds, settings)) for bounds in periods[day] if bounds[0] >= since[day]]
         for day in days
     }
     for day, paths in {day: [future.result() for future in tasks] for day, tasks in futures.items()}.items():
@@ -84,10 +83,17 @@ def diagnose(lake: Lake, settings: Settings, days: list[str], executor: Executor
             for path in paths:
                 found = pl.concat([found, _counted_on_from(found, FINDINGS.scan([path]).collect())])
             paths = [lake.write(FINDINGS, found)]
-        for path in paths:
-            lake.install(path, lake.findings(day))
+            manifest.note_change(day, since[day])
+        lake.install(paths[0], lake.findings(day))
     manifest.finish_diagnose(days, rules_key(settings))
     lake.commit(manifest)
+
+
+def _first_to_diagnose(lake: Lake, manifest: Manifest, day: str, periods: list[Bounds]) -> datetime:
+    """The rules look ahead by a margin, so they also run on the hours just before a change."""
+    if not lake.findings(day).exists():
+        return periods[0][0]
+    return next(start for start, end in periods if end > manifest.changed_from(day) - MARGIN)
 
 
 def _counted_on_from(earlier: pl.DataFrame, found: pl.DataFrame) -> pl.DataFrame:

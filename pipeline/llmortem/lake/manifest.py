@@ -244,7 +244,10 @@ class Manifest:
         """These parts are about to be written or removed, so a run that dies must not leave them trusted."""
         if day in self.parts:
             self.parts[day] = {part: key for part, key in self.parts[day].items() if part not in changed_parts}
-            self.unchanged_until[day] = min([self.changed_from(day), *map(start_of, changed_parts)]).isoformat()
+            self.note_change(day, *map(start_of, changed_parts))
+
+    def note_change(self, day: str, *instants: datetime) -> None:
+        self.unchanged_until[day] = min([self.changed_from(day), *instants]).isoformat()
 
     def finish_correlate(self, parts_by_day: dict[str, dict[str, str]]) -> None:
         for day, parts in parts_by_day.items():
