@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from llmortem.lake.tables import SOURCES
+from llmortem.lake.tables import FILES, SOURCES
 from tests.align.placing import ends, interleaved, placed, prefixed, sources, write
 from tests.lakes import analyse
 from tests.telemetry import START, Log
@@ -228,4 +228,34 @@ def test_data_parallel_replicas_are_told_apart_without_stats_lines(tmp_path):
         for at in range(20, 600, 20):
             log.access(at + (name == "b"))
         (log.crash(605, OOM) if name == "b" else log).save(tmp_path / f"in/{name}.log")
-    assert ends(placed(tmp_path)) == {"a": [None], "b": ["crash"]}
+    lake = placed(tmp_path)
+    assert ends(lake) == {"a": [None], "b": ["crash"]}
+    assert lake.read(SOURCES)["warning"].str.contains("prints no stats lines").to_list() == [True, True]
+
+
+def test_a_new_pod_does_not_continue_the_deleted_log_that_it_begins_like(tmp_path):
+    first = stepped(300).save(tmp_path / f"in/{PODS[0]}.log")
+    placed(tmp_path)
+    stepped().crash(605, OOM).save(tmp_path / f"in/{PODS[1]}.log")
+    first.unlink()
+    assert ends(placed(tmp_path)) == {PODS[0]: [None], PODS[1]: ["crash"]}
+
+
+def test_a_controllers_errors_are_not_the_servers(tmp_path):
+    stepped().launch().save(tmp_path / f"in/{PODS[0]}.log")
+    Log().bare(20, "RuntimeError: reconcile failed").save(tmp_path / "in/llm-controller-manager-7f7c875464-mbdgx.log")
+    lake = placed(tmp_path)
+    assert lake.read(FILES).select("status", "reason").rows() == [
+        ("read", None),
+        ("skipped", "the log of another program's pod"),
+    ]
+    assert lake.read(SOURCES).height == 1
+
+
+def test_a_later_fault_of_the_host_does_not_explain_an_earlier_crash(tmp_path):
+    log = Log().launch().stats(10, 300).crash(305, OOM)
+    log.bare(480, "[1234.567890] NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.").save(
+        tmp_path / "in/s.log"
+    )
+    sql = analyse(tmp_path / "lake", tmp_path / "in")
+    assert sql("select cause from incidents order by started_at")[0] == ("gpu_oom",)

@@ -18,10 +18,18 @@ _APART = (
     "Its times do not overlap this server's other sources, so they cannot be correlated. If they were recorded "
     "together, set `timezone` (and `year`) under [[servers]] in llmortem.toml."
 )
+_OTHER = "the log of another program's pod"
+_SOME_OTHERS = "Lines of other programs' pods were left out."
+_NO_GAUGES = (
+    "This server prints no stats lines, which vLLM switches off with several API servers, as under data parallelism. "
+    "Crashes and HTTP errors are seen; queues, a full KV cache, hangs and slowdowns are not. Add its /metrics."
+)
 _GUESSED = "Its zone was chosen only to make it overlap the other sources. Set `timezone` in llmortem.toml to be sure."
 
 
-def files(manifest: Manifest, warnings: dict[str, str], strays: pl.DataFrame) -> pl.DataFrame:
+def files(manifest: Manifest, warnings: dict[str, str], strays: pl.DataFrame, others: pl.DataFrame) -> pl.DataFrame:
+    """`others` are the segments of other programs' logs."""
+    left_out = dict(others.filter(is_counted()).group_by("source").agg(pl.col("rows").sum()).iter_rows())
     set_aside = dict(strays.filter(is_counted()).group_by("source").agg(pl.col("rows").sum()).iter_rows())
     rows = []
     for entry in (entry for file in manifest.files.values() for entry in file.entries):
@@ -39,6 +47,9 @@ def files(manifest: Manifest, warnings: dict[str, str], strays: pl.DataFrame) ->
                 row["records"] = source.records + source.provisional_records - set_aside.get(source.id, 0)
                 row["rejected"] = source.rejected + source.provisional_rejected + set_aside.get(source.id, 0)
                 row["reason"] = " ".join(filter(None, [*source.notes, warnings.get(source.id)])) or None
+                if source.id in left_out:
+                    row["records"] = max(source.records + source.provisional_records - left_out[source.id], 0)
+                    row |= {"reason": _SOME_OTHERS} if row["records"] else {"status": "skipped", "reason": _OTHER}
             else:
                 row["reason"] = f"The same data as {source.current_path}."
         rows.append(row)
@@ -62,7 +73,7 @@ def _set_aside(lake: Lake, strays: pl.DataFrame) -> pl.DataFrame:
     return scan_places(lake, strays).select("path", "line", reason=reason).collect()
 
 
-def sources(placed: pl.DataFrame) -> pl.DataFrame:
+def sources(placed: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
     """From segments with their server and `shift_us`. The result also has each row's `source`."""
     first, last = (pl.col(edge) + pl.col("shift_us") for edge in ("first_at", "last_at"))
     is_log = pl.col("kind") == "logs"
@@ -93,10 +104,14 @@ def sources(placed: pl.DataFrame) -> pl.DataFrame:
     )
     pairs = spans.join(spans, on="server", suffix="_other").filter(pl.col("kind") != pl.col("kind_other"))
     apart = pairs.group_by("server", "kind").agg(is_apart=~is_near.any())
+    is_parallel = pl.col("args").str.contains(r'"(?:data_parallel_size|api_server_count)": (?:[2-9]|\d\d)')
+    gauged = placed.filter("has_load")["server"].unique().implode()
+    blind = runs.filter(is_parallel, pl.col("ready_at").is_not_null(), ~pl.col("server").is_in(gauged))["server"]
     warning = (
         pl.when(~is_dated & (pl.col("kind") == "samples")).then(pl.lit(UNDATED_SCRAPE))
         .when(is_dated & pl.col("is_apart")).then(pl.lit(_APART))
         .when(pl.col("clock_basis") == "overlap").then(pl.lit(_GUESSED))
+        .when((pl.col("kind") == "logs") & pl.col("server").is_in(blind.implode())).then(pl.lit(_NO_GAUGES))
     )  # fmt: skip
     return (
         rows.join(apart, on=["server", "kind"], how="left").with_columns(warning=warning).sort("path", "server", "kind")

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from llmortem.text.origins import Origin
+from llmortem.text.origins import RANDOM_CHARACTER
 
 _PACKING = r"(?:\.(?:gz|zst|zstd|bz2|xz|tgz|tar|zip))*"
 _DATE = r"\d{4}[-_.]?\d\d[-_.]?\d\d(?:[T_ -]?\d\d(?:[-_:.h]?\d\d){0,2}Z?)?"
@@ -22,18 +22,10 @@ _GENERIC_STEM = re.compile(
     r"|\d+)[-_.]?)*"
 )
 _SCRATCH_FOLDER = re.compile(r"(?i)downloads?|desktop|documents|te?mp.*|in|root|home|work|src|app|var|opt|srv|mnt")
-# Kubernetes makes its random suffixes from these, so that they spell no words.
-_RANDOM = "[bcdfghj-np-tv-xz24-9]"
 # The pods of a Deployment, of a StatefulSet, and of a DaemonSet, a Job or a Ray cluster.
-_POD = re.compile(rf"(.+)-[a-z0-9]{{5,10}}-[a-z0-9]{{5}}|([^:]+)[-_]\d+|(.+)-{_RANDOM}{{5}}")
-_DEPLOYED_POD = re.compile(rf"(.+-{_RANDOM}{{6,10}}-{_RANDOM}{{5}})(?:[-_.].*)?")
-_RAY_POD = re.compile(rf"(.+-(?:worker|head))-{_RANDOM}{{5}}")
-_NAME = "[a-z0-9][a-z0-9.-]*"
-# The kubelet's /var/log/pods, and its links in /var/log/containers.
-_POD_PATHS = [
-    re.compile(rf"/(?P<namespace>{_NAME})_(?P<pod>{_NAME})_[0-9a-f-]{{32,36}}/(?P<container>{_NAME})/\d+\.log[^/]*$"),
-    re.compile(rf"/(?P<pod>{_NAME})_(?P<namespace>{_NAME})_(?P<container>{_NAME})-[0-9a-f]{{64}}\.log[^/]*$"),
-]
+_POD = re.compile(rf"(.+)-[a-z0-9]{{5,10}}-[a-z0-9]{{5}}|([^:]+)[-_]\d+|(.+)-{RANDOM_CHARACTER}{{5}}")
+# KubeRay names a pod after its group. Dynamo adds a hash that changes with each rollout.
+_WORKER_POD = re.compile(rf"(.+(?:worker|head))(?:-[0-9a-f]{{8}}-[a-z0-9]{{5,10}})?-{RANDOM_CHARACTER}{{5}}")
 # Words in a file's name that say what it holds, and not whose it is.
 _CONTENT_WORD = re.compile(
     r"vllm|sglang|serve[rd]?|serving|api|apiserver|docker|container|compose|console|journal|nohup|pods?|logs?|full"
@@ -97,18 +89,8 @@ def is_pod_name(name: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def origin_in_path(path: str) -> Origin:
-    """The pod that a file is named after, or filed under by the kubelet."""
-    for pattern in _POD_PATHS:
-        if found := pattern.search(path):
-            return Origin(found["pod"], found["namespace"], marks=(("container", found["container"]),))
-    found = _DEPLOYED_POD.fullmatch(stem_of(path.rpartition("/")[2]))
-    return Origin(found[1] if found else "")
-
-
-@lru_cache(maxsize=4096)
 def deployment_of(pod: str) -> str | None:
     """`llm` for the pods `llm-6f7d9c-x2k4p` and `llm-0`."""
-    found = _RAY_POD.fullmatch(pod) or _POD.fullmatch(pod)
+    found = _WORKER_POD.fullmatch(pod) or _POD.fullmatch(pod)
     name = found and next(filter(None, found.groups()))
     return name if name and is_distinctive(name) else None

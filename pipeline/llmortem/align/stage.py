@@ -9,6 +9,7 @@ import polars as pl
 from llmortem.align import inventory
 from llmortem.align.curves import DAY_US, MINUTE_US, slices
 from llmortem.align.id_matches import match_ids
+from llmortem.align.other_programs import split_other_programs
 from llmortem.align.placing import place
 from llmortem.align.rollouts import find_rollouts
 from llmortem.align.runs import LifecycleRecord, Seen, build_runs
@@ -45,7 +46,8 @@ def align(lake: Lake, settings: Settings) -> dict[str, int]:
         return {}
     index, before = SegmentIndex(lake, manifest.segments), lake.read_staged(PLACED, manifest.placements)
     outline = index.outline()
-    segments, strays = split_strays(lake, describe_segments(outline, manifest), datetime.now(UTC))
+    segments, others = split_other_programs(describe_segments(outline, manifest))
+    segments, strays = split_strays(lake, segments, datetime.now(UTC))
     # The key's first and last part are this code's version and the settings.
     has_same_rules = (manifest.aligned or "").split("/")[::2] == alignment_key(manifest, settings).split("/")[::2]
     segments = recall(segments, before, index, may_settle=has_same_rules)
@@ -54,24 +56,30 @@ def align(lake: Lake, settings: Settings) -> dict[str, int]:
     lifecycle = lake.read_staged(LIFECYCLE, *lifecycle_segments["file"].unique()).join(
         lifecycle_segments.select("segment"), on="segment"
     )
-    placed = _without_cut_ends(place(segments, lifecycle, before, index, manifest, settings), manifest)
+    everything = place(segments, lifecycle, before, index, manifest, settings)
+    is_cut = pl.col("segment").is_in(_cut_ends(everything, manifest).implode())
+    placed = everything.filter(~is_cut)
     records = lifecycle.join(placed.select(*_PLACE, "source", "stream"), on="segment").with_columns(
         at=pl.col("written_at").cast(pl.Int64) + pl.col("shift_us")
     )
     is_model_file = pl.col("kind") == "model_file"
-    sources = inventory.sources(placed)
-    undated_scrapes = sources.filter(pl.col("warning") == inventory.UNDATED_SCRAPE)
     runs = _runs(placed, records.filter(~is_model_file))
+    sources = inventory.sources(placed, runs)
+    undated_scrapes = sources.filter(pl.col("warning") == inventory.UNDATED_SCRAPE)
     tables = {
-        FILES: inventory.files(manifest, dict(undated_scrapes.select("source", "warning").iter_rows()), strays),
+        FILES: inventory.files(manifest, dict(undated_scrapes.select("source", "warning").iter_rows()), strays, others),
         REJECTS: inventory.rejects(lake, manifest, outline, strays),
         SOURCES: sources,
         SERVER_RUNS: runs,
         ROLLOUT_RUNS: find_rollouts(runs, SOURCES.conform(sources)),
         MODEL_TOKENS: model_tokens(records.filter(is_model_file)),
     }
+    # A cut end is remembered, so that it does not seem new each time, under a kind that no later stage reads.
+    everything = everything.with_columns(kind=pl.when(is_cut).then(pl.lit("lifecycle")).otherwise("kind"))
     placements = PLACED.conform(
-        placed.with_columns(pl.col("first_at", "last_at") + pl.col("shift_us"), is_dated=pl.col("clock") != "undated")
+        everything.with_columns(
+            pl.col("first_at", "last_at") + pl.col("shift_us"), is_dated=pl.col("clock") != "undated"
+        )
     )
     manifest.finish_align(
         alignment_key(manifest, settings),
@@ -85,7 +93,7 @@ def align(lake: Lake, settings: Settings) -> dict[str, int]:
     return {table.name: rows.height for table, rows in tables.items()}
 
 
-def _without_cut_ends(placed: pl.DataFrame, manifest: Manifest) -> pl.DataFrame:
+def _cut_ends(placed: pl.DataFrame, manifest: Manifest) -> pl.Series:
     """An earlier copy of a file that went on growing may end in half a record.
 
     Two servers' logs may begin alike too, so the longer file must have gone to the same server.
@@ -102,8 +110,7 @@ def _without_cut_ends(placed: pl.DataFrame, manifest: Manifest) -> pl.DataFrame:
     copies = placed.select("segment", "source", "server", "is_provisional", "last_at").join(files, on="source")
     is_longest = pl.col("length") == pl.col("length").max()
     is_covered = ~is_longest & (pl.col("last_at") <= pl.col("last_at").filter(is_longest).max())
-    cut = copies.filter(is_covered.over("head", "server"), "has_short_end", "is_provisional")
-    return placed.join(cut, on="segment", how="anti", maintain_order="left")
+    return copies.filter(is_covered.over("head", "server"), "has_short_end", "is_provisional")["segment"]
 
 
 def _runs(placed: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:

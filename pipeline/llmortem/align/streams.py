@@ -8,10 +8,10 @@ import polars as pl
 
 from llmortem.align.answer_folders import gather_answers
 from llmortem.align.curves import MINUTE_US, NO_CURVE, Curve, slices
-from llmortem.align.names import home_of, origin_in_path, stem_of
+from llmortem.align.names import home_of, stem_of
 from llmortem.align.settled import SegmentIndex
 from llmortem.lake.manifest import Manifest
-from llmortem.text.origins import Origin, read_origin
+from llmortem.text.origins import Origin, origin_in_path, read_origin
 
 DATA_KINDS = ["logs", "samples", "requests", "spans"]
 CURVES = ("load", "traffic")
@@ -183,7 +183,7 @@ def build_streams(
             Stream(
                 id=id_,
                 **{name: row[name] for name in _AS_IS},
-                who=_with_path(who, row["path"]),
+                who=with_path(who, row["path"]),
                 is_named_inside=bool(who.name),
                 sources=row["source"],
                 is_scraped=manifest.sources[row["source"][0]].reader == "exposition",
@@ -201,7 +201,8 @@ def build_streams(
     return streams
 
 
-def _with_path(who: Origin, path: str) -> Origin:
+def with_path(who: Origin, path: str) -> Origin:
+    """What the records say of their origin, completed by their file's path."""
     filed = origin_in_path(path)
     if not filed.name or who.name not in ("", filed.name):
         return who

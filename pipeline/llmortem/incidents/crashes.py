@@ -114,6 +114,9 @@ def _root(chain: list[dict[str, Any]]) -> dict[str, Any] | None:
     ]
     errors = [row for row in firm if row["symptom"] in ("fault", "exception")]
     proofs = [row for row in near if row["symptom"] == "outside_proof" and not (row["needs_support"] and errors)]
+    if errors and _is_named(errors[0]):
+        # A cause comes before its effect, so what happened long after an error does not explain it.
+        proofs = [row for row in proofs if row["start"] <= errors[0]["start"] + AFTERMATH_US]
     if proofs:
         return min(proofs, key=lambda row: row["needs_support"])
     if errors and _is_named(errors[0]):

@@ -23,6 +23,7 @@ from llmortem.readers.formats import SNIFF_BYTES, recognise
 from llmortem.readers.traces.records import mapping_for
 from llmortem.readers.traces.suggest import SUGGESTION
 from llmortem.settings import Settings
+from llmortem.text.origins import origin_in_path
 
 READER_FAULT = "llmortem failed on this file"
 
@@ -171,6 +172,8 @@ class Task:
         alike = [
             s for s in self.candidates if (s.can_move or s.is_incomplete or is_same_file(s)) and opens_like(head, s)
         ]
+        # Two pods' logs may begin alike.
+        alike = [s for s in alike if not origin_in_path(s.path).contradicts(origin_in_path(found.path))]
         return sorted(alike, key=lambda source: (not is_same_file(source), -source.length))
 
     @staticmethod

@@ -10,6 +10,11 @@ TURN_END = (
     r"<\|(?:eot_id|eom_id|im_end|end|endoftext|end_of_text|end_of_turn|END_OF_TURN_TOKEN|return|user)\|>"
     r"|<end_of_turn>|<｜end▁of▁sentence｜>"
 )
+# A cluster's own programs and stores, by a word of their pods' names. None of them serves or routes a model.
+CLUSTER_PROGRAMS = (
+    "coredns|calico|cilium|flannel|etcd|redis|postgres(?:ql)?|mysql|mongo(?:db)?|kafka|istiod|prometheus|grafana|loki"
+    "|promtail|fluent|operator|controller|webhook|csi|cert-manager|metrics-server"
+)
 
 
 def expanded(path: str | Path) -> Path:

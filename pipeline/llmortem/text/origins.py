@@ -27,6 +27,16 @@ CONTAINER_LABELS = (
 HOST_LABELS = ("host", "host_name", "hostname", "node", "node_name")
 LOG_NAME_LABELS = (*POD_LABELS, "container_name", "instance", "container", *HOST_LABELS[:3])
 
+# Kubernetes makes its random suffixes from these, so that they spell no words.
+RANDOM_CHARACTER = "[bcdfghj-np-tv-xz24-9]"
+_NAME = "[a-z0-9][a-z0-9.-]*"
+# The kubelet's /var/log/pods, its links in /var/log/containers, and a file that is named after a Deployment's pod.
+_POD_PATHS = [
+    re.compile(rf"/(?P<namespace>{_NAME})_(?P<pod>{_NAME})_[0-9a-f-]{{32,36}}/(?P<container>{_NAME})/\d+\.log[^/]*$"),
+    re.compile(rf"/(?P<pod>{_NAME})_(?P<namespace>{_NAME})_(?P<container>{_NAME})-[0-9a-f]{{64}}\.log[^/]*$"),
+    re.compile(rf"[/_](?P<pod>{_NAME}-(?!\d+-){RANDOM_CHARACTER}{{6,10}}-{RANDOM_CHARACTER}{{5}})(?:[-_.][^/]*)?$"),
+]
+
 
 class Origin(NamedTuple):
     """An empty field is unknown, and agrees with any value."""
@@ -61,6 +71,14 @@ def read_origin(text: str | None) -> Origin:
     marks = {key: value for key, _, value in (part.partition(" ") for part in parts)}
     namespace, cluster, replica = (marks.pop(field, "") for field in _FIELDS)
     return Origin(name, namespace, cluster, replica, tuple(sorted(marks.items())))
+
+
+@lru_cache(maxsize=4096)
+def origin_in_path(path: str) -> Origin:
+    """The pod that a file is named after, or filed under by the kubelet."""
+    found = next((match.groupdict() for pattern in _POD_PATHS if (match := pattern.search(path))), {})
+    marks = (("container", found["container"]),) if "container" in found else ()
+    return Origin(found.get("pod", ""), found.get("namespace", ""), marks=marks)
 
 
 def first_label(labels: Mapping[str, object], names: tuple[str, ...]) -> str:

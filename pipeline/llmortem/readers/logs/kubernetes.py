@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from llmortem.readers.logs.commands import SETTING_VARIABLE, Launch, read_command
 from llmortem.readers.times import parse_time
+from llmortem.text.names import CLUSTER_PROGRAMS
 from llmortem.text.origins import Origin, read_origin
 
 Json = dict[str, Any]
@@ -15,9 +16,8 @@ _PROBE_DEFAULTS = {"initialDelaySeconds": 0, "timeoutSeconds": 1, "periodSeconds
 _ENGINE_NAME = re.compile(r"vllm|sglang|trt-?llm")
 # A listing of a namespace or a cluster shows other programs' troubles too.
 _OTHER_PROGRAM = re.compile(
-    r"(?:^|-)(?:coredns|kube|calico|cilium|flannel|etcd|redis|postgres(?:ql)?|mysql|mongo(?:db)?|kafka|nginx|envoy"
-    r"|istiod?|prometheus|grafana|loki|promtail|fluent|exporter|operator|controller|webhook|router|gateway|epp|proxy"
-    r"|csi|cert-manager|metrics-server|device-plugin|webui|frontend)(?:-|$)"
+    rf"(?:^|-)(?:{CLUSTER_PROGRAMS}|kube|nginx|envoy|istio|exporter|router|gateway|epp|proxy|device-plugin|webui"
+    r"|frontend)(?:-|$)"
 )
 
 
