@@ -11,7 +11,7 @@ import polars as pl
 
 from llmortem.align.stage import alignment_key
 from llmortem.correlate.stage import correlate_key
-from llmortem.detect.stage import rules_key
+from llmortem.detect.keys import rules_key, wording_key
 from llmortem.ingest.discover import STANDARD_INPUT
 from llmortem.ingest.stage import Ingested, changed_files, find_inputs
 from llmortem.lake.manifest import Entry
@@ -40,6 +40,7 @@ def is_aligned(lake: Lake, settings: Settings) -> bool:
     """Whether the lake is placed and marked as its staged data and these settings require."""
     manifest = lake.manifest()
     is_current = manifest.correlated == correlate_key() and manifest.rules in (None, rules_key(settings))
+    is_current &= manifest.worded in (None, wording_key(settings))
     return is_current and manifest.aligned == alignment_key(manifest, settings)
 
 

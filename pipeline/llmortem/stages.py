@@ -13,7 +13,8 @@ import polars as pl
 from llmortem.align.stage import align
 from llmortem.correlate.signals import SIGNAL_TABLES
 from llmortem.correlate.stage import correlate, correlate_key
-from llmortem.detect.stage import diagnose, rules_key
+from llmortem.detect.keys import rules_key
+from llmortem.detect.stage import diagnose
 from llmortem.incidents.stage import resolve
 from llmortem.ingest.stage import Ingested, ingest
 from llmortem.lake import tables as t
@@ -85,7 +86,7 @@ def _align(work: Work, _: list[str]) -> None:
         manifest.change_correlation(correlate_key(), days)
         lake.commit(manifest)
     if manifest.rules not in (None, rules_key(work.settings)):
-        work.progress("Thresholds or signatures changed, so every day will be diagnosed again")
+        work.progress("Rules, thresholds or signatures changed, so every day will be diagnosed again")
         manifest.change_rules(rules_key(work.settings), lake.days(t.REQUESTS))
         lake.commit(manifest)
 

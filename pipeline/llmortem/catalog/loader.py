@@ -94,7 +94,7 @@ class Catalogue(Mapping[str, Cause]):
 
     @property
     def digest(self) -> str:
-        """Changes whenever the same data could be diagnosed differently."""
+        """Changes whenever any of the catalogue's files does."""
         digest = hashlib.blake2b(self._built_in_digest, digest_size=8)
         for path, _ in self.user_files:
             digest.update(path.name.encode() + path.read_bytes())
@@ -102,7 +102,7 @@ class Catalogue(Mapping[str, Cause]):
 
     @cached_property
     def _built_in_digest(self) -> bytes:
-        paths = sorted([*FOLDER.rglob("*.toml"), *FOLDER.with_name("rules").rglob("*.py")])
+        paths = sorted(FOLDER.rglob("*.toml"))
         return hashlib.blake2b(b"".join(path.read_bytes() for path in paths)).digest()
 
 

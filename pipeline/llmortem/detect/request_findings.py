@@ -95,14 +95,14 @@ def _batches(requests: pl.LazyFrame) -> Iterator[pl.LazyFrame]:
 
 
 def request_findings(
-    requests: pl.LazyFrame, across_midnight: pl.LazyFrame, runs: pl.DataFrame, thresholds: Thresholds
+    requests: pl.LazyFrame, beside: pl.LazyFrame, runs: pl.DataFrame, thresholds: Thresholds
 ) -> pl.DataFrame:
     """A request's first firm rule, and a weaker one that comes before it if neighbouring findings support it.
 
-    Aborts that share one deadline may straddle midnight, so the rules also see those of `across_midnight`. They have
-    no `position`, and get no finding here.
+    Aborts that share one deadline may straddle the edge of this time, so the rules also see those `beside` it. They
+    have no `position`, and get no finding here.
     """
-    aborts = across_midnight.filter(finish_reason="abort").drop("excerpt", "prompt")
+    aborts = beside.filter(finish_reason="abort").drop("excerpt", "prompt")
     aborts = aborts.with_columns(server="recorded_server", error_shape=SHAPE, is_client_error=IS_CLIENT_ERROR)
     rules = _rules(thresholds)
     requests = _with_benchmarks(requests).with_columns(error_shape=SHAPE, is_client_error=IS_CLIENT_ERROR)

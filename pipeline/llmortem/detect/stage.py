@@ -1,6 +1,5 @@
 """Runs all rules on the changed hours of each marked day, and stores what they found."""
 
-import hashlib
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,6 +10,7 @@ import polars as pl
 from llmortem.catalog import CAUSES
 from llmortem.detect.described import described_findings
 from llmortem.detect.event_findings import event_findings
+from llmortem.detect.keys import rules_key
 from llmortem.detect.request_findings import request_findings, request_traffic
 from llmortem.detect.start_signs import start_signs
 from llmortem.detect.window_findings import prepare_readings, window_findings
@@ -21,13 +21,6 @@ from llmortem.lake.staged import FINDINGS
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, REQUESTS, SERVER_RUNS
 from llmortem.settings import Settings
-
-
-def rules_key(settings: Settings) -> str:
-    """Changes with the catalogue too, so that a new release diagnoses old days again."""
-    CAUSES.use_folders(settings.cause_folders)
-    text = settings.model_dump_json(include={"thresholds", "signatures"}) + CAUSES.digest
-    return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -50,11 +43,11 @@ class Diagnose:
         events = lake.scan(LOG_EVENTS, day).filter(pl.col("logged_at").is_between(start, end, closed="left"))
         stats = lake.scan(ENGINE_STATS, around).filter(pl.col("sampled_at").is_between(start - MARGIN, end + MARGIN))
         nearby = lake.scan(LOG_EVENTS, around).filter(pl.col("logged_at").is_between(start - MARGIN, end + MARGIN))
-        across_midnight = lake.scan(REQUESTS, around).filter(
+        beside = lake.scan(REQUESTS, around).filter(
             pl.col("started_at").is_between(start - MARGIN, end + MARGIN), ~is_inside
         )
         parts = (
-            request_findings(requests, across_midnight, runs, thresholds),
+            request_findings(requests, beside, runs, thresholds),
             request_traffic(requests, runs),
             window_findings(prepare_readings(stats, nearby, runs), start, end, thresholds),
             event_findings(events, requests, runs, self.settings),

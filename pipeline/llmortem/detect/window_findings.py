@@ -107,7 +107,7 @@ def _lines_after(readings: pl.DataFrame, events: pl.LazyFrame) -> pl.DataFrame:
 
 
 def window_findings(readings: pl.DataFrame, start: datetime, end: datetime, thresholds: Thresholds) -> pl.DataFrame:
-    """The windows that touch the day, cut to it. The resolver joins the pieces again."""
+    """The windows that touch the day, cut to it. Weighing joins the pieces again."""
     parts: list[pl.DataFrame] = [
         window_rule(readings, thresholds).with_columns(cause=pl.lit(cause_id))
         for cause_id, window_rule in functions_named("window_rule")

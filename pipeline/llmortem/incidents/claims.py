@@ -125,14 +125,20 @@ def name_refusals(findings: pl.DataFrame) -> pl.DataFrame:
 
 
 def _named_after(findings: pl.DataFrame, bare_symptom: str, with_reason: list[str]) -> pl.DataFrame:
-    kept = findings.filter(_SYMPTOM.is_in(with_reason)).filter((_CAUSE.n_unique() == 1).over("place"))
-    causes = dict(kept.select("place", "cause").unique().iter_rows())
-    bare = findings.filter(bare_symptom == _SYMPTOM)
-    is_named = pl.lit(touching(bare, kept, _BORROWED_TIME_S)).is_not_null() | pl.col("place").is_in(
-        kept.filter(~pl.col("is_dated"))["place"].implode()
+    kept = findings.filter(_SYMPTOM.is_in(with_reason))
+    # Refusals agree if they have one cause all day. An undated one may be from any day.
+    has_undated = (~pl.col("is_dated")).any().over("place")
+    kept = kept.with_columns(day=pl.when(~has_undated).then("day")).filter(
+        (_CAUSE.n_unique() == 1).over("place", "day")
     )
-    named = pl.when(is_named).then(pl.col("place").replace_strict(causes, default=_CAUSE)).otherwise(_CAUSE)
-    return pl.concat([findings.filter(bare_symptom != _SYMPTOM), bare.with_columns(cause=named)])
+    bare = findings.filter(bare_symptom == _SYMPTOM)
+    for (cause,), rows in kept.sort("cause").partition_by("cause", as_dict=True).items():
+        is_near = pl.lit(touching(bare, rows, _BORROWED_TIME_S)).is_not_null() & pl.col("place").is_in(
+            rows["place"].implode()
+        )
+        is_named = is_near | pl.col("place").is_in(rows.filter(~pl.col("is_dated"))["place"].implode())
+        bare = bare.with_columns(cause=pl.when(is_named).then(pl.lit(cause)).otherwise(_CAUSE))
+    return pl.concat([findings.filter(bare_symptom != _SYMPTOM), bare])
 
 
 def corroborate(findings: pl.DataFrame) -> pl.DataFrame:

@@ -1,11 +1,10 @@
 """The first error explains those after it: each chain of fatal errors gets one cause."""
 
-from typing import Any
-
 import polars as pl
 
 from llmortem.catalog import CAUSES
 from llmortem.incidents.downtime import AFTERMATH_US, READY_US, Downtime
+from llmortem.incidents.rows import Finding, RunRow, rows_as, rows_by
 from llmortem.incidents.spans import SECOND, SPAN_SCHEMA, START, opens_cluster
 from llmortem.settings import Thresholds
 
@@ -37,7 +36,7 @@ def explain_crashes(
     stalls = rest.filter(_SYMPTOM == "frozen", ~pl.col("needs_support")).select("place", "start", "end")
     stalls_by_place, downtime = stalls.rows_by_key("place"), Downtime(runs, rest, thresholds)
     roots, spans = [], []
-    for records in fatal.select(_ROOT_COLUMNS).rows_by_key("chain", named=True, include_key=True).values():
+    for chain, records in rows_by(fatal.select(_ROOT_COLUMNS), "chain", Finding).items():
         root = _root(records)
         if root is None:
             continue
@@ -46,11 +45,11 @@ def explain_crashes(
         hangs = [since for since, until in stalls_by_place.get(root["place"], ()) if since < start <= until + READY_US]
         # A kill at the end of a hang is a liveness probe's, or an operator's.
         cause = CAUSES.blamed_for("frozen") if hangs and root["cause"] == CAUSES.blamed_for("death") else root["cause"]
-        roots.append((root["chain"], root["id"], cause))
+        roots.append((chain, root["id"], cause))
         if root["run_end_reason"] in ("crash", "startup_failure") or root["symptom"] == "outside_proof":
-            until = downtime.until(root, end)
+            until = downtime.until(root["place"], root["deployment"], root["start"], end)
         else:
-            until = max(end + AFTERMATH_US, downtime.end_of_crippled_run(root))
+            until = max(end + AFTERMATH_US, downtime.end_of_crippled_run(root["place"], root["run"], root["start"]))
         spans.append((root["place"], root["deployment"], cause, min([start, *hangs]) - _NOTICE_US, until))
     schema = pl.Schema({"chain": fatal.schema["chain"], "root_id": pl.Int64(), "root_cause": pl.String()})
     has_the_cause = pl.col("cause") == pl.col("root_cause")
@@ -93,13 +92,13 @@ def _share_host_records(fatal: pl.DataFrame) -> pl.DataFrame:
     return pl.concat([fatal.filter(~is_loose), pl.DataFrame(rows, schema=fatal.schema)])
 
 
-def _is_named(row: dict[str, Any]) -> bool:
+def _is_named(row: Finding) -> bool:
     """Whether the record's own words name its cause, as against its frames or the type of its exception."""
     signature = CAUSES.signature(row["rule"])
     return signature.tier in ("root", "specific") if signature else row["symptom"] not in ("exception", "death")
 
 
-def _root(chain: list[dict[str, Any]]) -> dict[str, Any] | None:
+def _root(chain: list[Finding]) -> Finding | None:
     """The record that names the cause. None if the chain is only hints, such as the kill of another program."""
     firm = [row for row in chain if not row["needs_support"]]
     if not firm:
@@ -129,20 +128,20 @@ def _root(chain: list[dict[str, Any]]) -> dict[str, Any] | None:
         return (at_once or errors)[0]
     # A rank's own error may surface long after the others have noticed its loss.
     first_loss = [row for row in losses if _explains_loss(row, losses[0])]
-    return (named or first_loss or losses or errors or sorted(firm, key=_says_least))[0]
+    return (named or first_loss or losses or errors or sorted(firm, key=_is_unexplained))[0]
 
 
-def _explains_loss(row: dict[str, Any], first: dict[str, Any]) -> bool:
+def _explains_loss(row: Finding, first: Finding) -> bool:
     """Whether a record says more about the first report of a loss: the signal behind a death, or the same in detail."""
     is_related = first["cause"] in (row["cause"], CAUSES.blamed_for("death"))
     return is_related and row["start"] <= first["start"] + _NOTICE_US and _is_named(row)
 
 
-def _says_least(row: dict[str, Any]) -> bool:
+def _is_unexplained(row: Finding) -> bool:
     return CAUSES[row["cause"]].is_unexplained
 
 
-def _follows_a_loss(error: dict[str, Any], chain: list[dict[str, Any]]) -> bool:
+def _follows_a_loss(error: Finding, chain: list[Finding]) -> bool:
     """A process that dies of an exception may be missed in the second before its traceback is printed."""
     missed_in_that_second = (error["start"], CAUSES.blamed_for("death"))
     earlier = chain[: chain.index(error)]
@@ -152,12 +151,17 @@ def _follows_a_loss(error: dict[str, Any], chain: list[dict[str, Any]]) -> bool:
     )
 
 
-def shutdowns(findings: pl.DataFrame, runs: pl.DataFrame, thresholds: Thresholds) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """A finding for each orderly stop, which counts only if requests fall in its span; and those spans."""
+def shutdowns(
+    findings: pl.DataFrame, ended: pl.DataFrame, runs: pl.DataFrame, thresholds: Thresholds
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """A finding for each orderly stop of the `ended` runs, and the spans in which they were down.
+
+    A stop counts only if requests fail in its span.
+    """
     downtime = Downtime(runs, findings, thresholds)
     cause, rows, spans = CAUSES.blamed_for("shutdown"), [], []
-    for run in runs.filter(pl.col("end_reason") == "shutdown").iter_rows(named=True):
-        at = run["end"]
+    for run in rows_as(ended.filter(pl.col("end_reason") == "shutdown"), RunRow):
+        at = run["end"] or run["last_seen"]
         row = {
             "scope": "event",
             "cause": cause,
@@ -179,6 +183,6 @@ def shutdowns(findings: pl.DataFrame, runs: pl.DataFrame, thresholds: Thresholds
             "line": run["end_line"],
         }
         rows.append(row)
-        until = downtime.until(row, at)
-        spans.append((row["place"], row["deployment"], row["cause"], at - _NOTICE_US // 2, until))
+        until = downtime.until(run["server"], run["deployment"], at, at)
+        spans.append((run["server"], run["deployment"], cause, at - _NOTICE_US // 2, until))
     return pl.DataFrame(rows, schema=findings.schema), pl.DataFrame(spans, schema=SPAN_SCHEMA, orient="row")

@@ -8,7 +8,7 @@ from llmortem.catalog.model import CONFIDENCES
 from llmortem.detect.request_findings import UNREACHABLE
 from llmortem.incidents.crashes import FATAL
 from llmortem.incidents.recurrence import Episode, first_episodes
-from llmortem.incidents.spans import END, SECOND, START, clustered, opens_cluster, touching
+from llmortem.incidents.spans import DAY, END, SECOND, START, clustered, opens_cluster, touching
 from llmortem.settings import Thresholds
 
 _SCOPE, _SYMPTOM = pl.col("scope"), pl.col("symptom")
@@ -71,7 +71,7 @@ def _digest(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=5).hexdigest()
 
 
-def summarise(findings: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame:
+def summarise(findings: pl.DataFrame, sources: pl.LazyFrame) -> pl.DataFrame:
     """One row per incident, with its times, counts and group."""
     is_own, is_request = ~pl.col("is_claimed"), _SCOPE == "request"
     # A queue lasts as long as its gauges say. An outage lasts until its last victim.
@@ -113,7 +113,7 @@ def summarise(findings: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame:
     return _with_groups(incidents, sources)
 
 
-def _with_groups(incidents: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame:
+def _with_groups(incidents: pl.DataFrame, sources: pl.LazyFrame) -> pl.DataFrame:
     # Replicas that die of different errors at one time have different problems.
     keys = ("deployment", "cause", "error", "error_place")
     incidents = incidents.sort(*keys, "start", "place")
@@ -123,14 +123,9 @@ def _with_groups(incidents: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame
     incidents = incidents.with_columns(
         group_id=pl.col("incident_id").first().over("group", "nth"), replicas_hit=pl.len().over("group", "nth")
     )
-    slack = _TOGETHER_S * SECOND
-    covers = (pl.col("first") - slack <= END) & (pl.col("last") + slack >= START)
-    covering = (
-        incidents.select("incident_id", "deployment", "start", "end").join(sources, on="deployment").filter(covers)
-    )
     kind_on_server = pl.col("kind").filter((pl.col("server") == pl.col("place")).fill_null(True))
     seen = (
-        covering.join(incidents.select("incident_id", "place"), on="incident_id")
+        _covering(incidents, sources)
         .group_by("incident_id")
         .agg(replicas=pl.col("server").drop_nulls().n_unique(), kinds=kind_on_server.unique())
     )
@@ -142,3 +137,25 @@ def _with_groups(incidents: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame
             pl.when(pl.col("failed") > 0).then("failed").otherwise("logged")
         ),
     ).sort("start", "cause", "place")
+
+
+def _covering(incidents: pl.DataFrame, sources: pl.LazyFrame) -> pl.DataFrame:
+    """One row per incident, and server and kind of source of its deployment with data for that time.
+
+    A server's files are first merged into spans, and the join is by day, so it does not grow with their product.
+    """
+    slack, keys = _TOGETHER_S * SECOND, ("deployment", "server", "kind")
+    first, last = incidents.select(START.min().fill_null(0), END.max().fill_null(0)).row(0)
+    spans = (
+        sources.select(
+            *keys, start=pl.col("first_at").cast(pl.Int64) - slack, end=pl.col("last_at").cast(pl.Int64) + slack
+        )
+        .filter(last >= START, first <= END)
+        .sort(*keys, "start")
+        .group_by(*keys, opens_cluster(0, *keys).cum_sum().alias("span"))
+        .agg(START.min().clip(first), END.max().clip(None, last))
+    )
+    days = pl.int_ranges(START // DAY, END // DAY + 1).alias("day")
+    by_day = incidents.lazy().select("incident_id", "deployment", "place", "start", "end", days).explode("day")
+    pairs = by_day.join(spans.with_columns(days).explode("day"), on=["deployment", "day"], suffix="_span")
+    return pairs.filter(pl.col("start_span") <= END, pl.col("end_span") >= START).collect()

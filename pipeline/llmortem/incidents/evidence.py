@@ -10,6 +10,7 @@ from llmortem.catalog import CAUSES, Run
 from llmortem.catalog.described import OPENING
 from llmortem.catalog.model import Sign
 from llmortem.catalog.symptoms import SYMPTOMS
+from llmortem.incidents.rows import Incident, Tally
 from llmortem.text.words import count
 
 _ROLES = ("for", "consequence", "against", "ruled_out", "missing")
@@ -47,9 +48,7 @@ def tally(findings: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def gather(
-    incident: dict[str, Any], tallies: list[dict[str, Any]], run: Run, tokens: pl.DataFrame
-) -> list[EvidenceRow]:
+def gather(incident: Incident, tallies: list[Tally], run: Run, tokens: pl.DataFrame) -> list[EvidenceRow]:
     cause = CAUSES[incident["cause"]]
     kinds = set(incident["kinds"]) | {"gauges" for kind in incident["kinds"] if kind in ("logs", "samples")}
     kinds |= set() if tokens.is_empty() else {"model_files"}
@@ -84,7 +83,7 @@ def gather(
     return [fact for chosen in by_role for fact in chosen]
 
 
-def _sentence(row: dict[str, Any], names: dict[int, str]) -> str:
+def _sentence(row: Tally, names: dict[int, str]) -> str:
     statement, number = _with_token(row, names), int(row["weight"])
     if row["scope"] == "request":
         named = f", {row['request_id']}," if row["request_id"] else ""
@@ -122,16 +121,16 @@ def stop_token_facts(tokens: pl.DataFrame) -> Iterator[EvidenceRow]:
         )
 
 
-def signs_of(tallies: list[dict[str, Any]]) -> list[Sign]:
+def signs_of(tallies: list[Tally]) -> list[Sign]:
     """The rules that gave an incident its cause, the most telling first."""
     return [Sign(row["rule"], _parameters(row)) for row in tallies if row["rule"] and not row["is_claimed"]]
 
 
-def _parameters(row: dict[str, Any]) -> dict[str, Any]:
+def _parameters(row: Tally) -> dict[str, Any]:
     return dict(json.loads(row["parameters"] or "{}"))
 
 
-def _with_token(row: dict[str, Any], names: dict[int, str]) -> str:
+def _with_token(row: Tally, names: dict[int, str]) -> str:
     """The finding's statement, with its token's id and, where the model's files give it, its text."""
     statement, parameters = str(row["statement"]), _parameters(row)
     if "token_id" not in parameters:

@@ -2,9 +2,11 @@
 
 import json
 import math
+from typing import TypedDict
 
 from llmortem.catalog.model import Confidence
-from llmortem.incidents.history import NEAR_US, History, Row, Verdict, last_of
+from llmortem.incidents.history import NEAR_US, Conclusion, History, last_of
+from llmortem.incidents.rows import RunRow, StartSign
 from llmortem.incidents.spans import SECOND
 from llmortem.text.words import count
 
@@ -14,15 +16,29 @@ _PATIENT_TIMEOUT_S, _PATIENT_FAILURES = 30, 6
 _GRACE_S = 45
 
 
-def probe_kill(server: History, signs: list[Row]) -> Verdict | None:
+class ProbeFigures(TypedDict, total=False):
+    """Parameters for advice. The first four are missing unless a pod or a manifest was read."""
+
+    probe: str
+    present: str
+    present_period_s: int
+    allowed_s: int
+    new_timeout_s: int
+    new_failures: int
+    minutes: int
+    period_s: int
+    threshold: int
+
+
+def probe_kill(server: History, signs: list[StartSign]) -> Conclusion | None:
     kill, exit_ = last_of(signs, "probe_killed"), last_of(signs, "container_exit") or last_of(signs, "clean_exit")
     fatal_probes = (kill["probe"],) if kill else ("liveness", "startup")
     failure = last_of([sign for sign in signs if sign.get("probe") in fatal_probes], "probe_failed")
     if (first := kill or failure) is None:
         return None
-    run, probe, answer = server.run_at(exit_ or first), first["probe"], failure and failure.get("answer")
+    run, probe, answer = server.run_at(exit_ or first), first["probe"], failure.get("answer") if failure else None
     figures = probe_figures(server.runs, run, probe)
-    lived_s, allowed_s = exit_ and exit_.get("lived_s"), figures.get("allowed_s")
+    lived_s, allowed_s = exit_.get("lived_s") if exit_ else None, figures.get("allowed_s")
     # The first failure may come at once, a period before the allowance would have it.
     died_at_limit = bool(lived_s and allowed_s and -figures["present_period_s"] - 1 <= lived_s - allowed_s <= _GRACE_S)
     # The kubelet's own word for it may have expired. An engine that gets SIGTERM exits with any code.
@@ -43,7 +59,7 @@ def probe_kill(server: History, signs: list[Row]) -> Verdict | None:
         rule, how = "slow_answer", "because it answered the probe too late"
     else:
         rule, how, confidence = "unhealthy", "for a reason that only its own log can show", "suspected"
-    times = max(sum(sign["symptom"] == "probe_killed" for sign in signs), (kill or {}).get("times") or 1)
+    times = max(sum(sign["symptom"] == "probe_killed" for sign in signs), (kill.get("times") if kill else None) or 1)
     how_often = "" if kill is None else " once" if times == 1 else f" {times} times"
     statement = f"The {probe} probe stopped the container{how_often}, {how}."
     if not was_killed:
@@ -54,52 +70,51 @@ def probe_kill(server: History, signs: list[Row]) -> Verdict | None:
     quotes = [sign for sign in (kill, failure, exit_) if sign]
     start, end = min(sign["start"] for sign in quotes), max(sign["start"] for sign in quotes)
     if not first["is_dated"] and run:
-        start = end = run["end"] or round(run["last_seen_at"].timestamp()) * SECOND
-    parameters = figures | {"probe": probe, "answer": answer}
-    return Verdict("stopped_by_probe", rule, confidence, statement, start, end, run, quotes, parameters)
+        start = end = run["end"] or run["last_seen"]
+    parameters = {**figures, "probe": probe, "answer": answer}
+    return Conclusion("stopped_by_probe", rule, confidence, statement, start, end, run, quotes, parameters)
 
 
-def systemd_timeout(server: History, signs: list[Row]) -> Verdict | None:
+def systemd_timeout(server: History, signs: list[StartSign]) -> Conclusion | None:
     run = server.run_at(signs[-1])
     if run is None or not server.unfinished(run):
         return None
     start, end = signs[0]["start"], signs[-1]["start"]
     statement = f"systemd's start timeout stopped the server {server.doing_in(run)}."
-    return Verdict("stopped_by_probe", "systemd", "likely", statement, start, end, run, signs[-1:])
+    return Conclusion("stopped_by_probe", "systemd", "likely", statement, start, end, run, signs[-1:])
 
 
-def busy_health_checks(server: History, signs: list[Row]) -> Verdict:
+def busy_health_checks(server: History, signs: list[StartSign]) -> Conclusion:
     start, end, run = signs[0]["start"], signs[-1]["start"], server.run_at(signs[0])
-    was_stopped = run is not None and run["end_reason"] == "shutdown" and 0 <= run["end"] - end <= NEAR_US
+    was_stopped = run is not None and run["end_reason"] == "shutdown" and 0 <= (run["end"] or 0) - end <= NEAR_US
     statement = (
         f"{count(len(signs), 'health check')} failed while the scheduler was working through prefills, which return "
         f"nothing until they end. {'The server was then told to stop.' if was_stopped else 'No stop followed yet.'}"
     )
-    end = run["end"] if run and was_stopped else end
+    end = (run["end"] or end) if run and was_stopped else end
     limit_s = signs[0].get("limit_s") or 20
-    parameters = probe_figures(server.runs, run, "liveness") | {"limit_s": limit_s, "new_limit_s": 6 * limit_s}
+    parameters = {**probe_figures(server.runs, run, "liveness"), "limit_s": limit_s, "new_limit_s": 6 * limit_s}
     confidence: Confidence = "likely" if was_stopped else "suspected"
-    return Verdict("stopped_by_probe", "long_prefill", confidence, statement, start, end, run, signs[:1], parameters)
+    return Conclusion("stopped_by_probe", "long_prefill", confidence, statement, start, end, run, signs[:1], parameters)
 
 
-def silent_health_checks(server: History, signs: list[Row]) -> Verdict | None:
+def silent_health_checks(server: History, signs: list[StartSign]) -> Conclusion | None:
     """Here the probe was right: nothing came back, and no prefill accounts for that."""
     start, end, run = signs[0]["start"], signs[-1]["start"], server.run_at(signs[0])
-    if run is None or run["end_reason"] != "shutdown" or not 0 <= run["end"] - end <= NEAR_US:
+    if run is None or run["end"] is None or run["end_reason"] != "shutdown" or not 0 <= run["end"] - end <= NEAR_US:
         return None
     if (run["ready"] is None and run["is_start_seen"]) or server.has_failed(run, start, end):
         return None
     statement = f"{count(len(signs), 'health check')} got no output from the engine, and the server was then stopped."
-    return Verdict("frozen", "health_check", "likely", statement, start, run["end"], run, signs[:1])
+    return Conclusion("frozen", "health_check", "likely", statement, start, run["end"], run, signs[:1])
 
 
-def probe_figures(runs: list[Row], run: Row | None, probe: str, lived_s: int = 0) -> Row:
-    """Parameters for advice. Those on the present probe are missing unless a pod or a manifest was read."""
-    args = json.loads((run or {}).get("args") or "{}")
+def probe_figures(runs: list[RunRow], run: RunRow | None, probe: str, lived_s: int = 0) -> ProbeFigures:
+    args = json.loads((run["args"] if run else None) or "{}")
     # Until a startup probe succeeds, the liveness probe does not run.
     probe = probe if f"{probe}_probe" in args else "startup"
     values = args.get(f"{probe}_probe")
-    figures: Row = {"new_timeout_s": _PATIENT_TIMEOUT_S, "new_failures": _PATIENT_FAILURES}
+    figures: ProbeFigures = {"new_timeout_s": _PATIENT_TIMEOUT_S, "new_failures": _PATIENT_FAILURES}
     if isinstance(values, dict):
         figures |= {
             "probe": probe,

@@ -16,8 +16,8 @@ _SLACK = pl.duration(minutes=1)
 _WIDEST_ZONE_GAP = pl.duration(hours=27)
 
 
-def publish_replacements(lake: Lake, incidents: pl.DataFrame, findings: pl.DataFrame) -> None:
-    """Call this before the new `incidents` are published, so that a kill in between leaves no id unknown."""
+def replaced_incidents(lake: Lake, incidents: pl.DataFrame, findings: pl.DataFrame) -> pl.DataFrame:
+    """The table's rows once these `incidents` take the place of the published ones."""
     before, live = lake.read(INCIDENTS), incidents["incident_id"].implode()
     former = pl.concat([REPLACED_INCIDENTS.conform(before), lake.read(REPLACED_INCIDENTS)])
     former = former.filter(~_ID.is_in(live)).unique("incident_id", keep="first")
@@ -30,7 +30,7 @@ def publish_replacements(lake: Lake, incidents: pl.DataFrame, findings: pl.DataF
         successors |= _by_time(lost.filter(~_ID.is_in(list(successors))), candidates)
         leads_to = pl.coalesce("replaced_by", "incident_id").replace(successors)
         former = former.with_columns(replaced_by=pl.when(leads_to.is_in(live)).then(leads_to))
-    lake.publish_whole(REPLACED_INCIDENTS, former.sort("started_at", "incident_id"))
+    return former.sort("started_at", "incident_id")
 
 
 def _by_cited_lines(

@@ -1,6 +1,7 @@
 """Publishes `requests` with their symptoms, causes and incidents, and the `timeline` that counts them."""
 
 import hashlib
+from collections.abc import Collection
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +17,8 @@ from llmortem.lake.parts import day_of
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, REQUESTS, TIMELINE
 
-_VERDICT = ("symptom", "cause", "incident_id")
-_GIVEN_HERE = (*_VERDICT, "server_basis", "is_callers_fault", "is_served")
+_CAUSE_COLUMNS = ("symptom", "cause", "incident_id")
+_GIVEN_HERE = (*_CAUSE_COLUMNS, "server_basis", "is_callers_fault", "is_served")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class PublishPart:
     part: str
     source: Path
     """The part's newest requests."""
-    verdicts: pl.DataFrame
+    causes: pl.DataFrame
     tasks: int = 1
 
     def __call__(self) -> tuple[Path, Path] | None:
@@ -50,7 +51,9 @@ class PublishPart:
     def _with_causes(self, requests: pl.LazyFrame) -> pl.LazyFrame:
         is_recorded = pl.col("recorded_server").is_not_null()
         is_inferred = pl.col("inferred_server").is_not_null()
-        rows = requests.drop(_VERDICT).join(self.verdicts.lazy(), on="request_key", how="left", maintain_order="left")
+        rows = requests.drop(_CAUSE_COLUMNS).join(
+            self.causes.lazy(), on="request_key", how="left", maintain_order="left"
+        )
         return rows.with_columns(
             server=pl.coalesce("recorded_server", "inferred_server"),
             server_basis=pl.when(is_inferred).then(pl.lit("incident")).when(is_recorded).then("server_basis"),
@@ -59,19 +62,35 @@ class PublishPart:
         ).select(REQUESTS.names)
 
 
-def publish_verdicts(lake: Lake, manifest: Manifest, verdicts: pl.DataFrame, executor: Executor) -> list[str]:
-    """Publish the days that are pending or whose verdicts changed, and return them. `verdicts` has a `date`."""
+def causes_of_requests(findings: pl.DataFrame, incidents: pl.DataFrame) -> pl.DataFrame:
+    """One row per failed request, with the `date` of its file."""
+    rows = findings.filter(pl.col("scope") == "request").join(
+        incidents.select("incident_id", "replicas_hit"), on="incident_id", how="left"
+    )
+    is_known = pl.col("server").is_null() & (pl.col("place") != pl.col("deployment")) & (pl.col("replicas_hit") == 1)
+    return rows.select(
+        "request_key",
+        *_CAUSE_COLUMNS,
+        inferred_server=pl.when(is_known).then("place"),
+        date=pl.col("day").cast(pl.Date),
+    )
+
+
+def publish_causes(
+    lake: Lake, manifest: Manifest, causes: pl.DataFrame, days: Collection[str], executor: Executor
+) -> list[str]:
+    """Publish those of the days that are pending or whose requests have other causes now, and return them."""
     by_day = {
         str(key[0]): rows
-        for key, rows in verdicts.sort("request_key").partition_by("date", as_dict=True, include_key=False).items()
+        for key, rows in causes.sort("request_key").partition_by("date", as_dict=True, include_key=False).items()
     }
     changed = {}
-    for day in lake.days(REQUESTS):
-        rows = by_day.get(day, verdicts.drop("date").clear())
+    for day in (day for day in lake.days(REQUESTS) if day in days):
+        rows = by_day.get(day, causes.drop("date").clear())
         digest = hashlib.blake2b(rows.write_csv().encode(), digest_size=8).hexdigest()
         if manifest.needs_publishing(day, digest):
             changed[day] = rows
-            manifest.record_verdicts(day, digest)
+            manifest.record_causes(day, digest)
     sources = lake.files(REQUESTS, changed)
     futures = {
         part: executor.submit(PublishPart(lake, part, path, changed[day_of(part)], len(sources)))

@@ -1,6 +1,6 @@
 """Stretches of time in which a cause holds, and the findings that fall in them.
 
-The resolver's frames have a `place` (the server, or the deployment where the replica is unknown) and integer times,
+This package's frames have a `place` (the server, or the deployment where the replica is unknown) and integer times,
 `start` and `end`, in microseconds.
 """
 

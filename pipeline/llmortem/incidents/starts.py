@@ -6,14 +6,14 @@ An error of the server's own always comes first: a probe that kills a dead engin
 import json
 import statistics
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from itertools import pairwise, zip_longest
 
 import polars as pl
 
 from llmortem.catalog import CAUSES
 from llmortem.catalog.model import Confidence
 from llmortem.catalog.reading import doing
-from llmortem.incidents.history import ERRORS, NEAR_US, History, Row, Verdict, last_of
+from llmortem.incidents.history import ERRORS, NEAR_US, Conclusion, History, last_of
 from llmortem.incidents.outcomes import UNFINISHED_START
 from llmortem.incidents.probes import (
     busy_health_checks,
@@ -22,7 +22,8 @@ from llmortem.incidents.probes import (
     silent_health_checks,
     systemd_timeout,
 )
-from llmortem.incidents.spans import END, SECOND, SPAN_SCHEMA, START
+from llmortem.incidents.rows import Finding, RunRow, StartSign, rows_by
+from llmortem.incidents.spans import DAY, END, SECOND, SPAN_SCHEMA, START
 from llmortem.text.words import count, duration
 
 _KILLS = ["loss", "death"]
@@ -40,113 +41,126 @@ _HUNG_ON_RAY_S = 60
 def explain_starts(findings: pl.DataFrame, runs: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame]:
     """The findings that this leaves open, those that it makes or explains, and the spans in which a server was down.
 
-    A last start that never got ready, for no known reason, is among those made, with the scope `UNFINISHED_START`.
+    Among those made, with the scope `UNFINISHED_START`, is each start that never got ready, for no known reason, and
+    that no other start followed.
     """
     is_sign = pl.col("scope") == "sign"
     signs, findings = findings.filter(is_sign).sort("start", "line"), findings.filter(~is_sign)
-    related = findings.filter(
-        pl.col("place").is_in(signs["place"].implode()),
-        pl.col("symptom").is_in([*ERRORS, *_KILLS, "frozen", "connection_refused"]),
-    ).rows_by_key("place", named=True)
-    runs_of = runs.rows_by_key("server", named=True)
+    related = rows_by(
+        findings.filter(
+            pl.col("place").is_in(signs["place"].implode()),
+            pl.col("symptom").is_in([*ERRORS, *_KILLS, "frozen", "connection_refused"]),
+        ),
+        "place",
+        Finding,
+    )
+    runs_of = rows_by(runs.filter(pl.col("server").is_in(signs["place"].implode())), "server", RunRow)
     made, explained, spans = [], [], []
-    for place, rows in signs.rows_by_key("place", named=True, include_key=True).items():
-        parsed = [row | json.loads(row["parameters"] or "{}") for row in rows]
-        server = History(runs_of.get(place, []), parsed, related.get(place, []))
-        verdicts = list(_verdicts(server))
-        made += _unfinished_start(server, verdicts)
-        for verdict in verdicts:
-            cause = CAUSES.blamed_for(verdict.symptom)
-            made += _rows(verdict, cause, rows[0])
-            spans.append((place, rows[0]["deployment"], cause, verdict.start, verdict.end + NEAR_US // 2))
-            is_explained = (pl.col("place") == place) & _follows_from(verdict)
-            explained.append(_claimed(findings.filter(is_explained), cause, verdict))
+    for place, rows in rows_by(signs, "place", StartSign).items():
+        parsed: list[StartSign] = [row | json.loads(row["parameters"] or "{}") for row in rows]
+        server = History(runs_of[place], parsed, related[place])
+        conclusions = list(_conclusions(server))
+        for run, following in zip_longest(server.runs, server.runs[1:]):
+            if following is None or following["start"] - run["last_seen"] > DAY:
+                made += _unfinished_start(server, run, conclusions)
+        for conclusion in conclusions:
+            cause = CAUSES.blamed_for(conclusion.symptom)
+            made += _rows(conclusion, cause, rows[0])
+            spans.append((place, rows[0]["deployment"], cause, conclusion.start, conclusion.end + NEAR_US // 2))
+            is_explained = (pl.col("place") == place) & _follows_from(conclusion)
+            explained.append(_claimed(findings.filter(is_explained), cause, conclusion))
             findings = findings.filter(~is_explained)
     new = pl.concat([pl.DataFrame(made, schema=findings.schema), *explained], how="vertical_relaxed")
     return findings, new, pl.DataFrame(spans, schema=SPAN_SCHEMA, orient="row")
 
 
-def _unfinished_start(server: History, verdicts: list[Verdict]) -> list[Row]:
-    run = server.runs[-1] if server.runs else None
-    if run is None or not server.unfinished(run) or any(verdict.end >= run["start"] for verdict in verdicts):
+def _unfinished_start(server: History, run: RunRow, conclusions: list[Conclusion]) -> list[dict[str, object]]:
+    if not server.unfinished(run) or any(run["start"] <= one.end <= run["last_seen"] + DAY for one in conclusions):
         return []
     signs = server.signs_of(run)
     stop = signs.get("terminated") or signs.get("interrupted")
     if (last := stop or signs.get("waiting") or signs.get("progress")) is None:
         return []
-    doing_then = server.doing_in(run)
-    ending = (
-        f"The start was stopped {doing_then}".removesuffix(" while starting")
-        if stop
-        else f"The log ends during the start, {doing_then}".removesuffix(", while starting")
+    phase = doing(server.phase_of(run))
+    ending = ("The start was stopped" if stop else "The log ends during the start") + (
+        f", while {phase}" if phase else ""
     )
     after_s = (last["start"] - run["start"]) // SECOND if last["is_dated"] else 0
     after = f", {duration(after_s)} after it began" if after_s else ""
-    cited = {key: last[key] for key in ("server", "deployment", "place", "day", "is_dated", "end", "path", "line")}
-    return [cited | {"scope": UNFINISHED_START, "start": run["start"], "statement": f"{ending}{after}.", "failures": 1}]
+    # It lasts until the run was last seen, but is filed under the day on which the run began.
+    filed = {"id": None, "start": run["start"], "day": run["start"] // DAY}
+    return [{**last, **filed, "scope": UNFINISHED_START, "statement": f"{ending}{after}.", "failures": 1}]
 
 
-def _follows_from(verdict: Verdict) -> pl.Expr:
-    is_then = ((verdict.start - NEAR_US <= END) & (verdict.end + NEAR_US >= START)) | ~pl.col("is_dated")
+def _follows_from(conclusion: Conclusion) -> pl.Expr:
+    is_then = ((conclusion.start - NEAR_US <= END) & (conclusion.end + NEAR_US >= START)) | ~pl.col("is_dated")
     is_silence = pl.col("cause") == CAUSES.blamed_for("frozen")
     is_result = pl.col("symptom").is_in([*_KILLS, "logged_error"]) | is_silence
     return ((pl.col("scope") == "event") & is_result & is_then).fill_null(False)
 
 
-def _claimed(rows: pl.DataFrame, cause: str, verdict: Verdict) -> pl.DataFrame:
-    """A line that the verdict quotes itself is not told twice."""
-    rows = rows.filter(~pl.col("statement").is_in([quote["statement"] for quote in verdict.quotes]))
-    at = START.clip(verdict.start, verdict.end)
+def _claimed(rows: pl.DataFrame, cause: str, conclusion: Conclusion) -> pl.DataFrame:
+    """The rows as consequences of the conclusion, but for the lines that it already quotes."""
+    rows = rows.filter(~pl.col("statement").is_in([quote["statement"] for quote in conclusion.quotes]))
+    at = START.clip(conclusion.start, conclusion.end)
     return rows.with_columns(cause=pl.lit(cause), is_claimed=True, needs_support=False, template=None, start=at, end=at)
 
 
-def _rows(verdict: Verdict, cause: str, sign: Row) -> list[Row]:
-    cited = verdict.quotes[0] if verdict.quotes else sign
-    shared = {
-        **{key: sign[key] for key in ("server", "deployment", "place")},
-        "cause": cause, "confidence": verdict.confidence, "start": verdict.start, "end": verdict.end, "weight": 1.0,
-        "run": verdict.run and verdict.run["start"], "is_dated": cited["is_dated"], "needs_support": False,
-        "is_claimed": False, "is_root": False,
+def _rows(conclusion: Conclusion, cause: str, sign: StartSign) -> list[dict[str, object]]:
+    cited = conclusion.quotes[0] if conclusion.quotes else sign
+    shared: dict[str, object] = {
+        "server": sign["server"], "deployment": sign["deployment"], "place": sign["place"],
+        "cause": cause, "confidence": conclusion.confidence, "start": conclusion.start, "end": conclusion.end,
+        "run": conclusion.run and conclusion.run["start"], "is_dated": cited["is_dated"], "needs_support": False,
+        "is_claimed": False, "is_root": False, "weight": 1.0,
     }  # fmt: skip
     fact = {
-        "scope": "fact", "symptom": "fault", "is_root": True, "statement": verdict.statement,
-        "rule": f"{cause}.{verdict.rule}", "parameters": json.dumps(verdict.parameters),
+        "scope": "fact", "symptom": "fault", "is_root": True, "statement": conclusion.statement,
+        "rule": f"{cause}.{conclusion.rule}", "parameters": json.dumps(conclusion.parameters),
     }  # fmt: skip
-    quotes = [{"scope": "event"} | {key: row[key] for key in ("symptom", "statement", "path", "line")}
-              for row in verdict.quotes]  # fmt: skip
-    return [shared | fact | {"path": cited["path"], "line": cited["line"]}, *(shared | quote for quote in quotes)]
+    quotes = [{"scope": "event", "symptom": row["symptom"], "statement": row["statement"]} | _cited(row)
+              for row in conclusion.quotes]  # fmt: skip
+    return [shared | fact | _cited(cited), *(shared | quote for quote in quotes)]
 
 
-def _verdicts(server: History) -> Iterator[Verdict]:
-    """The most direct evidence goes first, and what it covers is not told again."""
-    told: list[Verdict] = []
+def _cited(row: Finding) -> dict[str, object]:
+    return {"path": row["path"], "line": row["line"]}
+
+
+def _conclusions(server: History) -> Iterator[Conclusion]:
+    """The most direct evidence goes first. A later conclusion about the same time is left out."""
+    kept: list[Conclusion] = []
     troubles = _episodes(server, *_POD_SIGNS)
     candidates = [
-        *(_hung_start(server, run) for run in server.runs),
-        *(busy_health_checks(server, signs) for signs in _episodes(server, "busy_health_check")),
+        *(
+            _hung_start(server.around(run["start"], run["last_seen"]), run)
+            for run in server.runs
+            if run["ready"] is None
+        ),
+        *(busy_health_checks(server.around_signs(signs), signs) for signs in _episodes(server, "busy_health_check")),
         *(silent_health_checks(server, signs) for signs in _episodes(server, "silent_health_check")),
         *(systemd_timeout(server, signs) for signs in _episodes(server, "start_timed_out")),
-        *(probe_kill(server, signs) for signs in troubles),
+        *(probe_kill(server.around_signs(signs), signs) for signs in troubles),
         *_stopped_starts(server),
-        *(_unexplained_exit(server, signs) for signs in troubles),
+        *(_unexplained_exit(server.around_signs(signs), signs) for signs in troubles),
     ]
-    for verdict in filter(None, candidates):
-        if not any(_is_same_trouble(verdict, other) for other in told):
-            told.append(verdict)
-            yield verdict
+    for conclusion in filter(None, candidates):
+        if not any(_is_same_trouble(conclusion, other) for other in kept):
+            kept.append(conclusion)
+            yield conclusion
 
 
-def _is_same_trouble(verdict: Verdict, earlier: Verdict) -> bool:
-    if verdict.rule == earlier.rule == "hung":
+def _is_same_trouble(conclusion: Conclusion, earlier: Conclusion) -> bool:
+    if conclusion.rule == earlier.rule == "hung":
         return False
-    is_undated = not all(quote["is_dated"] for quote in (*verdict.quotes, *earlier.quotes))
+    is_undated = not all(quote["is_dated"] for quote in (*conclusion.quotes, *earlier.quotes))
     return is_undated or (
-        verdict.start <= earlier.end + _SAME_TROUBLE_US and earlier.start <= verdict.end + _SAME_TROUBLE_US
+        conclusion.start <= earlier.end + _SAME_TROUBLE_US and earlier.start <= conclusion.end + _SAME_TROUBLE_US
     )
 
 
-def _episodes(server: History, *symptoms: str) -> list[list[Row]]:
-    episodes: list[list[Row]] = []
+def _episodes(server: History, *symptoms: str) -> list[list[StartSign]]:
+    episodes: list[list[StartSign]] = []
     for sign in (sign for sign in server.signs if sign["symptom"] in symptoms):
         if not episodes or (sign["is_dated"] and sign["start"] - episodes[-1][-1]["start"] > _SAME_TROUBLE_US):
             episodes.append([])
@@ -154,26 +168,30 @@ def _episodes(server: History, *symptoms: str) -> list[list[Row]]:
     return episodes
 
 
-def _stopped_starts(server: History) -> Iterator[Verdict]:
+def _stopped_starts(whole: History) -> Iterator[Conclusion]:
     """Starts in a row that were stopped or vanished. One SIGTERM alone may be anybody's, and is no probe's."""
-    never_served = all(run["ready"] is None for run in server.runs)
-    fewest_stops = 1 if any(sign["symptom"] in _POD_SIGNS for sign in server.signs) else 2
-    for is_stopped, group in groupby(server.runs, server.unfinished):
-        runs = [run for run in group if "interrupted" not in server.signs_of(run)]
-        if not is_stopped or not runs:
+    series: list[list[RunRow]] = [[]]
+    for run in whole.runs:
+        if series[-1] and (not whole.unfinished(run) or run["start"] - series[-1][-1]["last_seen"] > DAY):
+            series.append([])
+        series[-1] += [run] if whole.unfinished(run) else []
+    for unfinished in series:
+        runs = [run for run in unfinished if "interrupted" not in whole.signs_of(run)]
+        if not runs:
             continue
+        server = whole.around(runs[0]["start"], runs[-1]["last_seen"])
         stops = [stop for run in runs if (stop := server.signs_of(run).get("terminated"))]
+        fewest_stops = 1 if any(sign["symptom"] in _POD_SIGNS for sign in server.signs) else 2
+        was_kept_down = len(stops) >= fewest_stops and all(run["ready"] is None for run in server.runs)
         is_loop = len(runs) >= _STOPPED_STARTS and all(
             later["start"] - run["start"] <= _SAME_TROUBLE_US for run, later in pairwise(runs)
         )
         is_explained = not stops and any(row["symptom"] == "outside_proof" for row in server.findings)
-        if is_explained or not (
-            is_loop or (len(stops) >= fewest_stops and never_served and runs[0]["end"] is not None)
-        ):
+        if is_explained or not (is_loop or (was_kept_down and runs[0]["end"] is not None)):
             continue
         # The last start may still be under way.
         starts, runs = len(runs), [run for run in runs if run["end"] is not None]
-        ends = [max(run["end"], server.signs_of(run).get("progress", run)["start"]) for run in runs]
+        ends = [max(run["end"] or 0, (server.signs_of(run).get("progress") or run)["start"]) for run in runs]
         lives = [(end - run["start"]) / SECOND for run, end in zip(runs, ends, strict=True)]
         lived_s, last = round(statistics.median(lives)), runs[-1]
         were_told = 2 * len(stops) >= len(runs)
@@ -186,18 +204,19 @@ def _stopped_starts(server: History) -> Iterator[Verdict]:
         quotes = stops[-1:] or [sign for sign in (server.signs_of(last).get("progress"),) if sign]
         rule, figures = "starting" if were_told else "vanishing", probe_figures(server.runs, last, "liveness", lived_s)
         confidence: Confidence = "likely" if were_told and is_regular else "suspected"
-        yield Verdict("stopped_by_probe", rule, confidence, statement, ends[0], ends[-1], last, quotes, figures)
+        yield Conclusion("stopped_by_probe", rule, confidence, statement, ends[0], ends[-1], last, quotes, figures)
 
 
-def _hung_start(server: History, run: Row) -> Verdict | None:
+def _hung_start(server: History, run: RunRow) -> Conclusion | None:
     """A log that merely ends proves nothing. Something later must show that the server was still not up."""
     signs = server.signs_of(run)
     progress, phase = signs.get("progress"), server.phase_of(run)
     if progress is None and "waiting" in signs:
-        progress = signs["waiting"] | {"start": run["start"]}
+        progress = signs["waiting"].copy()
+        progress["start"] = run["start"]
     if progress is None or not progress["is_dated"] or not server.unfinished(run):
         return None
-    witnesses = [
+    witnesses: list[Finding] = [
         *(sign for name in ("waiting", "terminated", "interrupted") if (sign := signs.get(name))),
         *(sign for sign in server.signs if sign["symptom"] == "probe_failed" and _is_same_start(server, sign, run)),
         *(row for row in server.findings if row["symptom"] == "connection_refused" and row["run"] == run["start"]),
@@ -214,12 +233,12 @@ def _hung_start(server: History, run: Row) -> Verdict | None:
     statement = f"The start made no progress for at least {count(silent_s // 60, 'minute')}, {server.doing_in(run)}."
     quotes = [progress, *([latest] if latest["scope"] == "sign" and latest["line"] != progress["line"] else [])]
     parameters = {"phase": phase, "doing": doing(phase) or "starting", "minutes": silent_s // 60}
-    return Verdict(
+    return Conclusion(
         "start_hung", "hung", "likely", statement, progress["start"], latest["start"], run, quotes, parameters
     )
 
 
-def _is_same_start(server: History, failure: Row, run: Row) -> bool:
+def _is_same_start(server: History, failure: StartSign, run: RunRow) -> bool:
     """Whether a failed probe is about this start, and not about a later container whose log is not here."""
     exits = [sign for sign in server.signs if sign["symptom"] == "container_exit" and sign["start"] > run["start"]]
     began = [sign["start"] - (sign.get("lived_s") or 0) * SECOND for sign in exits]
@@ -229,7 +248,7 @@ def _is_same_start(server: History, failure: Row, run: Row) -> bool:
     return bool(failure["run"] == run["start"] and is_first)
 
 
-def _unexplained_exit(server: History, signs: list[Row]) -> Verdict | None:
+def _unexplained_exit(server: History, signs: list[StartSign]) -> Conclusion | None:
     exit_ = last_of(signs, "container_exit") or last_of(signs, "crash_loop")
     has_run = exit_ or last_of(signs, "running") or any(run["ready"] or run["is_start_seen"] for run in server.runs)
     cited = exit_ or (None if has_run else last_of(signs, "cannot_start"))
@@ -247,4 +266,4 @@ def _unexplained_exit(server: History, signs: list[Row]) -> Verdict | None:
         rule, statement = "container_exit", f"The container failed{again}, and no log here says why."
     else:
         rule, statement = "pod_not_started", "Kubernetes could not start the container, so the server never ran."
-    return Verdict("logged_error", rule, "suspected", statement, at, at, run, [cited], {"event": cited["statement"]})
+    return Conclusion("logged_error", rule, "suspected", statement, at, at, run, [cited], {"event": cited["statement"]})

@@ -112,6 +112,10 @@ class Manifest:
     is_resolved: bool = True
     verdicts: dict[str, str] = field(default_factory=dict)
     """A digest of each day's published causes and incident ids."""
+    weighed: dict[str, str] = field(default_factory=dict)
+    """A digest of what each day's incidents were made with, besides its findings."""
+    worded: str | None = None
+    """A digest of the advice and the code that the incidents were made with."""
     unchecked: list[str] = field(default_factory=list)
     """Days, and "files", whose quality checks have yet to run."""
     cursors: dict[str, float] = field(default_factory=dict)
@@ -201,12 +205,13 @@ class Manifest:
     def start_over(self, days: Iterable[str]) -> None:
         """Have everything worked out again from the staged data. `days` are those that have files."""
         self.mark({*days, *self.verdicts})
-        self.aligned = None
+        self.aligned, self.weighed = None, {}
 
     def publish_again(self, days: Iterable[str]) -> None:
         """Have every table that is not a daily one made again. The analyses are redone only for changed days."""
         days = {day for day in days if not self.is_pruned(day)}
         self.redo(days, "diagnose")
+        self.weighed = {}
         self.aligned, self.unchecked = None, sorted({*self.unchecked, *days})
 
     def forget_alignment(self) -> None:
@@ -261,10 +266,11 @@ class Manifest:
         self._advance(days, "publish")
         self.rules = self.rules or rules
 
-    def record_verdicts(self, day: str, digest: str) -> None:
+    def record_causes(self, day: str, digest: str) -> None:
         self.verdicts[day] = digest
 
-    def finish_resolve(self) -> None:
+    def finish_resolve(self, weighed: dict[str, str], worded: str) -> None:
+        self.weighed, self.worded = weighed, worded
         self.marked = {day: stage for day, stage in self.marked.items() if stage != "publish"}
         self.unchanged_until = {day: until for day, until in self.unchanged_until.items() if day in self.marked}
         self.is_resolved = not self.marked

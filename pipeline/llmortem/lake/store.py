@@ -4,6 +4,7 @@ manifest.json   replaced last; names everything in staged/ that is live
 staged/         immutable Parquet from the readers and from alignment
 pending/        requests that are joined, but have no causes yet
 findings/       what the rules saw, one file per day
+incidents/      what each run served each day, so that a batch need not read old findings
 tables/         the published tables: one file in all, or one or more for each UTC day
 publishing/     files that count as published, but have yet to be moved to tables/
 versions/       hard links that keep the files of catalog.duckdb as they are

@@ -242,6 +242,7 @@ INCIDENTS = Table("incidents", "One row per cause, on one server, over one stret
     Column("baseline_latency_s", FLOAT, "For a slowdown, the mean latency that it is compared with."),
     Column("latency_s", FLOAT, "The mean latency of its slowed requests."),
     Column("added_latency_s", FLOAT, "The time that they lost together."),
+    Column("run_started_at", INSTANT, "The `started_at` of the row of `server_runs` that it began in."),
 ), key=("incident_id",))  # fmt: skip
 
 REPLACED_INCIDENTS = Table("replaced_incidents", "One row per id that `incidents` once had, and has no longer.", (

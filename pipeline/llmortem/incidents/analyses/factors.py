@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from llmortem.catalog import CAUSES
+from llmortem.incidents.rows import Incident
 
 NUMBERS = (
     "prompt_tokens",
@@ -26,7 +27,7 @@ _MOST = 4
 _FAILED = pl.col("failed")
 
 
-def failure_factors(incident: dict[str, Any], requests: pl.DataFrame) -> list[dict[str, Any]]:
+def failure_factors(incident: Incident, requests: pl.DataFrame) -> list[dict[str, Any]]:
     """`requests` are the deployment's, within an hour of the incident."""
     started = pl.col("started_at")
     rows = requests.with_columns(failed=pl.col("incident_id").eq_missing(incident["incident_id"])).filter(

@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from llmortem.catalog.symptoms import DEGENERATE, SYMPTOMS
+from llmortem.incidents.rows import Incident
 from llmortem.measures.change import relative_risk
 from llmortem.settings import Thresholds
 from llmortem.text.words import count, duration
@@ -21,7 +22,7 @@ _BUCKET_S = 10
 
 
 def load_effects(
-    incident: dict[str, Any], requests: pl.DataFrame, timeline: pl.DataFrame, thresholds: Thresholds
+    incident: Incident, requests: pl.DataFrame, timeline: pl.DataFrame, thresholds: Thresholds
 ) -> Iterator[dict[str, Any]]:
     """`requests` and `timeline` are the server's, within an hour of the incident."""
     signals = {

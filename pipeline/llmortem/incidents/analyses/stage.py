@@ -1,16 +1,18 @@
-"""Runs the analyses for the incidents that are new, or whose days changed. The others keep their rows."""
+"""Runs the analyses for the incidents that are new, or whose requests changed. The others keep their rows."""
 
-from datetime import UTC, timedelta
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import polars as pl
 
 from llmortem.catalog import CAUSES, Run
 from llmortem.incidents.analyses.capacity import concurrency_limits, token_limit
-from llmortem.incidents.analyses.changes import run_changes
 from llmortem.incidents.analyses.factors import CATEGORIES, NUMBERS, failure_factors
 from llmortem.incidents.analyses.load import load_effects
 from llmortem.incidents.analyses.overload import measure_overload
+from llmortem.incidents.findings import micros
+from llmortem.incidents.rows import Incident, rows_as
 from llmortem.lake.days import MARGIN, days_between
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
@@ -21,7 +23,6 @@ from llmortem.lake.tables import (
     LOAD_EFFECTS,
     REMEDIES,
     REQUESTS,
-    RUN_CHANGES,
     SIGNALS,
     TIMELINE,
 )
@@ -55,20 +56,29 @@ _KEPT = (LOAD_EFFECTS, FAILURE_FACTORS, CAPACITY_LIMITS, REMEDIES)
 
 
 def analyse(
-    lake: Lake, incidents: pl.DataFrame, runs: pl.DataFrame, changed_days: list[str], thresholds: Thresholds
+    lake: Lake, incidents: pl.DataFrame, runs: pl.DataFrame, changes: Mapping[str, datetime], thresholds: Thresholds
 ) -> tuple[pl.DataFrame, dict[Table, pl.DataFrame]]:
-    """The incidents with `slowed_requests`, and the analyses' tables."""
-    slowed = dict(lake.read(INCIDENTS).select("incident_id", "slowed_requests").iter_rows())
-    by_start = {(run["server"], run["start"]): run for run in runs.iter_rows(named=True)}
+    """The incidents with `slowed_requests`, and the analyses' tables. `changes` has each changed day's first change."""
+    published = lake.read(INCIDENTS).with_columns(start=micros("started_at"), end=micros("ended_at"))
+    slowed = dict(published.select("incident_id", "slowed_requests").iter_rows())
+    same = ["incident_id", "start", "end", "affected_requests", "replicas_hit"]
+    unchanged = set(
+        incidents.cast(dict.fromkeys(same[1:], pl.Int64)).join(published, on=same, nulls_equal=True)["incident_id"]
+    )
+    failing = runs.join(incidents, left_on=["server", "start"], right_on=["place", "run"], how="semi")
+    by_start = {(run["server"], run["start"]): run for run in failing.iter_rows(named=True)}
     rows: dict[Table, list[dict[str, Any]]] = {table: [] for table in _KEPT}
     untouched, pruned_before = [], lake.manifest().pruned_before or ""
-    for incident in incidents.sort("deployment", "start").iter_rows(named=True):
+    for incident in rows_as(incidents.sort("deployment", "start"), Incident):
         id_ = incident["incident_id"]
-        start, end = ((EPOCH + timedelta(microseconds=incident[edge])).replace(tzinfo=UTC) for edge in ("start", "end"))
+        start, end = (
+            (EPOCH + timedelta(microseconds=at)).replace(tzinfo=UTC) for at in (incident["start"], incident["end"])
+        )
         since, until = start - MARGIN, min(end, start + _LONGEST) + MARGIN
         days = days_between(since, until)
         # An incident that has lost some of its requests to pruning keeps what was worked out from all of them.
-        if id_ in slowed and (days[0] < pruned_before or not set(days) & set(changed_days)):
+        is_reached = any(day in changes and changes[day] <= until for day in days)
+        if (id_ in slowed and days[0] < pruned_before) or (id_ in unchanged and not is_reached):
             untouched.append(id_)
             continue
         is_near = pl.col("started_at").is_between(since, until)
@@ -96,9 +106,9 @@ def analyse(
             )
             steps = lake.scan(SIGNALS, days, published=True).filter(is_near, of_run, server=incident["place"]).collect()
             overload = measure_overload(id_, (start, end), steps, server_requests)
-            found[CAPACITY_LIMITS], found[REMEDIES] = concurrency_limits(incident, overload, during, run)
+            found[CAPACITY_LIMITS], found[REMEDIES] = concurrency_limits({**incident}, overload, during, run)
         elif cause.limit:
-            found[CAPACITY_LIMITS] = token_limit(incident, requests)
+            found[CAPACITY_LIMITS] = token_limit({**incident}, requests)
         lived_through = server_requests.filter(
             pl.col("cause").is_null(), pl.col("started_at") <= end, pl.col("ended_at") >= start
         )
@@ -113,6 +123,5 @@ def analyse(
         )
         for table in _KEPT
     }
-    tables[RUN_CHANGES] = RUN_CHANGES.frame(list(run_changes(incidents.to_dicts(), runs.to_dicts())))
     counts = pl.Series([slowed[id_] for id_ in incidents["incident_id"]], dtype=pl.Int64)
     return incidents.with_columns(slowed_requests=counts), tables
