@@ -24,8 +24,8 @@ def describe(
     tallies = rows_by(tally(findings), "incident_id", Tally)
     failing = runs.join(incidents, left_on=["server", "start"], right_on=["place", "run"], how="semi")
     by_start = {(run["server"], run["start"]): run for run in rows_as(failing, RunRow)}
-    advised = analyses[CAPACITY_LIMITS].filter("is_advice").select("incident_id", "kind", "value")
-    limits = {id_: _limit(kind, value) for id_, kind, value in advised.iter_rows()}
+    advised = analyses[CAPACITY_LIMITS].filter(kind="max_tokens").select("incident_id", "value")
+    limits = {id_: f"Try max_tokens={value}." for id_, value in advised.iter_rows()}
     remedies = analyses[REMEDIES].sort("rank").rows_by_key("incident_id", named=True)
     rows, facts = [], []
     for incident in rows_as(incidents, Incident):
@@ -48,12 +48,6 @@ def describe(
             "next_step": " ".join(filter(None, [next_step, None if predicted else limits.get(id_)])),
         })  # fmt: skip
     return INCIDENTS.frame(rows), EVIDENCE.frame(facts)
-
-
-def _limit(kind: str, value: int) -> str:
-    if kind == "max_tokens":
-        return f"Try max_tokens={value}."
-    return f"As it is, this server can take about {count(value, 'request')} at once."
 
 
 def _summary(incident: Incident) -> str:
