@@ -94,7 +94,11 @@ sources as (
     union all by name
     select server, deployment, step, columns('_p\d\d_s$'), 1 as preference from traced where server is not null
     union all by name
-    select *, 3 as preference from traced where server is not null
+    -- A trace may hold only some of the requests. Its time per token then stands for the engine's tokens.
+    select traced.* replace (traced.decoding_s * coalesce(engines.output_tokens / nullif(traced.output_tokens, 0), 1) as decoding_s), 3 as preference
+    from traced
+    left join engines using (server, step)
+    where server is not null
     union all by name
     select *, 3 as preference from unplaced
 ),

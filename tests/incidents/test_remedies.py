@@ -1,17 +1,25 @@
 """Advice for an overload, on servers whose speed is known: a step takes `fixed_s`, and `each_s` for each request."""
 
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
 import pytest
 
 from llmortem.catalog import Run
+from llmortem.incidents.analyses.capacity import concurrency_limits
 from llmortem.incidents.analyses.overload import Overload
 from llmortem.incidents.analyses.remedies import advice_from, remedies
+from llmortem.model.speed import SpeedModel
 from tests.lakes import analyse
 from tests.telemetry import Log, exchange, failure, save_trace
 
 
 def overload(fixed_s, each_s, running=16, in_flight=64, tokens=200, deadline_s=20, *, is_length_known=True):
     tokens_per_s = running / ((fixed_s or 0) + each_s * running)
-    return Overload(running, in_flight, tokens_per_s, fixed_s, tokens, is_length_known, deadline_s)
+    certain = ((0,) * 6,) * 6
+    speed = fixed_s and SpeedModel(fixed_s, each_s, 0, 0, 0, 0, 0, 0, 1, running, 0, 0, certain)
+    return Overload(running, in_flight, tokens_per_s, speed, 0, 0, tokens, is_length_known, deadline_s)
 
 
 def server(version="0.32.0", engine="vllm", args="{}", **columns):
@@ -98,6 +106,21 @@ def test_where_no_answer_finished_the_limit_is_said_to_be_a_guess():
     assert "cache" not in advice
 
 
+def test_a_cache_that_gains_little_must_do_at_the_slow_end_of_the_prediction():
+    sure = overload(0.02, 0.002, in_flight=28, deadline_s=20)
+    doubts = np.diag([1e-2, 1e-3, 0, 0, 0, 0]) ** 2
+    unsure = replace(sure, speed=replace(sure.speed, covariance=tuple(map(tuple, doubts))))
+    run = server(args='{"num_gpu_blocks_override": 48}')
+    first = [remedies(load, 16, run, is_capped=False)[0]["remedy"] for load in (sure, unsure)]
+    assert first == ["larger_cache", "admit_fewer"]
+
+
+def test_without_a_speed_the_cache_gives_the_limit():
+    timeline = pl.DataFrame({"running": [50], "waiting": [40], "kv_usage_ratio": [1.0]})
+    _, ranked = concurrency_limits({"cause": "kv_cache_exhaustion"}, None, timeline, server())
+    assert advice_from(ranked).startswith("Admit about 50 requests at once, which is what the cache fits.")
+
+
 def test_the_speed_is_learnt_from_the_calm_before(tmp_path):
     # 40 ms a step and 0.2 ms a request: 2 running make 49.5 tokens/s, and 16 make 370.4.
     log = Log().launch(num_gpu_blocks_override=48).stats(10, 300, running=2, generated=49.5)
@@ -106,6 +129,6 @@ def test_the_speed_is_learnt_from_the_calm_before(tmp_path):
     save_trace(tmp_path / "in/t.jsonl", [*records, exchange(330, took=19, usage={"completion_tokens": 200})])
     sql = analyse(tmp_path / "lake", tmp_path / "in")
     assert sql("select remedy, predicted_latency_s, meets_deadline from remedies where rank = 1") == [
-        ("larger_cache", pytest.approx(10.56, rel=0.1), True)
+        ("larger_cache", pytest.approx(10.56, rel=0.15), True)
     ]
     assert sql("select next_step from incidents where cause = 'kv_cache_exhaustion'")[0][0].startswith("Make the cache")

@@ -10,18 +10,25 @@ from numpy.typing import ArrayLike, NDArray
 Floats = NDArray[np.float64]
 
 FEWEST_BLOCKS = 3
+# Ranges are meant to hold the truth nine times in ten.
+Z90 = 1.645
 # Work is inside the fitted range up to this factor past its edge.
 _REACH = 1.35
+_BLOCKS_PAST_RANGE = 5
 # Before any data: each cost as a share of a step's usual time on a GPU, and how far from that it may well be. About
 # 200 tokens of arithmetic, or 150,000 cached ones, take as long as reading the weights. Data that disagree override it.
 _USUAL_COSTS = np.array([0.8, 1 / 300, 0.03, 1 / 150_000, 1 / 200, 1 / 200 / 50_000])
 _COST_SPREADS = np.array([1.0, 1 / 100, 0.25, 1 / 100_000, 1 / 200, 1 / 200 / 3000])
+# Where the data cannot tell a straight rise from one that levels off, the fit takes the straight one. It promises less.
+_FITTED_SPREADS = _COST_SPREADS * [1, 1, 0.1, 1, 1, 1]
+# The first round is looser, so that it can find a CPU's costs.
+_FIRST_LOOSENESS = np.array([1, 30, 1, 10, 10, 10])
 # A prompt's measured time also holds other prompts' chunks and the front end's work, so it is a loose guide.
 _PREFILL_SPREAD = 0.3
 # Neighbouring blocks err alike, and the formula is not exact, so more blocks than this add no certainty.
 _MOST_INDEPENDENT_BLOCKS = 200
 _LEAST_ERROR = 0.005
-_ROUNDS, _FIRST_LOOSENESS = 8, 10
+_ROUNDS = 8
 # A block this many standard errors off has half its weight (Cauchy's loss, at 95% efficiency).
 _OUTLIER = 2.4
 # With more noise than this, a gauge mostly reads 0, and its rare high readings are no outliers.
@@ -95,10 +102,17 @@ class SpeedModel:
     def with_costs(self, costs: Floats) -> Self:
         return replace(self, **dict(zip(_COSTS, costs.tolist(), strict=True)))
 
-    def shifted(self, work: Floats, errors: float) -> Self:
-        """The likeliest model that is this many standard errors slower at one row of `terms`."""
-        direction = np.array(self.covariance) @ work
-        return self.with_costs(np.maximum(self.costs + errors * direction / np.sqrt(work @ direction), self.costs / 10))
+    def between(self, known: Floats, asked: Floats, errors: float) -> Self:
+        """The likeliest model that is as fast at the `known` work, and this many standard errors slower at the `asked`.
+
+        Both are rows of `terms`.
+        """
+        way = asked - known * (asked @ self.costs) / (known @ self.costs)
+        direction = np.array(self.covariance) @ way
+        if (variance := way @ direction) <= 0:
+            return self
+        costs = np.maximum(self.costs + errors * direction / np.sqrt(variance), self.costs / 10)
+        return self.with_costs(costs * (known @ self.costs) / (known @ costs))
 
 
 _COSTS = ("floor_s", "request_s", "experts_s", "cached_token_s", "prompt_token_s", "attention_s")
@@ -116,41 +130,43 @@ def terms_of(blocks: pl.DataFrame) -> Floats:
     return terms(*blocks.select("batch", "cached_tokens", "prompt_tokens", "prompt_length").to_numpy().T)
 
 
-def fit_speed(blocks: pl.DataFrame) -> SpeedModel | None:
+def fit_speed(blocks: pl.DataFrame, *, trusts_blocks: bool = False) -> SpeedModel | None:
     """Least squares on relative errors, with no negative cost. None for too few blocks.
 
     Blocks far from the rest lose their weight, so a faulty stretch does not bend the fit. Costs that the blocks cannot
-    tell apart stay near their usual values, and `covariance` says so.
+    tell apart stay near their usual values, and `covariance` says so. `trusts_blocks` is for a few blocks that all
+    matter: each keeps its weight, and the usual values count for little.
     """
     from scipy.optimize import nnls
 
-    if blocks["is_timed"].sum() >= max(FEWEST_BLOCKS, blocks.height / 4):
-        blocks = blocks.filter("is_timed")
+    # Timings and gauges do not measure quite the same, so only one of them is fitted.
+    is_timed = bool(blocks["is_timed"].sum() >= max(FEWEST_BLOCKS, blocks.height / 4))
+    blocks = blocks.filter(is_timed=is_timed)
     if blocks.height < FEWEST_BLOCKS:
         return None
     observed, noise, steps = blocks.select("step_s", "noise", "steps").to_numpy().T
-    is_timed, seen = blocks["is_timed"].to_numpy(), terms_of(blocks)
-    usual_s = float(np.median(observed) if is_timed.all() else np.average(observed, weights=steps))
+    usual_s = float(np.median(observed) if is_timed else np.average(observed, weights=steps))
     if usual_s <= 0:
         return None
     prefill, units, costs = _measured_prefill(blocks), usual_s * _COST_SPREADS, None
-    expected, work = np.full(len(observed), usual_s), seen
+    expected, work = np.full(len(observed), usual_s), terms_of(blocks)
     for _ in range(_ROUNDS):
-        if not is_timed.all():
+        if not is_timed:
             work = _without_gauge_noise(blocks, expected)
         misses = observed / expected - 1
         error = _error(misses, noise)
         spread = np.hypot(error, noise)
-        trust = np.where(noise < _SKEWED, 1 / (1 + (misses / spread / _OUTLIER) ** 2), 1)
+        trust = np.where(trusts_blocks | (noise >= _SKEWED), 1, 1 / (1 + (misses / spread / _OUTLIER) ** 2))
         weights = np.sqrt(trust * min(1, _MOST_INDEPENDENT_BLOCKS / len(observed))) / spread / expected
-        prior, prior_targets = _prior(usual_s, costs, prefill)
+        prior, prior_targets = _prior(usual_s, None if trusts_blocks else costs, prefill, _FITTED_SPREADS)
         rows = np.vstack([work * weights[:, None], prior]) * units
         costs = nnls(rows, np.concatenate([observed * weights, prior_targets]), maxiter=1000)[0] * units
         expected = np.maximum(work @ costs, usual_s / 100)
     assert costs is not None
+    rows = np.vstack([work * weights[:, None], _prior(usual_s, costs, prefill, _COST_SPREADS)[0]]) * units
     covariance = np.linalg.inv(rows.T @ rows) * np.outer(units, units)
     trusted = work[trust >= np.quantile(trust, 0.1)]
-    least, most = np.quantile(trusted, [0.01, 0.995], axis=0)
+    least, most = np.quantile(trusted, [0.01, max(0.995, 1 - _BLOCKS_PAST_RANGE / len(trusted))], axis=0)
     return SpeedModel(
         **dict(zip(_COSTS, costs.tolist(), strict=True)),
         prompt_length=float(np.median(blocks["prompt_length"].to_numpy())),
@@ -177,9 +193,11 @@ def _measured_prefill(blocks: pl.DataFrame) -> tuple[Floats, float] | None:
     return terms(1, 0, tokens, length), prefill_s
 
 
-def _prior(usual_s: float, costs: Floats | None, prefill: tuple[Floats, float] | None) -> tuple[Floats, Floats]:
+def _prior(
+    usual_s: float, costs: Floats | None, prefill: tuple[Floats, float] | None, shares: Floats
+) -> tuple[Floats, Floats]:
     """Equations for what is believed apart from the step times. A belief is loosened as far as the last fit left it."""
-    usual, spreads = usual_s * _USUAL_COSTS, usual_s * _COST_SPREADS
+    usual, spreads = usual_s * _USUAL_COSTS, usual_s * shares
     spreads = spreads * _FIRST_LOOSENESS if costs is None else np.hypot(spreads, (costs - usual) / _OUTLIER)
     rows, targets = np.diag(1 / spreads), usual / spreads
     if prefill is None:
@@ -196,8 +214,7 @@ def _without_gauge_noise(blocks: pl.DataFrame, expected: Floats) -> Floats:
     observed, steps = blocks.select("step_s", "steps").to_numpy().T
     window = np.r_[np.ones(_NEIGHBOURS), 0, np.ones(_NEIGHBOURS)]
     seen_s, expected_s = (np.convolve(s * steps, window)[_NEIGHBOURS:-_NEIGHBOURS] for s in (observed, expected))
-    is_gauged = ~blocks["is_timed"].to_numpy() & (observed > 0)
-    factor = pl.Series(np.divide(expected * seen_s / expected_s, observed, out=np.ones(len(steps)), where=is_gauged))
+    factor = pl.Series(np.divide(expected * seen_s / expected_s, observed, out=np.ones(len(steps)), where=observed > 0))
     batch = (pl.col("batch") * factor).clip(1)
     cached_tokens = pl.col("cached_tokens") * batch / pl.col("batch")
     return terms_of(

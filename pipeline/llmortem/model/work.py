@@ -69,6 +69,7 @@ def blocks_of(signals: pl.DataFrame, runs: pl.DataFrame, block_s: int = BLOCK_S)
         .agg(**_figures())
         .filter(pl.col("steps") > 0)
         .with_columns(noise=pl.when("is_timed").then("noise").otherwise(_gauge_noise()))
+        .with_columns(cached_tokens=_cached_tokens())
         .rename({"block": "started_at"})
         .select(*BLOCK_COLUMNS)
         .sort("server", "started_at")
@@ -110,7 +111,7 @@ def _figures() -> dict[str, pl.Expr]:
         "steps": steps,
         "step_s": pl.col("busy_s").sum() / steps,
         "batch": batch,
-        "cached_tokens": batch * _context_tokens(prompt_length),
+        **_contexts(prompt_length),
         "prompt_tokens": (computed * others).sum() / steps,
         "prompt_length": prompt_length,
         "tokens_per_step": tokens_per_step,
@@ -125,15 +126,20 @@ def _figures() -> dict[str, pl.Expr]:
     }
 
 
-def _context_tokens(prompt_length: pl.Expr) -> pl.Expr:
+def _contexts(prompt_length: pl.Expr) -> dict[str, pl.Expr]:
     """Tokens in the cache for each running request. KV usage and the running count are read at the same instant."""
     usage = pl.when(_RUNNING > 0).then("kv_usage_ratio") * pl.col("engines")
     running = pl.when(usage.is_not_null()).then(_RUNNING).sum()
     by_sizes = pl.when(prompt_length > 0).then(prompt_length + _ratio(_OUTPUT, pl.col("arrivals")) / 2)
     held = usage.sum() * pl.col("kv_cache_tokens").max()
-    return pl.coalesce(
-        (held + _READINGS_FOR_SIZES * by_sizes) / (running + _READINGS_FOR_SIZES),
-        by_sizes,
-        pl.when(running > 0).then(held.fill_null(usage.sum() * _ASSUMED_CACHE_TOKENS) / running),
-        0.0,
-    )
+    blended = (held + _READINGS_FOR_SIZES * by_sizes) / (running + _READINGS_FOR_SIZES)
+    return {
+        "context": pl.coalesce(blended, by_sizes, pl.when(running > 0).then(held / running)),
+        "assumed_context": pl.when(running > 0).then(usage.sum() * _ASSUMED_CACHE_TOKENS / running),
+    }
+
+
+def _cached_tokens() -> pl.Expr:
+    """A block in which no request arrived takes its hour's context, so that all are in one unit."""
+    of_hour = pl.col("context").mean().over("server", pl.col("block").dt.truncate("1h"))
+    return pl.col("batch") * pl.coalesce("context", of_hour, "assumed_context", 0.0)

@@ -11,7 +11,7 @@ import polars as pl
 from llmortem.measures.definitions import ANSWER_LENGTH, BY_NAME, LATENCY, STEP_S, TOKEN_TIME, TTFT
 from llmortem.measures.histograms import quantile, share_above
 from llmortem.model.queue import Engine
-from llmortem.model.speed import Floats, SpeedModel, terms
+from llmortem.model.speed import Z90, Floats, SpeedModel, terms
 from llmortem.plan.engine import Change, context_tokens
 from llmortem.plan.history import History
 from llmortem.plan.replay import Deployment, Replay, replay
@@ -21,8 +21,6 @@ OVERLOADED_WAIT_S = 30
 FIGURES = ("latency_mean_s", "latency_p95_s", "ttft_mean_s", "ttft_p95_s", "token_time_mean_s")
 AS_IT_IS = Change()
 MOST_REQUESTS = 12_000
-# Ranges are meant to hold the truth nine times in ten.
-Z90 = 1.645
 # Each figure's relative standard error under work like the fitted one. They are set by the errors in docs/plan.md.
 _LEAST_ERRORS = dict(zip(FIGURES, (0.02, 0.08, 0.1, 0.2, 0.015), strict=True))
 # In a period that the model was not tuned to, they are this many times as large.
@@ -199,16 +197,12 @@ class Forecaster:
 
     def edge(self, played: Replay, side: int) -> Deployment:
         """The fastest (-1) or slowest (1) deployment that the history allows, under the work of this replay."""
-        speed = self.deployment.speed
-        then, now = (self._terms(work) for work in (played.work, self._played.work))
         # The tuning has settled the speed under the present work. Only the way from there is in doubt.
-        way = then - now * (then @ speed.costs) / (now @ speed.costs)
-        shifted = speed.shifted(way, side * Z90) if np.abs(way).sum() > 0 else speed
+        speed = self.deployment.speed.between(self._terms(self._played.work), self._terms(played.work), side * Z90)
         error = _ERROR_PER_DOUBLING * math.log2(self.beyond(played))
         if not self.history.blocks["is_timed"].any():
             error += _GAUGE_ERROR_PER_DOUBLING * abs(math.log2(played.work[0] / self._played.work[0]))
-        factor = (1 + Z90 * error) ** side
-        return replace(self.deployment, speed=shifted).slowed(factor * float(now @ speed.costs / (now @ shifted.costs)))
+        return replace(self.deployment, speed=speed).slowed((1 + Z90 * error) ** side)
 
     def at_edge(self, traffic: Traffic, change: Change, played: Replay, side: int) -> Replay | None:
         heavier = replace(change, traffic=change.traffic * (1 + _TRAFFIC_ERROR) ** side)

@@ -40,6 +40,8 @@ class History:
     steps: pl.DataFrame
     """sql/plan/steps.sql, with `arrivals`. They are null where nothing counts requests."""
     blocks: pl.DataFrame
+    """A fair sample."""
+    busiest_blocks: pl.DataFrame
     histograms: pl.DataFrame
     recorded: pl.DataFrame
     """Empty unless the recorded requests stand for the traffic."""
@@ -60,6 +62,7 @@ class History:
             until=until,
             steps=self.steps.filter(is_in),
             blocks=self.blocks.filter(is_in),
+            busiest_blocks=self.busiest_blocks.filter(is_in),
             histograms=self.histograms.filter(is_hour_in),
             recorded=self.recorded.filter(is_hour_in),
         )
@@ -98,6 +101,7 @@ def read_history(
         until=until,
         steps=steps.with_columns(arrivals=pl.col("recorded").cast(pl.Float64) if is_recorded else _arrivals()),
         blocks=blocks_of(rows(connection, "fitted", every=every), runs, block_s),
+        busiest_blocks=blocks_of(rows(connection, "busiest"), runs, block_s),
         histograms=rows(connection, "histograms"),
         recorded=rows(connection, "recorded", most=SIZES_PER_HOUR).filter(is_recorded),
         run=run,

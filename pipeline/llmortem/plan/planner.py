@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import duckdb
+import polars as pl
 
 from llmortem.lake.notes import Notes
 from llmortem.measures.definitions import ANSWER_LENGTH, PROMPT_LENGTH
@@ -131,8 +132,9 @@ class Planner:
 
 def forecaster_of(history: History, most_requests: int = MOST_REQUESTS) -> Forecaster | None:
     """None where the history is too short."""
-    speed = fit_speed(history.blocks)
-    if speed is None or not history.steps["output_tokens"].sum():
+    blocks = pl.concat([history.blocks, history.busiest_blocks]).unique(["server", "started_at"])
+    speed = fit_speed(blocks.sort("server", "started_at"))
+    if speed is None or history.blocks.is_empty() or not history.steps["output_tokens"].sum():
         return None
     try:
         return Forecaster(history, speed, engine_of(history)[0], most_requests)

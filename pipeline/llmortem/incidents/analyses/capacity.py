@@ -7,7 +7,7 @@ import polars as pl
 
 from llmortem.catalog import CAUSES, Run
 from llmortem.incidents.analyses.overload import DEADLINE_SHARE, Overload
-from llmortem.incidents.analyses.remedies import Remedy, remedies
+from llmortem.incidents.analyses.remedies import Remedy, cache_remedy, remedies
 from llmortem.text.words import count
 
 _HEADROOM = 1.25
@@ -32,6 +32,8 @@ def concurrency_limits(
         min(binding, key=lambda limit: limit["value"])["is_advice"] = True
     fits = fit["value"] if fit and (is_full or is_capped) else None
     ranked = remedies(overload, fits, run, is_capped=is_capped) if overload else []
+    if overload is None and fits and not is_capped:
+        ranked = [cache_remedy(fits, run)]
     return [limit for limit in (fit, deadline) if limit], ranked
 
 
@@ -58,7 +60,7 @@ def _deadline(overload: Overload | None) -> dict[str, Any] | None:
     """By Little's law, the requests in the system are the rate at which they finish times the time that each stays."""
     if overload is None or not (most := overload.most_in_time):
         return None
-    speed = overload.tokens_per_s if overload.fixed_s is None else overload.throughput(min(most, overload.running))
+    speed = overload.tokens_per_s if overload.speed is None else overload.throughput(min(most, overload.running))
     sums = (
         f"{speed:,.0f} tokens/s × {DEADLINE_SHARE:.0%} of {overload.deadline_s:,.0f} s / "
         f"{'' if overload.is_length_known else 'at least '}{overload.answer_tokens:,.0f} tokens per answer"

@@ -1,19 +1,26 @@
 """An overloaded server in a few figures, and how fast it would be with a larger or smaller batch."""
 
-from dataclasses import dataclass
+import math
+from bisect import bisect_right
+from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any
+from typing import Any, Self
 
 import polars as pl
 
-from llmortem.measures.definitions import STEP_S, TOKEN_TIME
-from llmortem.measures.load import value_of
+from llmortem.lake.tables import SERVER_RUNS
+from llmortem.measures.definitions import STEP_S
+from llmortem.model.speed import Z90, Floats, SpeedModel, fit_speed, terms
+from llmortem.model.work import blocks_of
 
 # Answers differ in length, so their mean time must stay this far inside the deadline.
 DEADLINE_SHARE = 0.8
-_FEWEST_LIGHT_STEPS, _FEWEST_LIGHT_TOKENS = 3, 200
-# However flat the measured curve is, a batch of twice the size takes at least this much longer a step.
-_LEAST_SLOPE = 0.1
+# How speed follows the batch shows only if this many tokens were generated at half the load or less.
+_FEWEST_LIGHT_TOKENS = 200
+# An overload may last only a minute, and the model needs several blocks.
+_BLOCK_S, _STEADY = 10, 1.3
+# Requests fail when most are in flight.
+_BUSY_QUANTILE = 0.75
 # Aborts show a deadline only if there are several, and nearly all come after the same time.
 _FEWEST_ABORTS, _SAME_TIME = 5, 1.1
 _RUNNING, _OUTPUT = pl.col("running"), pl.col("output_tokens")
@@ -27,19 +34,22 @@ class Overload:
     """Running and waiting."""
     tokens_per_s: float
     """Output throughput, which has paid for the prompts too."""
-    fixed_s: float | None
-    """The part of a token's time that does not grow with the batch. None without lighter traffic to show it."""
+    speed: SpeedModel | None
+    """None without lighter traffic to show how speed follows the batch."""
+    context_tokens: float
+    prompt_ratio: float
+    """What each running request holds of the cache, and the prompt tokens computed for each of its steps."""
     answer_tokens: float | None
     is_length_known: bool
     """False where no answer like the failed ones finished. `answer_tokens` is then only a lower bound."""
     deadline_s: float | None
 
     def token_s(self, batch: float) -> float:
-        """A line through the time per token under light load and under this one. Without the first, the worst case."""
+        """The measured time, changed by as much as the model's. Without a model, the worst case."""
         measured = self.running / self.tokens_per_s
-        if self.fixed_s is None:
+        if self.speed is None:
             return measured * max(batch / self.running, 1)
-        return self.fixed_s + (measured - self.fixed_s) * batch / self.running
+        return measured * float(self._work(batch) @ self.speed.costs / (self._work(self.running) @ self.speed.costs))
 
     def throughput(self, batch: float) -> float:
         return batch / self.token_s(batch)
@@ -52,6 +62,16 @@ class Overload:
         latency_s = self.latency_s(in_flight, batch)
         return bool(latency_s and self.deadline_s and latency_s <= DEADLINE_SHARE * self.deadline_s)
 
+    def at_worst(self, batch: float) -> Self:
+        """With the slowest model at that batch that the data allow."""
+        if self.speed is None:
+            return self
+        return replace(self, speed=self.speed.between(self._work(self.running), self._work(batch), Z90))
+
+    def _work(self, batch: float) -> Floats:
+        length = self.speed.prompt_length if self.speed else 0
+        return terms(batch, batch * self.context_tokens, batch * self.prompt_ratio, length)
+
     @property
     def most_in_time(self) -> int | None:
         """How many requests can be in flight and meet the deadline. 0 if not even one alone would."""
@@ -59,42 +79,51 @@ class Overload:
             return None
         token_budget_s = DEADLINE_SHARE * self.deadline_s / self.answer_tokens
         most = token_budget_s * self.tokens_per_s
-        if most >= self.running or self.fixed_s is None:
+        if most >= self.running or self.speed is None:
             return max(int(most), 1)
-        return max(int(self.running * (token_budget_s - self.fixed_s) / (self.token_s(self.running) - self.fixed_s)), 0)
+        return bisect_right(range(1, math.ceil(self.running)), token_budget_s, key=self.token_s)
 
 
 def measure_overload(
     incident_id: str, during: tuple[datetime, datetime], steps: pl.DataFrame, requests: pl.DataFrame
 ) -> Overload | None:
     """`steps` are the run's rows of `signals`, and `requests` the server's, within an hour of the incident."""
-    steps = steps.filter(_RUNNING.is_not_null(), _OUTPUT.is_not_null())
+    steps = steps.filter(_RUNNING.is_not_null(), _OUTPUT.is_not_null()).sort("started_at")
     loaded = steps.filter(pl.col("started_at").is_between(*during), _RUNNING > 0)
     loaded = loaded.filter(_IN_FLIGHT.quantile(0.9) / 2 <= _IN_FLIGHT)
-    running, in_flight, output = loaded.select(_RUNNING.mean(), _IN_FLIGHT.median().alias("all"), _OUTPUT.mean()).row(0)
+    running, in_flight, output = loaded.select(
+        _RUNNING.mean(), _IN_FLIGHT.quantile(_BUSY_QUANTILE).alias("all"), _OUTPUT.mean()
+    ).row(0)
     if not output:
         return None
     failed = requests.filter(pl.col("incident_id") == incident_id)
     tokens, is_known = _answer_tokens(failed, requests, loaded, during)
-    fixed_s = _fixed_s(steps, running, running * STEP_S / output)
+    # The gauges are added up over a server's engines, so its blocks are taken as one engine's too.
+    blocks = blocks_of(steps.filter(_is_steady()), SERVER_RUNS.frame(), _BLOCK_S)
+    light = steps.filter(running / 2 >= _IN_FLIGHT)
+    # The overload is unlike the rest of the run, and is no fault of the engine's.
+    speed = fit_speed(blocks, trusts_blocks=True) if light["output_tokens"].sum() >= _FEWEST_LIGHT_TOKENS else None
+    busy = blocks_of(loaded, SERVER_RUNS.frame(), _BLOCK_S)
+    per_request = (pl.col("cached_tokens", "prompt_tokens") / pl.col("batch") * pl.col("steps")).sum() / pl.sum("steps")
+    context, prompt_ratio = busy.select(per_request.fill_nan(0)).row(0)
     return Overload(
-        running, max(round(in_flight), running), output / STEP_S, fixed_s, tokens, is_known, _deadline_s(failed)
+        running=running,
+        in_flight=max(round(in_flight), running),
+        tokens_per_s=output / STEP_S,
+        speed=speed,
+        context_tokens=context,
+        prompt_ratio=prompt_ratio,
+        answer_tokens=tokens,
+        is_length_known=is_known,
+        deadline_s=_deadline_s(failed),
     )
 
 
-def _fixed_s(steps: pl.DataFrame, running: float, token_s: float) -> float | None:
-    light = steps.filter(running / 2 >= _IN_FLIGHT)
-    tokens, weighted = light.select(_OUTPUT.sum(), (_OUTPUT * _RUNNING.clip(1)).sum().alias("weighted")).row(0)
-    light_s = value_of(TOKEN_TIME, light)
-    if (
-        light.height < _FEWEST_LIGHT_STEPS
-        or tokens < _FEWEST_LIGHT_TOKENS
-        or not light_s
-        or weighted >= running * tokens
-    ):
-        return None
-    slope = (token_s - light_s) / (running - weighted / tokens)
-    return float(min(max(token_s - slope * running, 0), token_s * (1 - _LEAST_SLOPE)))
+def _is_steady() -> pl.Expr:
+    """In a step in which the load jumps, most tokens come from a larger batch than the mean shows."""
+    batch = pl.col("decoding_s").clip(STEP_S)
+    is_like = ((batch / batch.shift(by)).is_between(1 / _STEADY, _STEADY) for by in (-1, 1))
+    return pl.any_horizontal(*is_like, batch.is_null())
 
 
 def _deadline_s(failed: pl.DataFrame) -> float | None:

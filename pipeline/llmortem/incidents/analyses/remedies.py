@@ -42,6 +42,15 @@ def remedies(overload: Overload, cache_fit: int | None, run: Run, *, is_capped: 
     return [remedy | {"rank": rank, "deadline_s": overload.deadline_s} for rank, remedy in enumerate(ranked, 1)]
 
 
+def cache_remedy(cache_fit: int, run: Run) -> Remedy:
+    """For a full cache where no data shows the server's speed."""
+    statement = (
+        f"Admit about {count(cache_fit, 'request')} at once, which is what the cache fits. "
+        f"{_how_to_admit(cache_fit, run)} To serve more, add replicas or enlarge the cache ({_how_to_enlarge(run)[0]})."
+    )
+    return {"rank": 1, "remedy": "admit_fewer", "value": cache_fit, "statement": statement}
+
+
 def advice_from(ranked: list[Remedy]) -> str:
     """Where a larger batch comes first, nobody needs to be turned away."""
     is_enough = bool(ranked) and ranked[0]["remedy"] in ("larger_cache", "higher_cap")
@@ -134,6 +143,11 @@ def _would_do(overload: Overload, batch: int) -> bool:
     return overload.is_length_known and overload.is_in_time(overload.in_flight, batch)
 
 
+def _is_cache_enough(overload: Overload, batch: int) -> bool:
+    """A cache costs memory or quality. Where it gains little, it must do at the slow end of the prediction too."""
+    return _would_do(overload if _gain(overload, batch) >= _WORTHWHILE else overload.at_worst(batch), batch)
+
+
 def _effect(overload: Overload, batch: int) -> str:
     in_time = _outcome(overload, overload.latency_s(overload.in_flight, batch))
     return in_time or f": throughput would rise by about {_gain(overload, batch) - 1:.0%}"
@@ -150,7 +164,7 @@ def _raised_cap(overload: Overload, cache_fit: int | None, run: Run) -> Remedy:
         # It cannot be above the other, which is then in the way only if the new cap passes it.
         flags = [run.flag("max_num_active_seqs"), *flags[: cap > (run.row.get("max_num_seqs") or math.inf)]]
     named = " and ".join(filter(None, flags)) or "the cap"
-    if overload.fixed_s is None:
+    if overload.speed is None:
         statement = f"Raise {named} towards {cap:,}, for as long as throughput rises with it. Then add replicas."
         return _remedy("higher_cap", batch, statement, overload, None) | {"is_enough": True}
     # A cap costs nothing to raise, so without a deadline any clear gain is worth having.
@@ -165,15 +179,15 @@ def _raised_cap(overload: Overload, cache_fit: int | None, run: Run) -> Remedy:
 def _larger_cache(overload: Overload, run: Run) -> Remedy:
     how, most_growth = _how_to_enlarge(run)
     everyone = math.ceil(overload.in_flight)
-    if overload.fixed_s is None:
+    if overload.speed is None:
         statement = (
             f"A larger cache ({how}) helps only if the server has compute to spare, which the data does not show."
         )
         return _remedy("larger_cache", None, statement, overload, None) | {"is_enough": False}
-    if not _would_do(overload, everyone):
+    if not _is_cache_enough(overload, everyone):
         return _would_not_do("larger_cache", "A larger cache", overload, everyone)
     batch = math.floor(min(everyone, most_growth * overload.running))
-    is_within_reach = _would_do(overload, batch)
+    is_within_reach = _is_cache_enough(overload, batch)
     batch = batch if is_within_reach else everyone
     latency_s, times = overload.latency_s(overload.in_flight, batch), f"{max(batch / overload.running, 1.1):.1f} times"
     if is_within_reach:

@@ -1,0 +1,12 @@
+-- busiest: the rows of `signals` in the twenty times five minutes in which a server had the most requests running.
+-- A sample would miss a load test. One that a note excludes from the traffic still shows the speed.
+with windows as (
+    select server as busy_server, time_bucket(interval 5 minutes, started_at) as window_at
+    from healthy('signals')
+    group by all
+    order by sum(running) desc, busy_server, window_at
+    limit 20
+)
+
+from healthy('signals')
+semi join windows on server is not distinct from busy_server and time_bucket(interval 5 minutes, started_at) = window_at
