@@ -16,9 +16,11 @@ from llmortem.correlate.stage import correlate, correlate_key
 from llmortem.detect.keys import rules_key
 from llmortem.detect.stage import diagnose
 from llmortem.incidents.stage import resolve
+from llmortem.incidents.states import follow_incidents
 from llmortem.ingest.stage import Ingested, ingest
 from llmortem.lake import tables as t
 from llmortem.lake.catalog import export_catalog
+from llmortem.lake.follow_up_tables import FIXES, INCIDENT_STATES
 from llmortem.lake.manifest import DayStage
 from llmortem.lake.schema import Table
 from llmortem.lake.staged import FINDINGS, PLACEMENTS, SEGMENTS
@@ -104,6 +106,7 @@ def _diagnose(work: Work, days: list[str]) -> None:
 def _resolve(work: Work, _: list[str]) -> None:
     work.progress("Grouping findings into incidents")
     resolve(work.lake, work.settings, work.executor)
+    follow_incidents(work.lake, work.settings.thresholds)
     work.lake.clear_pending(work.lake.manifest())
 
 
@@ -152,6 +155,8 @@ RESOLVE = Stage("resolve", "Searches for slowdowns, groups findings into inciden
     t.RUN_CHANGES: (t.INCIDENTS, t.SERVER_RUNS),
     t.CAPACITY_LIMITS: _AROUND_INCIDENTS,
     t.REMEDIES: _AROUND_INCIDENTS,
+    INCIDENT_STATES: (t.INCIDENTS, t.TIMELINE, t.ROLLOUTS),
+    FIXES: (INCIDENT_STATES, t.ROLLOUTS, t.SIGNALS),
     t.ROLLOUTS: (t.ROLLOUT_RUNS, t.INCIDENTS, t.REQUESTS, t.SIGNALS, t.SOURCES),
 })  # fmt: skip
 CHECK = Stage("check", "Has Great Expectations test the days that changed.", _check, {

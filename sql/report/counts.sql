@@ -1,4 +1,4 @@
--- Temporary tables for one report. The variables and the macros `exclusion` and `noted_cause` are set beforehand.
+-- Temporary tables for one report. The variables and the macro `exclusion` are set beforehand.
 
 -- The report's steps count from 0 at its start. The whole previous period is step -1.
 create temp macro step_of(_at) as
@@ -59,14 +59,7 @@ with tallied as (
 select
     * replace (
         coalesce(server, deployment, 'unknown') as server,
-        coalesce(deployment, server, 'unknown') as deployment,
-        noted_cause(incident_id, cause) as cause,
-        -- An operator who corrects a cause also corrects the blame.
-        if(
-            noted_cause(incident_id, tallied.cause) is distinct from tallied.cause,
-            list_contains(getvariable('client_causes'), noted_cause(incident_id, tallied.cause)),
-            tallied.is_callers_fault
-        ) as is_callers_fault
+        coalesce(deployment, server, 'unknown') as deployment
     ),
     -- A trace that keeps statuses and no answers shows failures but no successes, so it cannot give a rate.
     bool_or(cause is null and has_client_record) over by_file and not bool_or(is_examined) over by_file

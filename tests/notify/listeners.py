@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from aiosmtpd.controller import Controller
 
+from llmortem.incidents.states import follow_incidents
 from llmortem.lake import tables as t
 from llmortem.lake.store import Lake
 from llmortem.notify.delivery import deliver
@@ -26,6 +27,7 @@ TOKEN = "s3cr3t-t0ken"
 class Webhook:
     address: str = ""
     status: int = 200
+    forbidden: str = ""
     attempts: int = 0
     bodies: list = field(default_factory=list)
     on_request: object = lambda: None
@@ -48,8 +50,9 @@ def serving_webhook():
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             hook.attempts += 1
             hook.on_request()
-            hook.bodies += [body] if hook.status == 200 else []
-            self.send_response(hook.status)
+            status = 403 if hook.forbidden and hook.forbidden in body["message"] else hook.status
+            hook.bodies += [body] if status == 200 else []
+            self.send_response(status)
             self.end_headers()
 
         def log_message(self, *_):
@@ -114,6 +117,7 @@ class StatedLake:
             lake.publish_whole(t.REPLACED_INCIDENTS, t.REPLACED_INCIDENTS.frame(old))
             timeline = t.TIMELINE.frame([{"server": "chat-0", "started_at": minute(data_until)}])
             lake.publish(t.TIMELINE, {f"{START:%F}": lake.write(t.TIMELINE, timeline)})
+            follow_incidents(lake, self.settings.thresholds)
         return self
 
     def deliver(self, at=30, **batch):

@@ -56,7 +56,7 @@ def test_run_survives_a_failed_delivery_and_the_next_one_sends_it(folder, hook):
     was_locked = []
     hook.status, hook.on_request = 500, lambda: was_locked.append(Lake(folder / "lake").is_being_written())
     result = invoke("run")
-    assert (result.exit_code, "Could not notify through $HOOK" in result.stderr) == (0, True)
+    assert (result.exit_code, "Could not notify through $HOOK" in str(result.exception)) == (1, True)
     assert isinstance(invoke("notify").exception, LlmortemError)
     hook.status = 200
     assert "Sent 1 message through $HOOK." in invoke("run").stderr

@@ -86,6 +86,38 @@ def test_pagerduty_gets_the_fix_within_its_limit_and_is_resolved_under_the_same_
     assert "Enlarge the cache." in caught[0]["payload"]["summary"]
 
 
+def test_pagerduty_is_not_paged_for_the_week_and_a_past_incident_s_page_is_resolved(tmp_path, monkeypatch, caught):
+    monkeypatch.setenv("HOOK", PAGERDUTY)
+    lake = StatedLake(tmp_path / "lake").state(incident("a"), data_until=60)
+    for at in (60, 61, 120, 180):
+        lake.titles(at, job="report", week="2026-W20")
+    assert [payload["event_action"] for payload in caught] == ["trigger", "resolve"]
+    assert caught[0]["dedup_key"] == caught[1]["dedup_key"]
+
+
+@pytest.mark.parametrize("url", [TEAMS, PAGERDUTY])
+def test_a_short_digest_keeps_its_fixes(tmp_path, monkeypatch, caught, url):
+    monkeypatch.setenv("HOOK", url)
+    past = [
+        incident(f"i{n}", -60 * n, -60 * n + 5, affected_requests=n, next_step=f"Fix number {n}.") for n in range(1, 9)
+    ]
+    StatedLake(tmp_path / "lake").state(*past, evidence="A long line. " * 50).titles()
+    text = "\n".join(texts(caught[0])).replace("\\", "")
+    assert ("Fix number 8." in text, "Fix number 7." in text) == (True, True)
+    assert url == PAGERDUTY or "Fix number 8.\n\nMore" in text
+
+
+def test_corrupt_answers_that_go_on_are_critical(tmp_path, monkeypatch, caught):
+    monkeypatch.setenv("HOOK", "http://alertmanager.invalid/")
+    lake = StatedLake(tmp_path / "lake", kind="alertmanager")
+    for failed in (2, 9):
+        lake.state(incident("a", cause="numerical_corruption", affected_requests=failed)).titles()
+    assert [[alert["labels"]["severity"] for alert in alerts] for alerts in caught] == [
+        ["warning"],
+        ["critical", "warning"],
+    ]
+
+
 def test_alertmanager_s_alert_is_renewed_relabelled_and_resolved(tmp_path, monkeypatch, caught):
     monkeypatch.setenv("HOOK", "http://alertmanager.invalid/")
     lake = StatedLake(tmp_path / "lake", kind="alertmanager", labels={"team": "llm"})

@@ -1,10 +1,15 @@
 """Which messages a listener gets as a lake changes."""
 
+import errno
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from llmortem.catalog import CAUSES
 from llmortem.errors import LlmortemError
+from llmortem.lake.note_writing import write_note
+from llmortem.lake.store import Lake
 from llmortem.lake.tables import ROLLOUTS
 from llmortem.settings import Settings, load_settings
 from tests.notify.listeners import TOKEN, StatedLake, incident, minute
@@ -27,10 +32,10 @@ def test_an_incident_is_sent_once_and_followed_up_once_when_it_ends(lake, hook):
     for part in ("2026-05-12 10:00:00 to 10:10:00 UTC", "chat-0", "Not known to have ended", "The cache was full."):
         assert part in message["message"]
     assert "Fix: Enlarge the cache.\nMore: llmortem explain a" in message["message"]
-    grown = incident("a", until=20, affected_requests=50)
+    grown = incident("a", until=20, affected_requests=12)
     assert lake.state(grown, data_until=29).titles() == []
     assert lake.state(grown, data_until=30).titles() == [f"Ended: {FULL}"]
-    assert lake.state(grown | {"affected_requests": 51}, data_until=90).titles(at=90) == []
+    assert lake.state(grown | {"affected_requests": 13}, data_until=90).titles(at=90) == []
     assert [message["type"] for message in hook.take()] == ["success"]
 
 
@@ -58,6 +63,71 @@ def test_a_fleet_is_one_message_also_when_a_replica_joins_later(lake, hook):
     assert "2 of 3 replicas" in title
     assert lake.state(*replicas).titles() == []
     assert lake.state(replicas[2]).titles() == []
+
+
+def test_an_incident_that_spreads_or_speeds_up_is_sent_again_and_steady_growth_is_not(lake, hook):
+    replicas = [incident(f"a{n}", server=f"chat-{n}", group_id="g", cause="gpu_oom") for n in range(3)]
+    lake.state(replicas[0]).titles()
+    assert lake.state(*replicas).titles()[0].startswith("Worse: gpu_oom")
+    assert "Change: It has spread from 1 replica to 3." in hook.take()[-1]["message"]
+
+    def grown(until, failed):
+        return lake.state(*replicas, incident("b", until=until, affected_requests=failed), data_until=until).titles(
+            until
+        )
+
+    assert (len(grown(10, 5)), grown(20, 10)) == (1, [])
+    assert not any("Worse" in title for title in grown(100, 50))
+    assert grown(120, 565) == ["Worse: kv_cache_exhaustion (likely). Summary of b."]
+    assert grown(130, 600) == []
+
+
+def test_a_message_that_is_refused_for_its_text_goes_out_without_it_and_blocks_no_other(lake, hook):
+    hook.forbidden = "../../"
+    assert len(lake.state(*history(3), evidence="cannot open ../../model").titles()) == 3
+    assert [message["title"] for message in hook.take()] == ["kv_cache_exhaustion on chat"] * 3
+    hook.forbidden = "llmortem explain i"
+    assert "HTTP 403" in lake.state(*history(6), incident("late", affected_requests=1)).deliver().problem
+    assert [message["title"] for message in hook.take()] == ["kv_cache_exhaustion (likely). Summary of late."]
+
+
+def test_a_receiver_that_takes_five_seconds_gets_a_message_once(lake, hook):
+    hook.on_request = lambda: time.sleep(5)
+    assert (lake.state(incident("a")).titles(), lake.titles()) == ([FULL], [])
+
+
+def test_a_failure_is_sent_although_the_lake_cannot_be_written(lake, hook, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    lake.state(incident("a"))
+    monkeypatch.setattr(Lake, "install", refuse)
+    assert "Read-only file system" in lake.deliver(job="run", failure="Read-only file system").problem
+    assert [message["title"][:23] for message in hook.take()] == ["llmortem's batch failed"]
+
+
+def test_a_digest_leads_with_what_is_open(lake, hook):
+    live = incident("live", affected_requests=2, next_step="Act now.")
+    assert lake.state(*history(9), live).titles() == ["llmortem digest: 10 incidents; 1 still open"]
+    text = hook.take()[0]["message"]
+    assert text.index("Act now.") < text.index("Summary of i9")
+
+
+def test_an_incident_that_later_data_disproves_is_withdrawn(lake):
+    lake.state(incident("a")).titles()
+    assert lake.state().titles() == ["Withdrawn: with more data, kv_cache_exhaustion on chat (a) is no incident."]
+    assert lake.titles() == []
+
+
+def test_a_note_on_one_replica_corrects_or_silences_them_all(lake, hook):
+    replicas = [incident(f"a{n}", server=f"chat-{n}", group_id="a0") for n in range(3)]
+    lake.state(*replicas).titles()
+    write_note(lake.lake, ["a2"], {"cause": "gpu_hardware_fault"})
+    assert lake.titles()[0].startswith("Cause changed from kv_cache_exhaustion to gpu_hardware_fault (confirmed)")
+    assert CAUSES["gpu_hardware_fault"].fix[:40] in hook.take()[-1]["message"]
+    write_note(lake.lake, ["a2"], {"status": "expected"})
+    assert lake.titles()[0].startswith("Marked expected: ")
+    assert lake.state(*(row | {"affected_requests": 900} for row in replicas)).titles() == []
 
 
 def test_a_changed_cause_is_followed_up_once_and_a_changed_id_is_not(lake):
@@ -144,7 +214,7 @@ def test_a_failed_delivery_is_retried_and_shows_no_address(lake, hook, caplog, c
     hook.status = 503
     warning = lake.state(*history(4)).deliver().warning
     assert warning == "Could not notify through $HOOK: JSON answered HTTP 503. The next batch will try again."
-    assert hook.attempts == 2
+    assert hook.attempts == 4
     hook.status = 200
     assert (len(lake.titles()), lake.titles()) == (4, [])
     stored = b"".join(path.read_bytes() for path in lake.lake.root.rglob("*") if path.is_file())

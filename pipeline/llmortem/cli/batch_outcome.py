@@ -8,7 +8,7 @@ from llmortem.batch import Batch
 from llmortem.catalog import CAUSES
 from llmortem.cli.alerts import Alerts, conditions_met
 from llmortem.errors import LlmortemError
-from llmortem.lake.notes import load_notes
+from llmortem.lake.notes import is_dismissed, load_notes
 from llmortem.lake.tables import CHECKS, FILES, INCIDENTS, SOURCES
 from llmortem.present.views.coverage import blind_spots, file_outcomes, harmless_errors, too_late
 from llmortem.present.views.document import Block, cited
@@ -63,13 +63,13 @@ class BatchOutcome:
         met = {name for name, is_so in holds.items() if is_so}
         if self.alerts:
             return met | self.alerts.conditions
-        return met.union(*map(conditions_met, self._incidents.iter_rows(named=True)))
+        noted = map(load_notes(lake).applied_to, self._incidents.iter_rows(named=True))
+        return met.union(*(conditions_met(incident) for incident in noted if not is_dismissed(incident)))
 
     def _summary_on(self, covered: pl.DataFrame) -> list[Block]:
         self._covered = covered
-        lake, zone = self._batch.lake, self._batch.settings.report_timezone
-        notes = load_notes(lake)
-        return summary_of(lake, self._incidents, covered, notes, zone, paths=self._paths, in_full=not self._is_kept)
+        lake, settings = self._batch.lake, self._batch.settings
+        return summary_of(lake, self._incidents, covered, settings, paths=self._paths, in_full=not self._is_kept)
 
     def _news(self) -> list[Block]:
         """A scheduled batch tells of the time that it added, and of all incidents that are due, whoever found them."""

@@ -20,7 +20,7 @@ class TextFormat(StrEnum):
     markdown = "markdown"
 
 
-def _known_cause(cause: str) -> str:
+def known_cause(cause: str) -> str:
     from llmortem.catalog import CAUSES
 
     if cause not in CAUSES:
@@ -43,6 +43,7 @@ def incidents(
         str | None, typer.Option("--server", metavar="NAME", help="Those on this server or deployment.")
     ] = None,
     cause: Annotated[str | None, typer.Option("--cause", metavar="ID", help="Those with this cause.")] = None,
+    only_open: Annotated[bool, typer.Option("--open", help="Those that have not ended, the worst first.")] = False,
     format: Annotated[
         Format, typer.Option("--format", help="The table joins replicas' incidents; the others give every column.")
     ] = Format.table,
@@ -50,46 +51,26 @@ def incidents(
     config: ConfigOption = None,
 ) -> None:
     """List incidents, oldest first."""
-    import polars as pl
-
-    from llmortem.lake.notes import load_notes
-    from llmortem.lake.tables import INCIDENTS, SOURCES
-    from llmortem.present.views.groups import merge_replicas
-    from llmortem.present.views.listing import HEADINGS, list_row
+    from llmortem.lake.noted_views import NOTE_NAMES
+    from llmortem.lake.tables import INCIDENTS
+    from llmortem.present.views.life import Lives
+    from llmortem.present.views.listing import HEADINGS, LIFE_COLUMNS, find_groups, full_rows, list_row
     from llmortem.times.typed import moment_in
 
     store, settings = open_project(lake, config)
     store.require()
-    zone, notes = ZoneInfo(settings.report_timezone), load_notes(store)
-    rows = store.read(INCIDENTS).sort("started_at", "cause", "server")
-    noted = [notes.for_incident(*ids) for ids in rows.select("incident_id", "group_id").iter_rows()]
-    rows = rows.with_columns(
-        pl.Series(name, [note and getattr(note, key) for note in noted], dtype=pl.String)
-        for name, key in (("corrected_cause", "cause"), ("ticket", "ticket"))
-    )
-    shown_cause = pl.coalesce("corrected_cause", "cause")
-    if since:
-        rows = rows.filter(pl.col("ended_at") >= moment_in(since, zone))
-    if until:
-        rows = rows.filter(pl.col("started_at") < moment_in(until, zone))
-    if cause:
-        rows = rows.filter(shown_cause == _known_cause(cause))
-    if server:
-        sources = store.read(SOURCES)
-        names = sorted({*sources["server"].drop_nulls(), *sources["deployment"].drop_nulls(), *rows["server"]})
-        if server not in names:
-            raise LlmortemError(f"The lake has no server {server!r}. It has {', '.join(names[:10]) or 'none'}.")
-        rows = rows.filter((pl.col("server") == server) | (pl.col("deployment") == server))
+    zone, lives = ZoneInfo(settings.report_timezone), Lives(store, settings)
+    first, last = (moment_in(text, zone) if text else None for text in (since, until))
+    groups = find_groups(lives, first, last, server, cause and known_cause(cause), only_open=only_open)
     if format != Format.table:
-        print_tuples(rows.columns, rows.iter_rows(), format)
-        return
-    if rows.is_empty():
-        print(
-            "No incidents match." if since or until or server or cause else "The lake has no incidents.",
-            file=sys.stderr,
-        )
-        return
-    print_tuples(HEADINGS, (list_row(group, zone) for group in merge_replicas(rows.to_dicts(), notes)), format)
+        names = [*INCIDENTS.names, *NOTE_NAMES, *LIFE_COLUMNS]
+        print_tuples(names, (tuple(row[name] for name in names) for row in full_rows(groups, lives)), format)
+    elif groups:
+        print_tuples(HEADINGS, (list_row(group, zone, is_open=lives.is_open(group)) for group in groups), format)
+    elif since or until or server or cause:
+        print("No incidents match.", file=sys.stderr)
+    else:
+        print("No incident is open." if only_open else "The lake has no incidents.", file=sys.stderr)
 
 
 def explain(
@@ -109,7 +90,6 @@ def explain(
     """Describe one incident, request or moment. Says what happened and why, with the evidence and the fix."""
     import polars as pl
 
-    from llmortem.lake.notes import load_notes
     from llmortem.lake.tables import REQUESTS
     from llmortem.present.render.markdown import as_markdown
     from llmortem.present.render.terminal import print_blocks
@@ -125,7 +105,7 @@ def explain(
     zone, is_public = settings.report_timezone, format == TextFormat.markdown
     incident, blocks = find_incident(store, id_)
     if incident:
-        blocks += explain_incident(store, incident, load_notes(store), zone, is_public=is_public)
+        blocks += explain_incident(store, incident, settings, is_public=is_public)
     elif is_time(id_) or is_period(id_):
         from llmortem.cli.explain_time import explain_time
 
@@ -163,7 +143,7 @@ def causes(
 
     # Reading the settings adds the user's own causes.
     open_project(lake, config)
-    chosen = [CAUSES[_known_cause(cause)]] if cause else list(CAUSES.values())
+    chosen = [CAUSES[known_cause(cause)]] if cause else list(CAUSES.values())
     if format == TextFormat.markdown:
         print(as_page(chosen), end="")
     elif cause:

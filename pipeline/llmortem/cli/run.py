@@ -75,7 +75,7 @@ def run(
             outcome = _analyse(batch, fail_on or [])
             failures = _finish(batch, outcome) & set(fail_on or [])
         to_report += batch.ingested.problems
-    problems = " ".join(batch.ingested.problems)
+    problems = " ".join(to_report)
     if not failures:
         if problems:
             raise LlmortemError(problems)

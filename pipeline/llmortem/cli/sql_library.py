@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from llmortem.errors import LlmortemError
 from llmortem.lake.engine import SQL_FOLDER, all_macros, sql_text
+from llmortem.lake.noted_views import NOTE_COLUMNS
 from llmortem.lake.schema import FLAG, FLOAT, INSTANT, INT, TEXT
-from llmortem.lake.tables import TABLES
+from llmortem.lake.tables import INCIDENTS, TABLES
 
 SQL_TYPES = {TEXT: "VARCHAR", INT: "BIGINT", FLOAT: "DOUBLE", FLAG: "BOOLEAN", INSTANT: "TIMESTAMPTZ"}
 _PARAMETER = re.compile(r"^-- \$(\w+)(?: = (\S+))?:", re.MULTILINE)
@@ -61,8 +62,9 @@ def list_tables() -> pa.Table:
 def list_columns(name: str) -> pa.Table:
     if name not in TABLES:
         raise LlmortemError(f"There is no table {name!r}.{suggestion(name, TABLES)} --tables lists them.")
+    columns = [*TABLES[name].columns, *(NOTE_COLUMNS if name == INCIDENTS.name else ())]
     return pa.Table.from_pylist(
-        [{"column": c.name, "type": SQL_TYPES[c.type], "description": c.description} for c in TABLES[name].columns]
+        [{"column": c.name, "type": SQL_TYPES[c.type], "description": c.description} for c in columns]
     )
 
 

@@ -15,7 +15,8 @@ from urllib.parse import quote
 
 import msgspec
 
-from llmortem.lake.tables import INCIDENTS, REPLACED_INCIDENTS
+from llmortem.lake.notes import is_dismissed, noted_incidents
+from llmortem.lake.tables import REPLACED_INCIDENTS
 
 if TYPE_CHECKING:
     from llmortem.lake.store import Lake
@@ -51,7 +52,7 @@ class _Book(msgspec.Struct):
 @dataclass(frozen=True)
 class Standing:
     incident: dict[str, Any]
-    """Its row of `incidents`."""
+    """Its row of `incidents`, with its note applied."""
     said: Said | None
     """What this listener was last told of it, under this id or under those that it replaced."""
     news: News | None
@@ -59,7 +60,7 @@ class Standing:
 
     @property
     def is_due(self) -> bool:
-        return self.news in ("new", "grown")
+        return self.news in ("new", "grown") and not is_dismissed(self.incident)
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,12 @@ class Ledger:
             standings.append(Standing(incident, said.get(id_), None if is_past else _news(incident, said.get(id_))))
         return standings
 
+    def withdrawn(self) -> dict[str, Said]:
+        """What was said of incidents that later data has shown to be none."""
+        incidents, former = self._incidents()
+        said, live = _carried_over(self._read().incidents, incidents, former), {row["incident_id"] for row in incidents}
+        return {id_: told for id_, told in said.items() if id_ not in live}
+
     def due(self) -> list[Standing]:
         """The incidents that are new to this listener, or have grown since it was told."""
         return [standing for standing in self.standings() if standing.is_due]
@@ -99,6 +106,9 @@ class Ledger:
     def get(self, key: str) -> Any:
         """What `put` stored for another kind of announcement, such as a rollout's verdict; None if nothing."""
         return self._read().others.get(key)
+
+    def starting_with(self, prefix: str) -> dict[str, Any]:
+        return {key: value for key, value in self._read().others.items() if key.startswith(prefix)}
 
     def put(self, values: dict[str, Any]) -> None:
         """Store JSON values by key, after their delivery. None forgets a key."""
@@ -121,7 +131,7 @@ class Ledger:
 
     def _incidents(self) -> tuple[list[dict[str, Any]], dict[str, list[dict[str, Any]]]]:
         """The incidents, and those that each replaced. A run publishes the two in the opposite order."""
-        incidents = self.lake.read(INCIDENTS).sort("started_at", "incident_id").to_dicts()
+        incidents = noted_incidents(self.lake)
         live, former = {incident["incident_id"] for incident in incidents}, defaultdict(list)
         for row in self.lake.read(REPLACED_INCIDENTS).iter_rows(named=True):
             if row["incident_id"] not in live:

@@ -5,10 +5,12 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
 import duckdb
 
 from llmortem.lake.engine import all_macros, glob_escaped, literal, no_rows, open_database, parquet_rows
+from llmortem.lake.noted_views import NOTES_NAME, with_notes
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import TABLES
@@ -21,10 +23,20 @@ _closers: weakref.WeakKeyDictionary[duckdb.DuckDBPyConnection, Callable[[], obje
 """For each snapshot, what closes its files."""
 
 
-def _view(table: Table, files: str | None) -> list[str]:
+def _noted(lake: Lake) -> list[dict[str, Any]]:
+    if not (lake.root / NOTES_NAME).exists():
+        return []
+    # Notes need polars and the catalogue, which a query otherwise starts without.
+    from llmortem.lake.notes import noted_incidents
+
+    return noted_incidents(lake)
+
+
+def _view(table: Table, files: str | None, noted: list[dict[str, Any]]) -> list[str]:
     """`files` is an SQL expression. A table without any, as one that an older lake lacks, is empty."""
+    rows = parquet_rows(table, files) if files else no_rows(table)
     return [
-        f"create or replace view {table.name} as from {parquet_rows(table, files) if files else no_rows(table)}",
+        f"create or replace view {table.name} as {with_notes(table, rows, noted)}",
         f"comment on view {table.name} is {literal(table.description)}",
     ]
 
@@ -42,6 +54,7 @@ def open_views(lake: Lake, *, snapshot: bool = True) -> duckdb.DuckDBPyConnectio
 
 def renew_views(connection: duckdb.DuckDBPyConnection, lake: Lake, *, snapshot: bool = True) -> None:
     lake.require_tables()
+    noted = _noted(lake)
     with ExitStack() as stack:
         pinned = stack.enter_context(lake.pinned(TABLES.values()))
         if snapshot:
@@ -49,7 +62,9 @@ def renew_views(connection: duckdb.DuckDBPyConnection, lake: Lake, *, snapshot: 
         else:
             folders = {table: lake.published(table).parent for table in pinned}
             files = {table: literal(f"{glob_escaped(at)}/*.parquet") for table, at in folders.items() if at.exists()}
-        connection.execute(";".join(line for table in pinned for line in _view(table, files.get(table)))).fetchall()
+        connection.execute(
+            ";".join(line for table in pinned for line in _view(table, files.get(table), noted))
+        ).fetchall()
         if close_earlier := _closers.get(connection):
             close_earlier()
         if snapshot:
@@ -67,11 +82,12 @@ def export_catalog(lake: Lake, *, keeps_replaced: bool = True) -> None:
         return
     folder = f"coalesce(getvariable('llmortem_lake'), {_OWN_FOLDER}, {literal(lake.root)})"
     root = rf"regexp_replace({folder}, '[*?\[]', '[\0]', 'g')"
+    noted = _noted(lake)
     links = {table: _link_version(lake, table) for table in TABLES.values()}
     statements = [f"create macro live(name) as table from read_parquet({root} || '/tables/' || name || '/*.parquet')"]
     for table, names in links.items():
         files = f"[{root} || '/versions/' || name for name in {names}]" if names else None
-        statements += _view(table, files)
+        statements += _view(table, files, noted)
         statements += [
             f'comment on column {table.name}."{column.name}" is {literal(column.description)}'
             for column in table.columns

@@ -1,6 +1,7 @@
 """The published tables. Users' SQL depends on these names: add columns, never rename or drop one."""
 
 from llmortem.lake import signal_columns
+from llmortem.lake.follow_up_tables import FIXES, INCIDENT_STATES
 from llmortem.lake.request_columns import ANSWERED, ASKED, FEATURES
 from llmortem.lake.schema import FLAG, FLOAT, INSTANT, INT, TEXT, Column, Table
 
@@ -384,6 +385,6 @@ TABLES = {
         FILES, REJECTS, SOURCES, SERVER_RUNS, ROLLOUT_RUNS, MODEL_TOKENS,
         LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, REQUESTS,
         TIMELINE, SIGNALS, HISTOGRAMS, INCIDENTS, REPLACED_INCIDENTS, EVIDENCE, HARMLESS_ERRORS, OUTCOMES, *ANALYSES,
-        ROLLOUTS, CHECKS,
+        ROLLOUTS, INCIDENT_STATES, FIXES, CHECKS,
     )
 }  # fmt: skip

@@ -17,49 +17,54 @@ if TYPE_CHECKING:
 Log = Callable[[str], None]
 
 
-def notify_after_batch(lake: Lake, settings: Settings, batch: "BatchEnd", *, info: Log, warn: Log) -> None:
+def notify_after_batch(lake: Lake, settings: Settings, batch: "BatchEnd", *, info: Log) -> list[str]:
+    """Returns what went wrong. An alert that was not delivered is a failure of the batch."""
+    problems: list[str] = []
+    if settings.notify:
+        # Apprise is slow to import.
+        from llmortem.notify.delivery import deliver
+        from llmortem.notify.situation import Situation
+
+        for delivery in deliver(Situation(lake, settings, datetime.now(UTC), batch)):
+            if delivery.messages:
+                info(f"Sent {count(len(delivery.messages), 'message')} through ${delivery.entry.url_env}.")
+            problems += filter(None, [delivery.warning])
     if settings.textfile and batch.checks_sources:
         from llmortem.notify.textfile import write_textfile
 
         try:
-            write_textfile(Path(settings.textfile), lake, settings, batch, datetime.now(UTC))
+            write_textfile(Path(settings.textfile), lake, settings, batch, datetime.now(UTC), undelivered=len(problems))
         except OSError as error:
-            warn(f"Cannot write {settings.textfile}: {error.strerror}. Check `textfile` in llmortem.toml.")
-    if not settings.notify:
-        return
-    # Apprise is slow to import.
-    from llmortem.notify.delivery import deliver
-    from llmortem.notify.situation import Situation
-
-    for delivery in deliver(Situation(lake, settings, datetime.now(UTC), batch)):
-        if delivery.messages:
-            info(f"Sent {count(len(delivery.messages), 'message')} through ${delivery.entry.url_env}.")
-        if delivery.warning:
-            warn(delivery.warning)
+            problems.append(f"Cannot write {settings.textfile}: {error.strerror}. Check `textfile` in llmortem.toml.")
+    return problems
 
 
 @contextmanager
 def notifying(lake: Lake, settings: Settings, *, checks_sources: bool, log: Log) -> Iterator[list[str]]:
-    """Around `llmortem run`'s batch. What is added to the yielded list counts as its failure, as an error does."""
+    """Around `llmortem run`'s batch. What is added to the yielded list counts as its failure, as an error does.
+
+    Afterwards the list also holds what could not be delivered.
+    """
     problems: list[str] = []
     started_at = datetime.now(UTC)
 
-    def notify(failure: str | None, *, has_ended: bool) -> None:
-        # These bring in the report's code, which the verdict should not wait for.
+    def notify(failure: str | None, *, has_ended: bool) -> list[str]:
+        # These bring in the report's code, which the summary should not wait for.
         from llmortem.notify.situation import BatchEnd
         from llmortem.notify.weekly import last_settled_week
 
         week = last_settled_week(settings, started_at) if has_ended else None
-        notify_after_batch(lake, settings, BatchEnd("run", failure, checks_sources, week), info=log, warn=log)
+        return notify_after_batch(lake, settings, BatchEnd("run", failure, checks_sources, week), info=log)
 
     try:
         yield problems
     except Exception as error:
         # A batch that was turned away has not failed: the one that holds the lock does its work.
-        if not lake.is_being_written():
-            notify(failure_reason(error), has_ended=False)
+        if isinstance(error, OSError) or not lake.is_being_written():
+            for problem in notify(failure_reason(error), has_ended=False):
+                log(problem)
         raise
-    notify(" ".join(problems) or None, has_ended=True)
+    problems += notify(" ".join(problems) or None, has_ended=True)
 
 
 def failure_reason(error: BaseException) -> str:

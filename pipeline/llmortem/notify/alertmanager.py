@@ -9,15 +9,17 @@ import requests
 from llmortem.notify.notice import DeliveryError, Notice
 from llmortem.notify.wording import body_of, inert, title_of
 
-_TIMEOUT_S = 10
+_TIMEOUT_S = 30
 _LONGEST_DESCRIPTION = 3000
 # A batch may be an hour away, or fail once. Each batch renews an alert that is still open.
 _OPEN_FOR = timedelta(hours=3)
 # An alert that arrives resolved notifies nobody. This outlasts the default group_wait and group_interval.
-_ANNOUNCED_FOR = timedelta(minutes=15)
+ANNOUNCED_FOR = timedelta(minutes=15)
 
 
 class AlertmanagerChannel:
+    keeps_alerts, is_pager = True, False
+
     def __init__(self, urls: str, token: str | None, labels: dict[str, str], now: datetime) -> None:
         """`urls` lists each member of a cluster, since Alertmanager must not be put behind a load balancer."""
         bases = re.split(r"[\s,]+", urls.strip())
@@ -28,7 +30,7 @@ class AlertmanagerChannel:
         self._labels, self._now = labels, now
 
     def send(self, notice: Notice) -> None:
-        lasts = {"once": _ANNOUNCED_FOR, "closes": timedelta(0)}.get(notice.phase, _OPEN_FOR)
+        lasts = {"once": ANNOUNCED_FOR, "closes": timedelta(0)}.get(notice.phase, _OPEN_FOR)
         link = notice.report_link()
         annotations = {
             "summary": title_of(notice.blocks),
@@ -39,8 +41,8 @@ class AlertmanagerChannel:
         if notice.former_labels:
             alerts.append(self._alert(notice.former_labels, annotations, link, timedelta(0)))
         problems = [self._post(url, alerts) for url in self._urls]
-        if all(problems):
-            raise DeliveryError(f"Alertmanager {problems[0]}")
+        if problems[0] and all(problems):
+            raise problems[0]
 
     def _alert(
         self, labels: dict[str, str], annotations: dict[str, str], link: str | None, lasts: timedelta
@@ -53,10 +55,11 @@ class AlertmanagerChannel:
             "endsAt": (self._now + lasts).isoformat(),
         } | ({"generatorURL": link} if link else {})
 
-    def _post(self, url: str, alerts: list[dict[str, Any]]) -> str | None:
+    def _post(self, url: str, alerts: list[dict[str, Any]]) -> DeliveryError | None:
         try:
             answer = requests.post(url, json=alerts, headers=self._headers, timeout=_TIMEOUT_S, allow_redirects=False)
         # Their text holds the address.
         except (requests.RequestException, ValueError) as error:
-            return f"could not be reached ({type(error).__name__})"
-        return None if 200 <= answer.status_code < 300 else f"answered HTTP {answer.status_code}"
+            return DeliveryError(f"Alertmanager could not be reached ({type(error).__name__})")
+        status = answer.status_code
+        return None if 200 <= status < 300 else DeliveryError(f"Alertmanager answered HTTP {status}", status)

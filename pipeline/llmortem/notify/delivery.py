@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from http import HTTPStatus
 
 from filelock import FileLock, Timeout
 
@@ -15,6 +16,7 @@ from llmortem.notify.digest import can_be_digested, digest
 from llmortem.notify.incidents import incident_notices
 from llmortem.notify.notice import Channel, DeliveryError, Notice
 from llmortem.notify.operations import failure_notices, quiet_notices
+from llmortem.notify.pages import with_resolutions
 from llmortem.notify.rollouts import rollout_notices
 from llmortem.notify.situation import Situation
 from llmortem.notify.through_apprise import AppriseChannel
@@ -30,8 +32,9 @@ _MAKERS: dict[str, Callable[[Situation, Notify, Ledger], Iterator[Notice]]] = {
     "weekly": weekly_notices,
 }
 _MOST_SEPARATE_MESSAGES = 5
-# One message may be refused for its content. After two, the service is taken to be down.
-_MOST_FAILURES = 2
+_EVENTS = tuple(_MAKERS)
+# A refusal is quick, and says nothing of the next message. A service that does not answer costs a timeout for each.
+_MOST_UNANSWERED = 2
 _LOCK_WAIT_S = 60
 
 
@@ -87,55 +90,76 @@ def deliver_test(situation: Situation) -> list[Delivery]:
 
 
 def _deliver(situation: Situation, delivery: Delivery) -> None:
-    entry, lake = delivery.entry, situation.lake
-    ledger = Ledger(lake, f"notify:{entry.name or entry.url_env}")
-    # A batch that failed before it made the lake can still say so, but has nowhere to record that.
-    has_lake = lake.manifest_path.exists()
-    may_record = has_lake and not situation.is_dry_run
-    with FileLock(ledger.lock_path, timeout=_LOCK_WAIT_S, fallback_to_soft=False) if may_record else nullcontext():
-        is_first_time = not ledger.get("has_begun")
-        if may_record and "weekly" in entry.events:
-            # For a first `run`, last week is history.
-            note_due_week(situation.batch.week, ledger, is_history=is_first_time and situation.batch.job == "run")
-        events = [event for event in _MAKERS if event in entry.events and (has_lake or event == "failure")]
-        notices = _due(situation, entry, ledger, events, is_first_time)
+    entry = delivery.entry
+    ledger = Ledger(situation.lake, f"notify:{entry.name or entry.url_env}")
+    # A batch that failed before it made the lake, or on a disk that cannot be written, must still say so.
+    has_lake = situation.lake.manifest_path.exists()
+    with ExitStack() as stack:
         if situation.is_dry_run:
+            # A dry run needs no address.
+            channel = _open_channel(situation, entry) if os.environ.get(entry.url_env) else None
+            notices = _due(situation, entry, ledger, _EVENTS if has_lake else ["failure"], channel)
             delivery.messages = [notice for notice in notices if not notice.is_silent]
             return
-        _send(_open_channel(situation, entry), notices, ledger if may_record else None, delivery)
+        channel = _open_channel(situation, entry)
+        try:
+            if has_lake:
+                stack.enter_context(FileLock(ledger.lock_path, timeout=_LOCK_WAIT_S, fallback_to_soft=False))
+                _prepare(situation, entry, ledger)
+        except Timeout:
+            raise
+        except OSError:
+            _send(channel, _due(situation, entry, ledger, ["failure"], channel), None, delivery)
+            raise
+        notices = _due(situation, entry, ledger, _EVENTS if has_lake else ["failure"], channel)
+        if channel.is_pager and has_lake:
+            notices = with_resolutions(notices, ledger, situation.now)
+        _send(channel, notices, ledger if has_lake else None, delivery)
         # The first batches may fail or only read, and the history then comes with a later one.
-        if may_record and is_first_time and lake.days(TIMELINE) and not lake.manifest().marked:
+        if not ledger.get("has_begun") and situation.lake.days(TIMELINE) and not situation.lake.manifest().marked:
             ledger.put({"has_begun": True})
 
 
+def _prepare(situation: Situation, entry: Notify, ledger: Ledger) -> None:
+    """Raises OSError now, before anything is sent, if what is sent could not be recorded."""
+    ledger.put({})
+    if "weekly" in entry.events:
+        # For a first `run`, last week is history.
+        note_due_week(
+            situation.batch.week, ledger, is_history=not ledger.get("has_begun") and situation.batch.job == "run"
+        )
+
+
 def _due(
-    situation: Situation, entry: Notify, ledger: Ledger, events: Sequence[str], is_first_time: bool
+    situation: Situation, entry: Notify, ledger: Ledger, events: Sequence[str], channel: Channel | None
 ) -> Iterator[Notice]:
     """Lazy, so that a failed batch is announced even if the lake can no longer be read."""
+    # What needs no action wakes nobody, unless `events` asks for it.
+    spares_sleep = channel and channel.is_pager and "events" not in entry.model_fields_set
     waiting = []
-    for event in events:
+    for event in (event for event in events if event in entry.events):
         for notice in _MAKERS[event](situation, entry, ledger):
-            # Alertmanager itself groups the alerts that open and close.
-            if can_be_digested(notice) and not (entry.kind == "alertmanager" and notice.phase != "once"):
+            if spares_sleep and notice.labels["severity"] == "info":
+                yield replace(notice, is_silent=True)
+            # An alert that opens must stand alone, so that it can be closed.
+            elif can_be_digested(notice) and not (channel and channel.keeps_alerts and notice.phase != "once"):
                 waiting.append(notice)
             else:
                 yield notice
-    if len(waiting) <= (1 if is_first_time else _MOST_SEPARATE_MESSAGES):
+    if len(waiting) <= (_MOST_SEPARATE_MESSAGES if ledger.get("has_begun") else 1):
         yield from waiting
-        return
-    yield digest(waiting, situation.now)
-    closing = (notice for notice in waiting if notice.phase == "closes")
-    yield from (replace(notice, is_silent=True, incident_memos=[]) for notice in closing)
+    else:
+        yield digest(waiting, situation.now)
 
 
 def _send(channel: Channel, notices: Iterator[Notice], ledger: Ledger | None, delivery: Delivery) -> None:
     failures: list[DeliveryError] = []
     for notice in notices:
         try:
-            channel.send(notice)
+            _send_in_some_form(channel, notice)
         except DeliveryError as error:
             failures.append(error)
-            if len(failures) == _MOST_FAILURES:
+            if not error.status and len(failures) >= _MOST_UNANSWERED:
                 break
             continue
         if not notice.is_silent:
@@ -146,6 +170,17 @@ def _send(channel: Channel, notices: Iterator[Notice], ledger: Ledger | None, de
             ledger.put(notice.ledger_values)
     if failures:
         raise DeliveryError(f"{failures[0]}. The next batch will try again")
+
+
+def _send_in_some_form(channel: Channel, notice: Notice) -> None:
+    try:
+        channel.send(notice)
+    except DeliveryError as error:
+        if error.status and (
+            error.status == HTTPStatus.TOO_MANY_REQUESTS or error.status > HTTPStatus.INTERNAL_SERVER_ERROR
+        ):
+            raise
+        channel.send(notice.without_quotes())
 
 
 def _open_channel(situation: Situation, entry: Notify) -> Channel:

@@ -1,11 +1,11 @@
 """One thing to tell, and the channels that can carry it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 from llmortem.lake.announcements import Standing
-from llmortem.present.views.document import Block
+from llmortem.present.views.document import Block, Item
 
 Phase = Literal["once", "opens", "continues", "closes"]
 """`once` has no end to wait for. `continues` was announced before, and is news only to Alertmanager."""
@@ -13,6 +13,11 @@ Phase = Literal["once", "opens", "continues", "closes"]
 
 class DeliveryError(Exception):
     """A message was not delivered. The text never holds the address."""
+
+    def __init__(self, problem: str, status: int | None = None) -> None:
+        super().__init__(problem)
+        self.status = status
+        """The HTTP status, if the service answered."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Notice:
     """Its labels until now, if its cause has changed."""
     report_link: Callable[[], str | None] = lambda: None
     """Writes the report that it links to, and so is called only for a message that is sent."""
+    is_open: bool = False
+    """Whether it tells of an incident that has not ended, even if that is too old to keep an alert open."""
     harm_rank: int = 0
     """In a digest, the lowest comes first."""
     incident_memos: list[tuple[Standing, dict[str, Any]]] = field(default_factory=list)
@@ -38,7 +45,19 @@ class Notice:
     def title(self) -> str:
         return self.blocks[0].heading
 
+    def without_quotes(self) -> "Notice":
+        """For a receiver that refuses the full text, as a firewall may for what a log says."""
+        items = [item for item in self.blocks[0].items if item.label in ("When", "State", "More")]
+        title = " on ".join(self.labels[name] for name in ("cause", "deployment") if name in self.labels) or self.title
+        refused = Item("The full message was refused. `llmortem incidents` has the rest.", "Note")
+        return replace(self, blocks=[Block(title, [*items, refused], self.blocks[0].tone)])
+
 
 class Channel(Protocol):
+    keeps_alerts: bool
+    """Whether each notice is an alert of its own there, which stays open until it is closed."""
+    is_pager: bool
+    """Whether every message wakes someone, and stays open for good unless it is closed."""
+
     def send(self, notice: Notice) -> None:
         """Raises DeliveryError."""

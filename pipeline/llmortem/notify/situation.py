@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import cached_property
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
@@ -10,6 +11,7 @@ from llmortem.errors import LlmortemError
 from llmortem.lake.store import Lake
 from llmortem.present.render.report_files import report_path, write_run_report
 from llmortem.present.report.period import Span, between
+from llmortem.present.views.life import Lives
 from llmortem.settings import Notify, Settings
 
 _REPORT_MARGIN = timedelta(minutes=15)
@@ -36,6 +38,10 @@ class Situation:
     batch: BatchEnd
     is_dry_run: bool = False
     _written: set[Path] = field(default_factory=set)
+
+    @cached_property
+    def lives(self) -> Lives:
+        return Lives(self.lake, self.settings)
 
     def link_to_period(self, entry: Notify, since: datetime, until: datetime) -> str | None:
         """Writes a report on just that time, so that the link works whichever run found the incident."""

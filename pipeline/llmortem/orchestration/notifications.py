@@ -28,7 +28,8 @@ def notifying(context: dg.InitResourceContext, lake: Lake, settings: Settings) -
     finally:
         if (settings.notify or settings.textfile) and context.instance and context.run and context.log:
             batch = _batch_end(context.instance, context.run, problems)
-            notify_after_batch(lake, settings, batch, info=context.log.info, warn=context.log.warning)
+            for problem in notify_after_batch(lake, settings, batch, info=context.log.info):
+                context.log.error(problem)
 
 
 def _batch_end(instance: dg.DagsterInstance, run: dg.DagsterRun, problems: list[str]) -> BatchEnd:

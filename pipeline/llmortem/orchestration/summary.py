@@ -7,7 +7,6 @@ import polars as pl
 
 from llmortem.batch import Batch
 from llmortem.lake.announcements import Ledger
-from llmortem.lake.notes import load_notes
 from llmortem.lake.tables import SOURCES
 from llmortem.present.render.markdown import as_markdown
 from llmortem.present.views.summary import covered_incidents, summary_of
@@ -24,8 +23,8 @@ def latest_verdict(batch: Batch) -> str:
     if covered.is_empty():
         return "Nothing has been read yet."
     incidents = covered_incidents(lake, covered)
-    paths, zone = [entry.path for entry in batch.entries()], batch.settings.report_timezone
-    return as_markdown(summary_of(lake, incidents, covered, load_notes(lake), zone, paths=paths))
+    paths = [entry.path for entry in batch.entries()]
+    return as_markdown(summary_of(lake, incidents, covered, batch.settings, paths=paths))
 
 
 def log_new_incidents(batch: Batch, log: Callable[[str], None]) -> None:

@@ -7,6 +7,12 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def ordinal(place: int) -> str:
+    words = ("first", "second", "third", "fourth", "fifth")
+    suffix = "th" if place % 100 in (11, 12, 13) else {1: "st", 2: "nd", 3: "rd"}.get(place % 10, "th")
+    return words[place - 1] if 0 < place <= len(words) else f"{place:,}{suffix}"
+
+
 def number(value: int | None) -> str:
     return MISSING if value is None else f"{value:,}"
 

@@ -8,7 +8,8 @@ import duckdb
 
 from llmortem.lake.catalog import open_views
 from llmortem.lake.engine import literal
-from llmortem.lake.notes import NOTES_NAME, Notes, load_notes
+from llmortem.lake.noted_views import NOTES_NAME
+from llmortem.lake.notes import Notes, load_notes
 from llmortem.lake.store import Lake
 from llmortem.present.report.causes import Failures, background_rates, rank_causes
 from llmortem.present.report.latency import Latency

@@ -114,7 +114,7 @@ def _episode(group: IncidentGroup) -> Episode:
         incident_id=lead["incident_id"],
         incident_ids=[member["incident_id"] for member in group.members],
         cause=group.cause,
-        diagnosed_cause=lead["cause"],
+        diagnosed_cause=lead["diagnosed_cause"],
         confidence=lead["confidence"],
         deployment=lead["deployment"],
         servers=group.servers,
@@ -128,7 +128,7 @@ def _episode(group: IncidentGroup) -> Episode:
         downtime_s=group.downtime_s,
         summary=group.summary,
         added_latency_s=group.added_latency_s or None,
-        fix=(group.cause == lead["cause"] and lead["next_step"]) or CAUSES[group.cause].fix,
+        fix=lead["next_step"] or CAUSES[group.cause].fix,
         ticket=group.ticket,
         note=group.note,
     )

@@ -7,7 +7,6 @@ from typing import Any
 
 import duckdb
 
-from llmortem.catalog import CAUSES
 from llmortem.detect.rules.terms import OVERLOAD_STATUSES
 from llmortem.lake.engine import literal, sql_text
 from llmortem.lake.notes import Exclusion, Notes
@@ -33,7 +32,6 @@ class Scope:
     notes: Notes
 
     def __post_init__(self) -> None:
-        corrections = {row["incident_id"]: note.cause for row in self.incidents if (note := row["note"]) and note.cause}
         variables = {
             "since": self.period.span.since,
             "until": self.period.span.until,
@@ -41,15 +39,12 @@ class Scope:
             "step_us": self.step_s * 1_000_000,
             "ttft_limit_s": self.settings.objectives.ttft_s or float("inf"),
             "latency_limit_s": self.settings.objectives.latency_s or float("inf"),
-            "client_causes": CAUSES.having("is_callers_fault"),
             "overload_statuses": list(OVERLOAD_STATUSES),
         }
         for name, value in variables.items():
             self.connection.execute(f"set variable {name} = $value", {"value": value}).fetchall()
-        # Macros rather than joins: without notes they fold to constants, and `caller` is never read.
-        causes = [f"when _incident = {literal(id_)} then {literal(cause)}" for id_, cause in corrections.items()]
+        # A macro rather than a join: without notes it folds to a constant, and `caller` is never read.
         self.connection.execute(
-            f"create temp macro noted_cause(_incident, _cause) as {_case(causes, '_cause')};"
             "create temp macro exclusion(_at, _server, _deployment, _caller, _incident) as "
             + _case(self._exclusion_tests(), "null::varchar")
         ).fetchall()

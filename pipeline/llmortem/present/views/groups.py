@@ -23,7 +23,7 @@ class IncidentGroup:
     cause: str
     """As the operator's notes correct it, else as diagnosed."""
     members: list[Row]
-    """Rows of `incidents`, the worst first. The report adds `downtime_s` to them."""
+    """Rows of `incidents` with their notes applied, the worst first. The report adds `downtime_s` to them."""
     notes: list[IncidentNote]
 
     @property
@@ -91,6 +91,16 @@ class IncidentGroup:
         return f"{count(self.slowed_requests, 'request')} took {each} longer on average, {total} in all.{failed}"
 
     @property
+    def status(self) -> str | None:
+        """The mark that all its replicas' incidents have."""
+        marks = {member.get("status") for member in self.members}
+        return marks.pop() if len(marks) == 1 else None
+
+    @property
+    def owner(self) -> str | None:
+        return next((note.owner for note in self.notes if note.owner), None)
+
+    @property
     def ticket(self) -> str | None:
         return next((note.ticket for note in self.notes if note.ticket), None)
 
@@ -108,8 +118,9 @@ def merge_replicas(incidents: Iterable[Row], notes: Notes) -> list[IncidentGroup
     noted: dict[tuple[str, str], list[IncidentNote]] = defaultdict(list)
     for incident in incidents:
         note = notes.for_incident(incident["incident_id"], incident["group_id"])
-        key = incident["group_id"], (note and note.cause) or incident["cause"]
-        members[key].append(incident)
+        row = notes.applied_to(incident)
+        key = row["group_id"], row["cause"]
+        members[key].append(row)
         noted[key] += [note] if note else []
     groups = []
     for key, rows in members.items():

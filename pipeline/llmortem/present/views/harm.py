@@ -22,8 +22,9 @@ class Harmful(Protocol):
 def harm(item: Harmful) -> tuple[bool, float, float]:
     """A sort key, worst first. A crash whose requests no source counts leads, and callers' own errors come last."""
     cause = CAUSES[item.cause]
-    if item.failed_requests is None and cause.takes_server_down:
-        requests = inf
-    else:
-        requests = (item.failed_requests or 0) + (item.slowed_requests or 0) / _SLOW_ANSWERS_PER_FAILURE
-    return cause.is_callers_fault, -requests, -item.downtime_s
+    is_uncounted = item.failed_requests is None and cause.takes_server_down
+    return cause.is_callers_fault, -(inf if is_uncounted else weighed_requests(item)), -item.downtime_s
+
+
+def weighed_requests(item: Harmful) -> float:
+    return (item.failed_requests or 0) + (item.slowed_requests or 0) / _SLOW_ANSWERS_PER_FAILURE

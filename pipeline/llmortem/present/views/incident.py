@@ -9,13 +9,16 @@ import polars as pl
 from llmortem.catalog import CAUSES, Run
 from llmortem.catalog.symptoms import SYMPTOMS
 from llmortem.lake import tables as t
-from llmortem.lake.notes import IncidentNote, Notes
+from llmortem.lake.notes import IncidentNote, load_notes
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
 from llmortem.present.views.causes import chain_so_far
 from llmortem.present.views.document import Block, Item, cited, stretch, with_text
-from llmortem.present.views.groups import IncidentGroup, merge_replicas
+from llmortem.present.views.groups import IncidentGroup
+from llmortem.present.views.life import Lives
+from llmortem.present.views.lookup import group_of
 from llmortem.present.views.rows import Row, rows_of, run_at
+from llmortem.settings import Settings
 from llmortem.text.words import some
 
 _ROLES = {
@@ -30,21 +33,29 @@ _VICTIMS = 3
 
 def note_items(note: IncidentNote | None) -> Iterator[Item]:
     if note:
-        said = {"Corrected to": note.cause, "Ticket": note.ticket, "Note": note.note}
+        said = {
+            "Status": note.status,
+            "Owner": note.owner,
+            "Corrected to": note.cause,
+            "Ticket": note.ticket,
+            "Note": note.note,
+        }
         yield from (Item(text, label, "notes.toml") for label, text in said.items() if text)
 
 
-def explain_incident(lake: Lake, incident: Row, notes: Notes, zone: str, *, is_public: bool) -> list[Block]:
+def explain_incident(lake: Lake, incident: Row, settings: Settings, *, is_public: bool) -> list[Block]:
     """With `is_public`, it is a bug report: it gains the launch settings, and holds no user's text or name."""
+    notes, lives, zone = load_notes(lake), Lives(lake, settings), settings.report_timezone
+    group, incident = group_of(lake, incident), notes.applied_to(incident)
     id_, account = incident["incident_id"], _Account(lake, incident, zone, is_public=is_public)
     others = rows_of(lake, t.INCIDENTS, pl.col("incident_id") != id_)
     replicas = others.filter(pl.col("group_id") == incident["group_id"]).collect()
-    group = merge_replicas([incident, *replicas.to_dicts()], Notes())[0]
     overlaps = (pl.col("started_at") <= incident["ended_at"]) & (pl.col("ended_at") >= incident["started_at"])
     beside = others.filter(overlaps, pl.col("server") == incident["server"]).collect()
     head = [
         Item(f"{incident['cause']} ({incident['confidence']})", "Cause"),
         Item(stretch(incident["started_at"], incident["ended_at"], zone, is_dated=incident["is_dated"]), "When"),
+        Item(lives.state_in_words(group), "State"),
         Item(account.server, "Server"),
         *(Item("{server} (incident {incident_id})".format_map(row), "Also on") for row in replicas.to_dicts()),
         *(
@@ -52,13 +63,14 @@ def explain_incident(lake: Lake, incident: Row, notes: Notes, zone: str, *, is_p
             for row in beside.to_dicts()
         ),
         *with_text(Item(group.cost, "Cost")),
+        *lives.items(group),
         *note_items(notes.for_incident(id_, incident["group_id"])),
     ]
     blocks = [Block(f"Incident {id_}: {incident['summary']}", head)]
     blocks += [Block(topic.heading, topic.items) for topic in account.topics()]
     if is_public and account.run.args:
-        settings = json.dumps(account.run.args, indent=1, ensure_ascii=False)
-        blocks.append(Block("Launch settings", [Item(settings, kind="verbatim")]))
+        launch = json.dumps(account.run.args, indent=1, ensure_ascii=False)
+        blocks.append(Block("Launch settings", [Item(launch, kind="verbatim")]))
     return blocks
 
 

@@ -5,11 +5,21 @@ from typing import Any
 import polars as pl
 
 from llmortem.errors import LlmortemError
+from llmortem.lake.notes import load_notes
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import INCIDENTS, REPLACED_INCIDENTS
 from llmortem.present.views.document import Block
+from llmortem.present.views.groups import IncidentGroup, merge_replicas
 
 _SHORTEST_PREFIX = 3
+
+
+def group_of(lake: Lake, incident: dict[str, Any]) -> IncidentGroup:
+    """The incident with those of the other replicas, as the notes have them."""
+    groups = merge_replicas(lake.read(INCIDENTS).filter(group_id=incident["group_id"]).to_dicts(), load_notes(lake))
+    return next(
+        group for group in groups if any(row["incident_id"] == incident["incident_id"] for row in group.members)
+    )
 
 
 def find_incident(lake: Lake, prefix: str) -> tuple[dict[str, Any] | None, list[Block]]:

@@ -6,15 +6,17 @@ import polars as pl
 
 from llmortem.catalog import CAUSES
 from llmortem.lake import tables as t
-from llmortem.lake.notes import Notes
+from llmortem.lake.notes import load_notes
 from llmortem.lake.store import Lake
 from llmortem.present.views.coverage import unread_files
 from llmortem.present.views.document import Block, Item, cited, stretch, with_text
 from llmortem.present.views.groups import IncidentGroup, merge_replicas, worst_first
 from llmortem.present.views.incident import note_items, whole_account
 from llmortem.present.views.latency import latency_items
+from llmortem.present.views.life import Lives
 from llmortem.present.views.rows import SLACK, rows_of, span_of
 from llmortem.present.views.standing import Standing, outcomes_in
+from llmortem.settings import Settings
 from llmortem.text.words import count
 
 _MOST_TOLD, _MOST_FACTS = 8, 3
@@ -47,14 +49,14 @@ def summary_of(
     lake: Lake,
     incidents: pl.DataFrame,
     covered: pl.DataFrame,
-    notes: Notes,
-    zone: str,
+    settings: Settings,
     *,
     paths: list[str] | None = None,
     in_full: bool = False,
 ) -> list[Block]:
     """`paths` are the files that were given. `in_full` is for a reader who cannot ask `explain` afterwards."""
-    groups = worst_first(merge_replicas(incidents.to_dicts(), notes))
+    zone, lives = settings.report_timezone, Lives(lake, settings)
+    groups = worst_first(merge_replicas(incidents.to_dicts(), load_notes(lake)))
     # The only server of a paste has no name worth showing: it is named after a file or a folder.
     names_server = not in_full or covered["server"].drop_nulls().n_unique() > 1
     standing, scope = (
@@ -69,9 +71,9 @@ def summary_of(
     if not groups and standing.was_serving():
         blocks[0].items += latency_items(lake, covered)
     for number, group in enumerate(groups[:_MOST_TOLD], 1):
-        block = describe_group(lake, group, zone, f"{number}. ")
+        block = describe_group(lives, group, f"{number}. ")
         if in_full:
-            block.items = whole_account(lake, group, zone, names_server=names_server)
+            block.items = [*whole_account(lake, group, zone, names_server=names_server), *lives.items(group)]
         blocks.append(block)
     if rest := groups[_MOST_TOLD:]:
         causes = ", ".join(f"{n:,} {cause}" for cause, n in Counter(group.cause for group in rest).items())
@@ -103,9 +105,9 @@ def _without_incidents(standing: Standing, unread: int, scope: str) -> Block:
     return Block(f"No incidents in what was read{scope}", tone="good")
 
 
-def describe_group(lake: Lake, group: IncidentGroup, zone: str, prefix: str = "") -> Block:
+def describe_group(lives: Lives, group: IncidentGroup, prefix: str = "") -> Block:
     """An incident in a few lines: its cause, when and where, the main facts, and the next step."""
-    lead = group.lead
+    lake, zone, lead = lives.lake, lives.settings.report_timezone, group.lead
     evidence = rows_of(lake, t.EVIDENCE, pl.col("incident_id") == lead["incident_id"]).collect()
     # A consequence is what the user noticed, so one is always among the facts.
     facts = evidence.filter(pl.col("role") == "consequence").head(1)
@@ -127,6 +129,7 @@ def describe_group(lake: Lake, group: IncidentGroup, zone: str, prefix: str = ""
                 Item(where * (n == 0) + row["statement"], "" if n else "Why", cited(row))
                 for n, row in enumerate(facts.iter_rows(named=True))
             ),
+            *lives.items(group),
             *(item for note in group.notes[:1] for item in note_items(note)),
             Item(lead["next_step"], "Fix"),
             Item(f"llmortem explain {lead['incident_id']}", "More"),
