@@ -6,6 +6,7 @@ select
     server,
     coalesce(deployment, server) as deployment,
     cause,
+    diagnosed_cause,
     confidence,
     started_at,
     coalesce(ended_at, started_at) as ended_at,

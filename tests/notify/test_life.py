@@ -50,10 +50,12 @@ def test_from_the_page_to_the_closed_ticket(tmp_path, monkeypatch, hook):
     serve(1.1, 2, max_num_seqs=64).crash(2 * HOUR, OOM)
     serve(2.1, 3, max_num_seqs=48).crash(3 * HOUR, OOM)
     told = batch()
-    assert "Ended: gpu_oom" in told
-    assert re.search(r"The third time on \S+; .* Changed since: max_num_seqs 64 → 48\.", told)
+    assert told.startswith("Worse: gpu_oom")
+    assert re.search(r"The third time on \S+\. Changed in between: max_num_seqs 64 → 48\.", told)
     assert "It came back: gpu_oom was seen again" in told
-    assert re.search(r'open_incidents\{cause="gpu_oom".*status="new"\} 1', (tmp_path / "llmortem.prom").read_text())
+    assert re.search(
+        r'open_incidents\{cause="gpu_oom".*status="acknowledged"\} 1', (tmp_path / "llmortem.prom").read_text()
+    )
 
     serve(3.1, 4, max_num_seqs=16)
     batch()

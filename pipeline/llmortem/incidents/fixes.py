@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import polars as pl
 
+from llmortem.catalog import CAUSES
 from llmortem.lake import tables as t
 from llmortem.lake.days import days_between
 from llmortem.lake.follow_up_tables import FIXES, INCIDENT_STATES
@@ -48,7 +49,7 @@ class _Group(NamedTuple):
     started_at: datetime
     ended_at: datetime
     occurrences: int
-    data_until: datetime | None
+    affected_requests: int | None
 
 
 class _Rollout(NamedTuple):
@@ -73,6 +74,17 @@ def watch_fixes(lake: Lake, groups: pl.DataFrame, thresholds: Thresholds) -> pl.
     return FIXES.frame([asdict(fix) for rows in problems for fix in watch.of([_Group(*row) for row in rows.rows()])])
 
 
+def _is_crash(group: _Group) -> bool:
+    return group.cause in CAUSES and CAUSES[group.cause].takes_server_down
+
+
+def _outlasts(group: _Group, rollout: _Rollout) -> bool:
+    """Requests that the old replicas had begun may fail, and their queue may drain, after the new ones are up."""
+    is_crash = _is_crash(group)
+    never_served = is_crash and rollout.ended_at == rollout.started_at
+    return group.ended_at > rollout.ended_at + timedelta(minutes=0 if never_served else 1 if is_crash else 5)
+
+
 class _Watch:
     def __init__(self, lake: Lake, rollouts: list[_Rollout], merge_gap: timedelta) -> None:
         self._lake, self._rollouts, self._merge_gap = lake, rollouts, merge_gap
@@ -84,11 +96,8 @@ class _Watch:
     def of(self, problem: list[_Group]) -> Iterator[Fix]:
         for number, (group, following) in enumerate(zip_longest(problem, problem[1:]), 1):
             if rollout := self._rollout_after(group, following):
-                # Requests that the old replicas had begun may fail a little after the new ones are up.
-                goes_on = group.ended_at > rollout.ended_at + self._merge_gap
-                yield self._judge(
-                    problem[:number], rollout, rollout.ended_at if goes_on else following and following.started_at
-                )
+                came_back_at = group.ended_at if _outlasts(group, rollout) else following and following.started_at
+                yield self._judge(problem[:number], rollout, came_back_at)
 
     def _rollout_after(self, group: _Group, following: _Group | None) -> _Rollout | None:
         """The first that came after its last sign or else the last during it, and one with visible changes first."""
@@ -99,7 +108,7 @@ class _Watch:
             for one in self._rollouts
             if one.deployment == group.deployment and group.started_at < one.started_at <= until
         ]
-        later = [one for one in between if one.ended_at + self._merge_gap >= group.ended_at]
+        later = [one for one in between if not _outlasts(group, one)]
         return min(later or between[-1:], key=lambda one: one.changes is None, default=None)
 
     def _judge(self, earlier: list[_Group], rollout: _Rollout, came_back_at: datetime | None) -> Fix:
@@ -118,14 +127,18 @@ class _Watch:
         )  # fmt: skip
 
     def _earlier_rate(self, earlier: list[_Group], rollout: _Rollout) -> tuple[int, float]:
-        """How often the fault struck, and in how long. A lasting incident counts once for each `merge_gap` of it."""
-        strikes = sum(
-            max(one.occurrences, (min(one.ended_at, rollout.started_at) - one.started_at) // self._merge_gap)
-            for one in earlier
-        )
+        """How often the fault struck, and in how long."""
+        strikes = sum(self._strikes(group, rollout) for group in earlier)
         first = earlier[0].started_at
         since = first if strikes > 1 else max(self._first_data.get(rollout.deployment, first), first - _WATCHED_FOR)
         return max(strikes - 1, 1), max(rollout.started_at - since, _STRETCH).total_seconds()
+
+    def _strikes(self, group: _Group, rollout: _Rollout) -> int:
+        """An incident without a pause had a sign in each `merge_gap` of it. A crash lasts as long as the outage."""
+        if group.occurrences > 1 or _is_crash(group):
+            return group.occurrences
+        stretches = (min(group.ended_at, rollout.started_at) - group.started_at) // self._merge_gap
+        return max(min(stretches, group.affected_requests or stretches), 1)
 
     def _served_s(self, deployment: str, since: datetime, until: datetime) -> float:
         at, is_busy = pl.col("started_at"), (pl.col("requests") > 0) | (pl.col("output_tokens") > 0)

@@ -54,7 +54,7 @@ def _groups(lake: Lake, thresholds: Thresholds) -> pl.DataFrame:
         .agg(
             "incident_id",
             pl.col("deployment", "cause", "started_at", "is_dated").first(),
-            pl.col("ended_at", "occurrences").max(),
+            pl.col("ended_at", "occurrences", "affected_requests").max(),
             error=pl.when(pl.col("cause").is_in(_TOLD_APART_BY_ERROR)).then(wording).first().fill_null(""),
         )
     )
@@ -69,7 +69,7 @@ def _groups(lake: Lake, thresholds: Thresholds) -> pl.DataFrame:
         is_open=(
             pl.col("data_until") - pl.col("ended_at") < pl.col("cause").replace_strict(quiet, return_dtype=pl.Duration)
         ).fill_null(True),
-        nth=pl.int_range(1, pl.len() + 1).over("first_id"),
+        nth=pl.col("occurrences").fill_null(1).cum_sum().over("first_id"),
         previous_at=start.shift().over("first_id"),
     )
     ids = [hashlib.blake2b(id_.encode(), digest_size=5).hexdigest() for id_ in groups["first_id"]]
@@ -80,7 +80,7 @@ def _with_changes(groups: pl.DataFrame, rollouts: pl.DataFrame) -> pl.DataFrame:
     changes = rollouts.select("deployment", pl.col("changes").fill_null("a restart"), rolled_at="started_at")
     between = (
         groups.join(changes, "deployment")
-        .filter(pl.col("rolled_at").is_between("previous_at", "started_at", closed="right"))
+        .filter(pl.col("rolled_at").is_between(pl.coalesce("previous_at", "started_at"), "ended_at", closed="none"))
         .sort("rolled_at")
         .group_by("group_id")
         .agg(changes_since=pl.col("changes").unique(maintain_order=True).str.join("; "))

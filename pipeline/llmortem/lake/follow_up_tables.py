@@ -9,9 +9,9 @@ INCIDENT_STATES = Table("incident_states", "One row per incident: is it still op
     Column("is_open", FLAG, "False once its deployment has given enough data without a sign of it on any replica."),
     Column("data_until", INSTANT, "How far its deployment's data reaches."),
     _PROBLEM,
-    Column("nth", INT, "Its place among its problem's incidents, from 1. Replicas that were hit together count once."),
-    Column("previous_at", INSTANT, "When the one before it began."),
-    Column("changes_since", TEXT, "What the rollouts in between changed; null if there was none."),
+    Column("nth", INT, "How often its problem has struck, up to its own end. Replicas hit together count once."),
+    Column("previous_at", INSTANT, "When the problem's incident before it began."),
+    Column("changes_since", TEXT, "What rollouts changed from then, or from its own start, until its end."),
 ), key=("incident_id",))  # fmt: skip
 
 FIXES = Table("fixes", "One row per incident and the rollout that followed it: did the fault stay away?", (
@@ -25,5 +25,5 @@ FIXES = Table("fixes", "One row per incident and the rollout that followed it: d
     Column("outcome", TEXT, "`held`, `too_early` or `came_back`."),
     Column("served_s", FLOAT, "Time with traffic since the rollout, until the fault came back or for up to 14 days."),
     Column("expected", FLOAT, "How often the fault would have struck in that time, at its earlier rate."),
-    Column("came_back_at", INSTANT, "Its first sign after the rollout."),
+    Column("came_back_at", INSTANT, "When it was seen after the rollout."),
 ), key=("incident_id",))  # fmt: skip

@@ -106,7 +106,7 @@ class _Story:
         told = _Told(**max(said, key=lambda each: each.said_at).memo)
         if self._is_dismissed:
             return None if told.is_over else self._ending(f"Marked {group.status or 'excluded'}: ", told)
-        quiet = timedelta(0) if told.is_dismissed else quiet_time(group.cause, self.situation.settings.thresholds)
+        quiet = timedelta(0) if told.is_dismissed else self._quiet_time
         if told.is_over and has_grown and group.ended_at - datetime.fromisoformat(told.ended_at) > quiet:
             return self._announcement("Again: ", told) if passes_filters(group, self.entry) else None
         if group.cause != told.cause:
@@ -137,6 +137,10 @@ class _Story:
         if replicas >= 2 * hit or (replicas > hit and is_all_down):
             return f"It has spread from {count(hit, 'replica')} to {replicas}."
         then = datetime.fromisoformat(told.ended_at)
+        crashes, quiet = max(member["occurrences"] for member in group.members), self._quiet_time
+        is_recurring = crashes >= 2 * max(each.occurrences for each in said) and group.ended_at - then > quiet
+        if is_recurring and CAUSES[group.cause].takes_server_down:
+            return f"It has now happened {crashes:,} times."
         before, since = (max(span, timedelta(minutes=10)) for span in (then - group.started_at, group.ended_at - then))
         added = weighed_requests(group) - harm
         if added >= max(harm, _WORSE_BY_REQUESTS) and added * before >= _WORSE_PACE * harm * since:
@@ -146,6 +150,10 @@ class _Story:
                 else "It now harms requests."
             )
         return "It goes on, and is now critical." if self._is_critical and not _is_critical(told) else None
+
+    @property
+    def _quiet_time(self) -> timedelta:
+        return quiet_time(self.group.cause, self.situation.settings.thresholds)
 
     @property
     def _is_dismissed(self) -> bool:

@@ -85,7 +85,7 @@ class Failures:
             if reason := self._exclusion(incident, in_period):
                 self._excluded_incidents[reason].add(incident["group_id"])
                 continue
-            cause = (incident["note"] and incident["note"].cause) or incident["cause"]
+            cause = incident["cause"]
             # Counts that cannot be split by time go to the period in which the incident began.
             began_here = incident["started_at"] >= self._span.since
             failed = sum(row["requests"] for row in in_period if not row["exclusion"]) if rows else None

@@ -61,10 +61,10 @@ class Lives:
     def items(self, group: IncidentGroup) -> Iterator[Item]:
         """Only what there is to say: nothing for a first incident that no rollout has followed."""
         state = self.state(group)
-        if state.previous_at:
-            between = f"Changed since: {state.changes_since}." if state.changes_since else "No rollout came in between."
-            place = f"The {ordinal(state.nth)} time on {group.lead['deployment']}"
-            yield Item(f"{place}; the one before began {self._moment(state.previous_at)}. {between}", "Again")
+        if state.previous_at or (state.nth > 1 and state.changes_since):
+            before = f"; the incident before began {self._moment(state.previous_at)}" if state.previous_at else ""
+            changed = f"Changed in between: {state.changes_since}" if state.changes_since else "No rollout came between"
+            yield Item(f"The {ordinal(state.nth)} time on {group.lead['deployment']}{before}. {changed}.", "Again")
         if fix := self.fix_after(group):
             yield Item(fix_in_words(fix, self.settings.report_timezone), "Fixed?")
 
