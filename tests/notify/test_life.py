@@ -18,7 +18,12 @@ from tests.telemetry import Log
 
 HOUR = 3600
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
-SETTINGS = 'lake = "lake"\ntextfile = "llmortem.prom"\n[[sources]]\npath = "in"\nquiet_after_hours = 1e6\n[[notify]]\nurl_env = "HOOK"\n'
+SETTINGS = """
+lake = "lake"
+textfile = "llmortem.prom"
+sources = [{path = "in", quiet_after_hours = 1e6}]
+notify = [{url_env = "HOOK"}]
+"""
 
 
 def llmortem(*arguments):

@@ -42,6 +42,8 @@ def test_it_holds_the_batchs_health_and_the_incident_counts(tmp_path):
         ("refused_files",): 0,
         ("rejected_records",): 0,
         ("failed_checks",): 0,
+        ("undelivered_listeners",): 0,
+        ("open_incidents", "gpu_oom", "confirmed", "chat", "new"): 1,
         ("incidents", "gpu_oom", "confirmed", "chat"): 1,
         ("incident_failed_requests", "gpu_oom", "confirmed", "chat"): 2,
     }
@@ -63,6 +65,14 @@ def test_a_batch_that_fails_before_there_is_a_lake_still_says_so(tmp_path):
     with pytest.raises(LlmortemError), notifying(Lake(tmp_path / "none"), settings, checks_sources=True, log=print):
         raise LlmortemError("No room.")
     assert samples(tmp_path / "llmortem.prom")["batch_success", "run"] == 0
+
+
+def test_an_alert_that_was_not_delivered_fails_the_batch(tmp_path):
+    settings = Settings(textfile=str(tmp_path / "llmortem.prom"), notify=[{"url_env": "LLMORTEM_UNSET"}])
+    with notifying(Lake(tmp_path / "none"), settings, checks_sources=True, log=print) as problems:
+        pass
+    gauges = samples(tmp_path / "llmortem.prom")
+    assert (len(problems), gauges["batch_success", "run"], gauges["undelivered_listeners",]) == (1, 0, 1)
 
 
 def test_a_folder_that_is_missing_is_a_warning(tmp_path):

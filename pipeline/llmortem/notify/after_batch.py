@@ -35,7 +35,7 @@ def notify_after_batch(lake: Lake, settings: Settings, batch: "BatchEnd", *, inf
         try:
             write_textfile(Path(settings.textfile), lake, settings, batch, datetime.now(UTC), undelivered=len(problems))
         except OSError as error:
-            problems.append(f"Cannot write {settings.textfile}: {error.strerror}. Check `textfile` in llmortem.toml.")
+            info(f"Cannot write {settings.textfile}: {error.strerror}. Check `textfile` in llmortem.toml.")
     return problems
 
 
