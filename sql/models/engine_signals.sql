@@ -40,6 +40,28 @@ with scrapes as (
         sum(increase) filter (regexp_matches(measure, '(_xfer_time_seconds|^kv_transfer_latency_ms)_count$')) as kv_transfer_count,
         sum(increase / if(measure like '%_ms_sum', 1000, 1))
             filter (regexp_matches(measure, '(_xfer_time_seconds|^kv_transfer_latency_ms)_sum$')) as kv_transfer_sum_s,
+        sum(increase) filter (measure = 'admission_rejections_total') as rejected_requests,
+        sum(increase) filter (measure = 'admission_rejections_total' and detail = 'max_num_queued_tokens') as rejected_for_tokens,
+        sum(increase) filter (measure = 'http_overloaded_total') as http_overloaded,
+        sum(increase) filter (measure = 'http_5xx_total') as http_5xx,
+        sum(increase) filter (measure = 'http_4xx_total') as refused_requests,
+        sum(increase) filter (measure = 'request_success_total' and detail = 'error') as errored_requests,
+        sum(increase) filter (measure = 'request_success_total' and detail = 'length') as truncated_requests,
+        sum(increase) filter (measure = 'request_success_total' and detail = 'repetition') as looping_requests,
+        sum(increase) filter (measure = 'num_aborted_requests_total' or (measure = 'request_success_total' and detail = 'abort'))
+            as aborted_requests,
+        sum(increase) filter (measure = 'num_retraction_aborted_requests_total') as evicted_requests,
+        sum(increase) filter (measure = 'num_grammar_timeout_total') as grammar_timeouts,
+        sum(increase) filter (
+            measure in (
+                'nixl_num_failed_transfers_total', 'nixl_num_kv_expired_reqs_total', 'mooncake_num_failed_transfers_total',
+                'mooncake_num_failed_recvs_total', 'mooncake_num_kv_expired_reqs_total', 'hf3fs_num_failed_load_total',
+                'num_transfer_failed_reqs_total', 'num_bootstrap_failed_reqs_total'
+            )
+            or (measure = 'linker_failures_total' and detail = 'load')
+        ) as kv_transfer_failures,
+        sum(increase) filter (measure = 'tool_call_parser_invocations_total') as tool_parses,
+        sum(increase) filter (measure = 'tool_call_parser_invocations_total' and starts_with(detail, 'tool_call')) as tool_calls,
         sum(increase) filter (measure = 'cpu_periods_total') as cpu_periods,
         sum(increase) filter (measure = 'cpu_throttled_periods_total') as cpu_throttled_periods
     from measures
@@ -73,7 +95,10 @@ summed as (
 )
 
 select
-    * exclude (is_sglang, generated, realtime_generated, token_gaps, cached_tokens, transferred_tokens, computed_tokens) replace (
+    * exclude (is_sglang, generated, realtime_generated, token_gaps, cached_tokens, transferred_tokens, computed_tokens, http_overloaded, http_5xx) replace (
+        -- A status covers failures that have a counter of their own. vLLM's web server tells only the class of a status.
+        coalesce(rejected_requests, http_overloaded - least(coalesce(evicted_requests, 0), coalesce(http_overloaded, 0))) as rejected_requests,
+        greatest(errored_requests, http_5xx - least(coalesce(rejected_requests, 0), coalesce(http_5xx, 0))) as errored_requests,
         coalesce(requests, latency_count) as requests,
         if(latency_sum_s is null, null, latency_count) as latency_count,
         if(ttft_sum_s is null, null, ttft_count) as ttft_count,
@@ -123,7 +148,9 @@ per_engine as (
         source,
         step,
         max(until_s - since_s) as resolution_s,
-        weighted_avg(columns(['running', 'waiting', 'deferred', 'kv_usage_ratio']), seconds),
+        -- In the part of a step that no line covers, the engine was idle.
+        weighted_avg(columns(['running', 'waiting', 'deferred']), seconds) * if(source = 'log', least(sum(seconds) / 10, 1), 1),
+        weighted_avg(kv_usage_ratio, seconds) as kv_usage_ratio,
         sum(generation_tokens_per_s * seconds) * sum(seconds) / sum(seconds) filter (generation_tokens_per_s is not null) as output_tokens,
         sum(prompt_tokens_per_s * seconds) filter (usual_s > 4) as prompt_tokens,
         sum(preemptions * seconds / (until_s - since_s)) as preemptions,

@@ -10,6 +10,11 @@ select
         when meaning = 'num_requests_waiting_by_reason' then 'waiting_for_' || (labels ->> 'reason')
         when meaning = 'engine_sleep_state' then 'sleep_state_' || (labels ->> 'sleep_state')
         when meaning = 'prompt_tokens_by_source_total' then 'prompt_' || (labels ->> 'source') || '_total'
+        when meaning in ('web_requests_total', 'http_responses_total') then case
+            when not regexp_matches(detail, '/(completions|responses|messages|embeddings|generate|invocations)$') then null
+            when regexp_matches(detail, '^(429|503)') then 'http_overloaded_total'
+            else 'http_' || detail[1] || 'xx_total'
+        end
         else meaning
     end as measure,
     hash(detail, json_extract_string(labels, [
@@ -19,7 +24,9 @@ select
     detail,
     is_engine,
     (labels ->> 'engine_type') = 'decode' as is_decoder,
-    coalesce(nullif(labels ->> 'exported_container', ''), nullif(labels ->> 'container', '')) as container,
+    container,
+    container_rank,
+    labels ->> 'instance' as instance,
     name ilike '%sglang%' as is_sglang,
     try_cast(labels ->> 'le' as double) as upper_bound,
     labels ->> 'gpu' as gpu,
@@ -28,15 +35,8 @@ select
     len(list_distinct(regexp_extract_all(
         concat(labels ->> 'running_lora_adapters', ',', labels ->> 'waiting_lora_adapters'), '[^,]+'
     ))) as adapters
-from (select * replace (name::varchar as name, meaning::varchar as meaning, labels::varchar as labels) from series where is_used);
-
--- How likely a container of a pod is to be the engine's, from 1 to 3. A sidecar is 0, and the whole pod has no name.
-create macro container_rank(container) as case
-    when regexp_matches(container, 'proxy|sidecar|router|agent|exporter|collector|envoy|istio|linkerd|fluent|init|^POD$') then 0
-    when regexp_matches(container, 'vllm|sglang|trt-?llm|^(modelserver|main|kserve-container|ray-(worker|head))$') then 3
-    when container is null then 1
-    else 2
-end;
+from (select * replace (name::varchar as name, meaning::varchar as meaning, labels::varchar as labels) from series where is_used)
+where measure is not null and not regexp_matches(measure, '^container_|xid');
 
 create table known_samples as
 with finite as (
@@ -54,14 +54,17 @@ hourly as (
 of_this_server as (
     select
         *,
-        max(container) filter (is_engine and container_rank(container) > 0) over (partition by server) as engine_container
+        max(container) filter (is_engine and container_rank > 0) over (partition by server) as engine_container
     from hourly
     join measured_series using (series_id)
     qualify
-        is_engine
-        or pod is null
-        or contains(server::varchar, pod)
-        or count(distinct pod) over (partition by server, measure, hour) = 1
+        case
+            when is_engine then true
+            -- A router or a gateway may count HTTP requests under the same name.
+            when starts_with(measure, 'http_')
+                then bool_or(is_engine) over (partition by server, instance, pod)
+            else pod is null or contains(server::varchar, pod) or count(distinct pod) over (partition by server, measure, hour) = 1
+        end
 ),
 
 -- cAdvisor has a series for each container that has a CPU limit, and one for the pod that adds up their throttling.
@@ -72,7 +75,7 @@ of_the_engine as (
     qualify not starts_with(measure, 'cpu_') or case
         when container is null then count(container) over by_measure = 0
         when engine_container is not null then container = engine_container
-        else container_rank(container) = greatest(max(container_rank(container)) over by_measure, 2)
+        else container_rank = greatest(max(container_rank) over by_measure, 1)
     end
 ),
 
@@ -169,6 +172,23 @@ stepped as (
     window in_order as (partition by server, series_id order by sampled_at)
 ),
 
+-- Some counters of failures are exported only from their first failure on, so their first value is a rise.
+born as (
+    select firsts.server, firsts.series_id, firsts.sampled_at, min(gauges.step_s) as step_s
+    from (
+        select server, arg_min(series_id, sampled_at) as series_id, min(sampled_at) as sampled_at, arg_min(path, sampled_at) as path
+        from known_samples
+        join measured_series using (series_id)
+        where regexp_matches(measure, '^http_[45o]|^num_.*(aborted|failed|timeout).*_total$|^linker_')
+        group by server, measure, part
+    ) as firsts
+    join (
+        select * from stepped semi join (from measured_series where measure = 'num_requests_running') using (series_id)
+    ) as gauges using (server, sampled_at, path)
+    where gauges.step_s between 0.001 and 300
+    group by firsts.server, firsts.series_id, firsts.sampled_at
+),
+
 -- Some dashboards export the cache's usage as a percentage. One value above 1 among ratios is only a bad sample.
 percentages as (
     select server, series_id, 100 as scale
@@ -180,10 +200,15 @@ percentages as (
 )
 
 select
-    stepped.* exclude (value, is_counter),
+    stepped.* exclude (value, is_counter, step_s),
     value / coalesce(scale, 1) as value,
-    case when is_counter and step_s > 0 and step_s <= margin_s() then counter_delta(value, previous) end as increase
+    coalesce(stepped.step_s, born.step_s) as step_s,
+    case
+        when born.step_s is not null then value
+        when is_counter and stepped.step_s > 0 and stepped.step_s <= margin_s() then counter_delta(value, previous)
+    end as increase
 from stepped
+left join born using (server, series_id, sampled_at)
 left join percentages using (server, series_id);
 
 drop table known_samples;

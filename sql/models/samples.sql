@@ -11,6 +11,8 @@ select
     listed.engine_index,
     listed.is_engine,
     listed.detail,
+    listed.container,
+    listed.container_rank,
     listed.is_used and (not listed.is_old_name or renamed.series_id is null) as is_used,
     listed.name::series_text as name,
     listed.labels::series_text as labels,

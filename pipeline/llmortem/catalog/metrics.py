@@ -16,6 +16,10 @@ VLLM_PREFIXES = ("vllm:", "vllm_", "ray_vllm:", "ray_vllm_", "kserve_vllm:", "ks
 """Collectors write `_` for `:`. Ray Serve and OpenShift AI put their own word in front."""
 OTHER_PREFIXES = ("sglang:", "sglang_", "trtllm_")
 
+ENGINE_CONTAINER = "vllm|sglang|trt-?llm|^(?:modelserver|main|kserve-container|ray-(?:worker|head))$"
+SIDECAR = "proxy|sidecar|router|agent|exporter|collector|envoy|istio|linkerd|fluent|recorder|init|^POD$"
+"""Patterns for the names of a pod's containers. One that fits both is a sidecar."""
+
 _ENGINE_PREFIX = re.compile(r"^(?:ray_|kserve_)?(vllm|sglang|trtllm)([:_.])")
 _HISTOGRAM_SUFFIXES = ("_bucket", "_sum", "_count")
 

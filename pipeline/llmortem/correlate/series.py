@@ -5,7 +5,7 @@ import re
 
 import polars as pl
 
-from llmortem.catalog.metrics import METRICS
+from llmortem.catalog.metrics import ENGINE_CONTAINER, METRICS, SIDECAR
 from llmortem.lake.staged import SERIES
 from llmortem.lake.store import Lake
 from llmortem.text.redact import MASK
@@ -17,7 +17,8 @@ _PROMETHEUS_NAME = re.compile(r"[A-Za-z_:][\w:.]*")
 def described_series(lake: Lake, files: list[str]) -> pl.DataFrame:
     """Each staged series once, with the meaning that today's catalogue gives it.
 
-    It also gets `is_used`, `is_engine`, and as `detail` the values of the labels that its metric is split by.
+    It also gets `is_used`, `is_engine`, as `detail` the values of the labels that its metric is split by, and its
+    `container` with a `container_rank`: 0 for a sidecar, 2 for a name that engines have, and else 1.
     """
     series = lake.read_staged(SERIES, *files).sort("meaning", nulls_last=True).unique("series_id", keep="first")
     # The first release masked a secret label's quotes along with its value, which left invalid JSON.
@@ -40,7 +41,11 @@ def described_series(lake: Lake, files: list[str]) -> pl.DataFrame:
         for metric in METRICS.entries
         if metric.split_by
     )
+    container = _LABELS.str.extract(r'"container":"([^"]+)"')
+    container = pl.coalesce(_LABELS.str.extract(r'"exported_container":"([^"]+)"'), container)
     return described.with_columns(
+        container=container,
+        container_rank=(~container.str.contains(SIDECAR)).cast(pl.Int8) * (1 + container.str.contains(ENGINE_CONTAINER)),
         is_used=_MEANING.is_in(list(METRICS.by_meaning)).fill_null(False),
         is_engine=~_MEANING.is_in(METRICS.of_machine),
         detail=pl.coalesce(details),

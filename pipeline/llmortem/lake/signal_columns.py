@@ -48,6 +48,22 @@ GAUGES = (
     Column("gpu_temperature_c", FLOAT, "The temperature of its hottest."),
 )  # fmt: skip
 
+# These come from the engine's counters alone, and are null where it has none.
+_FAILURES = (
+    Column("rejected_requests", FLOAT, "Requests turned away at a limit on the queue. They are not in `requests`."),
+    Column("rejected_for_tokens", FLOAT, "Those turned away at the limit on queued tokens."),
+    Column("refused_requests", FLOAT, "Requests refused with HTTP 4xx. They are not in `requests`."),
+    Column("errored_requests", FLOAT, "Requests that ended in an error, or with another HTTP 5xx."),
+    Column("aborted_requests", FLOAT, "Requests aborted before their end."),
+    Column("truncated_requests", FLOAT, "Requests that ended at their token limit."),
+    Column("looping_requests", FLOAT, "Requests that vLLM stopped for repeating themselves."),
+    Column("evicted_requests", FLOAT, "Requests that SGLang dropped for lack of KV cache."),
+    Column("grammar_timeouts", FLOAT, "Requests whose grammar SGLang could not compile in time."),
+    Column("kv_transfer_failures", FLOAT, "KV transfers that failed, and prefilled requests that nobody fetched."),
+    Column("tool_parses", FLOAT, "Runs of the tool parser: one for an answer, or for each piece of a stream."),
+    Column("tool_calls", FLOAT, "Those that found a call."),
+)
+
 OTHERS = (
     Column("gpu_throttle_reasons", INT, "NVIDIA's bit mask: 4 is the power cap, 32 and 64 are heat."),
     Column("latency_p50_s", FLOAT, "Median latency: exact from traces, else interpolated in a histogram's bucket."),
@@ -57,6 +73,7 @@ OTHERS = (
     Column("resolution_s", FLOAT, "The time between the readings behind the row. Above 10, counts are shared out "
            "evenly over several steps, and so are fractions."),
     Column("is_counter_reset", FLAG, "Whether the server's counters began again from 0, as they do at a restart."),
+    *_FAILURES,
 )  # fmt: skip
 
 BUCKETS = (
