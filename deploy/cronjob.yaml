@@ -12,7 +12,8 @@ data:
 
     [[loki]]
     url = "http://loki.monitoring:3100"
-    selector = '{container="vllm"}'
+    # The engines' streams are found in every batch. On a large cluster, naming them costs Loki less:
+    # selector = '{namespace="llm", container=~"vllm|sglang|modelserver|kserve-container|main"}'
 
     [retention]
     days = 30

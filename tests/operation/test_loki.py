@@ -15,7 +15,7 @@ from llmortem.ingest.loki_pages import NS, Pager
 from llmortem.lake.store import Lake
 from llmortem.settings import InputPath, Loki, Settings
 from tests.lakes import analyse
-from tests.operation.loki import serving_loki
+from tests.operation.loki import RefusedError, serving_loki
 from tests.telemetry import START, Log, exchange, save_trace
 
 T0 = START.timestamp()
@@ -86,14 +86,44 @@ def test_paging_neither_loses_nor_doubles_lines_with_equal_timestamps(seed, monk
     assert pager.crowded_instants == []
 
 
-def test_more_lines_at_one_instant_than_loki_can_give_are_reported(loki, tmp_path, monkeypatch):
+def test_of_many_lines_at_one_instant_only_equal_ones_can_be_lost(loki, tmp_path, monkeypatch):
     monkeypatch.setattr(loki_pages, "PAGE_ENTRIES", 10)
-    loki.push(LABELS, [(T0 + 5, f"INFO 05-12 10:00:05 [a.py:1] Line {n}") for n in range(25)])
-    say(loki, 60)
+    loki.push(LABELS, [(T0 + 5, f"INFO 05-12 10:00:05 [a.py:1] Line {n}") for n in range(75)])
+    loki.push(LABELS, [(T0 + 9, "INFO 05-12 10:00:09 [a.py:1] Line 99")] * 25)
     ask = analyse(tmp_path, settings=settings(loki))
-    assert lines(ask) == [*range(10), *range(15, 25), 60]
+    assert sorted(set(lines(ask))) == [*range(75), 99]
+    assert len([line for line in lines(ask) if line != 99]) == 75
     ((reason,),) = ask("select reason from rejects")
-    assert reason.startswith("lines of 2026-05-12 10:00:05 UTC may be missing")
+    assert reason.startswith("lines of 2026-05-12 10:00:09 UTC may be missing")
+
+
+def test_a_query_too_large_for_one_querier_is_shortened(loki, tmp_path, monkeypatch):
+    def answer(parameters, headers):
+        if int(parameters["end"]) - int(parameters["start"]) > 60 * NS:
+            raise RefusedError(400, "query too large to execute on a single querier: (query: 200 GiB, limit: 150 GiB)")
+        return served(parameters, headers)
+
+    served = loki.answer
+    monkeypatch.setattr(loki, "answer", answer)
+    say(loki, 3100, 3500)
+    chosen = settings(loki, selector='{container="vllm"}', backfill_hours=0.2)
+    assert lines(analyse(tmp_path, settings=chosen)) == [3100, 3500]
+
+
+def test_every_kind_of_engine_container_is_found_in_every_batch(loki, clock, tmp_path):
+    push(loki, log().launch().stats(10, 100), app="vllm")
+    push(loki, log().say(50, "Routing"), pod="vllm-router-0", container="router-container", app="vllm-router")
+    push(loki, log().say(50, "Step 1 of a workflow"), pod="argo-0", container="main")
+    assert problems(tmp_path, settings(loki)) == []
+    clock.now += 900
+    for container in ("modelserver", "main"):
+        push(loki, log().launch().crash(4000, OOM), pod=f"{container}-0", container=container)
+    ask = analyse(tmp_path, settings=settings(loki))
+    assert ask("select server, cause from incidents order by 1") == [
+        ("main-0", "gpu_oom"),
+        ("modelserver-0", "gpu_oom"),
+    ]
+    assert ask("select count(distinct server), count(*) filter (kind = 'stats') from log_events") == [(3, 9)]
 
 
 def test_a_late_line_is_read_by_the_next_batch_and_none_twice(loki, clock, tmp_path):

@@ -19,6 +19,7 @@ from llmortem.batch import open_batch
 from llmortem.cli.batch_outcome import BatchOutcome
 from llmortem.ingest import fetch as fetching
 from llmortem.ingest import prometheus, query_api
+from llmortem.ingest.prometheus_queries import PrometheusQueries
 from llmortem.lake.store import Lake
 from llmortem.readers.metrics.series import make_series
 from llmortem.settings import Settings
@@ -48,6 +49,7 @@ GAUGES = {
     "vllm:num_requests_running": lambda at: 26 if is_full(at) else 3,
     "vllm:kv_cache_usage_perc": lambda at: 0.97 if is_full(at) else 0.1,
     "node_load1": lambda at: 1,
+    "vllm:prompt_tokens_created": lambda at: 1,
 }
 # The first three belong to the server, and the rest to its neighbours. They have a sample every 10 minutes.
 OTHERS = [
@@ -99,17 +101,19 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def gateway(url):
-    """Passes queries on and notes them, unless `interfere(number, seconds asked for)` gives a status and a body."""
+    """Passes queries on and notes those for samples, unless `interfere(number, query)` gives a status and a body."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             asked = dict(parse_qsl(urlsplit(self.path).query))
-            front.queries.append(asked | {"tenant": self.headers["X-Scope-OrgID"]})
-            status, body = front.interfere(len(front.queries) - 1, span_of(asked)) or (None, None)
+            status, body, is_noted = None, None, asked["query"].endswith("s]")
+            if is_noted:
+                front.queries.append(asked | {"tenant": self.headers["X-Scope-OrgID"]})
+                status, body = front.interfere(len(front.queries) - 1, asked["query"]) or (None, None)
             if status is None:
                 answer = requests.get(url + self.path, timeout=60)
                 status, body = answer.status_code, answer.text
-            front.statuses.append(status)
+            front.statuses += [status] * is_noted
             with suppress(ConnectionError):
                 self.send_response(status)
                 self.send_header("Retry-After", front.retry_after)
@@ -240,10 +244,36 @@ def test_a_server_that_only_times_out_is_given_up_on(gateway, tmp_path):
 @pytest.mark.parametrize(
     "partial", [{"isPartial": True}, {"warnings": ["receive series from store-1: connection refused"]}]
 )
-def test_a_partial_answer_is_fetched_again(gateway, tmp_path, partial):
+def test_a_partial_answer_is_fetched_again_days_later(gateway, clock, tmp_path, partial):
     gateway.interfere = lambda number, _: (200, empty_answer(**partial)) if number == 8 else None
     assert len(analyse(tmp_path, settings=settings(gateway.url))(_WAITING)) == len(ALL) - 29
+    clock.now += 3 * 86400
+    assert analyse(tmp_path, settings=settings(gateway.url, window_minutes=1440))(_WAITING) == ALL
+
+
+@pytest.mark.parametrize("refusal", [(400, "=~ is an unsupported matchop for the __name__ label"), (501, "")])
+def test_a_managed_server_is_asked_for_exact_names(gateway, tmp_path, refusal):
+    gateway.interfere = lambda _, query: refusal if "__name__" in query else None
+    ask = analyse(tmp_path, settings=settings(gateway.url, backfill_hours=0.5, related_series=True))
+    assert ask(_WAITING) == [each for each in ALL if each[0] > NOW - 1800]
+    assert ask("select count(distinct name) from metric_samples") == [(6,)]
+    assert gateway.statuses.count(refusal[0]) == 1
+
+
+def test_a_fetch_that_is_killed_keeps_what_it_had(gateway, tmp_path, monkeypatch):
+    def die(self, *_):
+        if len(gateway.queries) >= 12:
+            raise SystemExit
+        return samples(self, *_)
+
+    samples = PrometheusQueries.samples
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(fetching, "RECORD_EVERY_S", 0)
+        patch.setattr(PrometheusQueries, "samples", die)
+        fetch(tmp_path, gateway.url)
+    assert Lake(tmp_path).manifest().sources[gateway.url].records > 0
     assert analyse(tmp_path, settings=settings(gateway.url))(_WAITING) == ALL
+    assert min(int(asked["time"]) for asked in gateway.queries[12:]) > NOW - 5400
 
 
 def test_credentials_come_from_the_environment_and_stay_out_of_the_lake(tmp_path, monkeypatch):
@@ -257,14 +287,13 @@ def test_credentials_come_from_the_environment_and_stay_out_of_the_lake(tmp_path
     assert LOGIN[1] not in (lake / "manifest.json").read_text() + repr(Lake(lake).manifest().sources)
 
 
-def test_a_store_that_stays_down_is_reported_and_in_the_end_done_without(gateway, clock, tmp_path):
+def test_a_store_that_stays_down_is_reported_and_nothing_is_kept_twice(gateway, clock, tmp_path):
     # The gateway takes no POST, so this second store fails every query.
     remote = f"remote_read: [{{url: '{gateway.url}/read', read_recent: true}}]"
     with loaded_server(tmp_path, config=remote) as url:
         assert fetch(tmp_path / "lake", url) == []
-        assert Lake(tmp_path / "lake").manifest().sources[url].records == 0
-        clock.now += prometheus.REFETCH_S + 1
-        ask = analyse(tmp_path / "lake", settings=settings(url))
+        clock.now += 2 * prometheus.LATEST_S
+        ask = analyse(tmp_path / "lake", settings=settings(url, window_minutes=1440))
     assert Lake(tmp_path / "lake").manifest().sources[url].records == 3 * len(TIMES)
     (warning, *_) = fetching.server_warnings(Lake(tmp_path / "lake").manifest(), settings(url))
     assert warning.startswith(f"{url}: Prometheus warned: remote_read")

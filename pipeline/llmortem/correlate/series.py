@@ -45,7 +45,8 @@ def described_series(lake: Lake, files: list[str]) -> pl.DataFrame:
     container = pl.coalesce(_LABELS.str.extract(r'"exported_container":"([^"]+)"'), container)
     return described.with_columns(
         container=container,
-        container_rank=(~container.str.contains(SIDECAR)).cast(pl.Int8) * (1 + container.str.contains(ENGINE_CONTAINER)),
+        container_rank=(~container.str.contains(SIDECAR)).cast(pl.Int8)
+        * (1 + container.str.contains(ENGINE_CONTAINER)),
         is_used=_MEANING.is_in(list(METRICS.by_meaning)).fill_null(False),
         is_engine=~_MEANING.is_in(METRICS.of_machine),
         detail=pl.coalesce(details),

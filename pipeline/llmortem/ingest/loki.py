@@ -1,45 +1,44 @@
 """Fetches servers' log lines from Loki, with the Kubernetes events about their pods."""
 
+import heapq
+import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import polars as pl
 
 from llmortem.errors import LlmortemError
 from llmortem.ingest.loki_pages import NS, LogEntry, Pager
+from llmortem.ingest.loki_streams import find_streams
 from llmortem.ingest.periods import Fetched
-from llmortem.ingest.query_api import QueryApi, any_of
+from llmortem.ingest.query_api import QueryApi
 from llmortem.lake.manifest import Source
 from llmortem.readers.base import WALL_TIME, Chunk, Parsed, valid_text
 from llmortem.readers.logs.reader import read_lines
 from llmortem.readers.logs.stored_events import pod_event
 from llmortem.readers.logs.wrappers import COLOUR
 from llmortem.settings import Loki, Settings
+from llmortem.text.origins import Origin, first_label, log_origin, read_origin
 
 CHUNK_ENTRIES = 100_000
+# Progress is recorded between chunks.
+_LONGEST_CHUNK_S = 2 * 3600
 # A traceback may lie across the edge of a chunk, so this much is read on either side. It counts where it begins.
 _CONTEXT_S = 5
 # A pod that is killed or cannot start logs nothing, and its events matter most then.
 _POD_MEMORY_S = 3600
-_POD_LABELS = ("pod", "k8s_pod_name", "kubernetes_pod_name", "pod_name")
-_SERVER_LABELS = (*_POD_LABELS, "container_name", "instance", "container", "host", "host_name")
 _DEPLOYMENT_LABELS = ("deployment", "k8s_deployment_name", "k8s_statefulset_name")
-_NAME_LABELS = ("container", "k8s_container_name", "app", "service_name", "pod", "job", "unit")
-_ENGINE_NAME = "(?i).*(vllm|sglang|trt-?llm).*"
-_ENGINE_LINE = "Avg generation throughput|vLLM API server|#running-req"
-_NAME_SEARCH_S, _LINE_SEARCH_S = 24 * 3600, 1800
+_EVENT_NAMESPACE = re.compile(r'"namespace": ?"([^"]+)"')
 
 Line = tuple[int, str | None, str]
-"""A Unix time in nanoseconds, a pod and a text."""
+"""A Unix time in nanoseconds, an origin and a text."""
 
 
 class LokiFetcher:
-    """Keeps in the source's state the log reader's own state, the pods seen lately, and a selector that it found."""
-
-    reader, format = "log", "loki server"
+    """Keeps in the source's state the log reader's own state, the origins seen lately, and the pods that it found."""
 
     def __init__(self, server: Loki, api: QueryApi, source: Source, now: int, settings: Settings) -> None:
         self._server, self._source, self._settings = server, source, settings
@@ -47,18 +46,24 @@ class LokiFetcher:
         self._settled_until = now - int(server.lag_minutes * 60)
         self._lines_before, self._reader_state = source.line, source.state.get("reader", {})
         self._pods: dict[str, int] = source.state.setdefault("pods", {})
-        self._selector = server.selector or source.state.get("found_selector")
         self.until = now + 1
 
+    def fetch_late(self) -> Iterator[Fetched]:
+        """Nothing: the last minutes are staged as provisional, and so are fetched again."""
+        return iter(())
+
     def fetch(self, start: int, until: int) -> Iterator[Fetched]:
-        self._selector = self._selector or self._find_selector(start)
+        selectors = [self._server.selector] if self._server.selector else self._find_selectors(start, until)
         for first, last in pairwise(sorted({start, min(max(self._settled_until, start), until), until})):
+            span = (first - _CONTEXT_S) * NS, (last + _CONTEXT_S) * NS
+            streams = [chain.from_iterable(self._pager.pages(selector, *span)) for selector in selectors]
             entries: list[LogEntry] = []
-            for page in self._pager.pages(self._selector, (first - _CONTEXT_S) * NS, (last + _CONTEXT_S) * NS):
-                entries += page
-                if len(entries) >= CHUNK_ENTRIES and first < (cut := entries[-1].ns // NS - _CONTEXT_S) < last:
+            for entry in heapq.merge(*streams, key=lambda entry: entry.ns):
+                entries.append(entry)
+                is_full = len(entries) >= CHUNK_ENTRIES or entry.ns // NS - first > _LONGEST_CHUNK_S
+                if is_full and first + _CONTEXT_S < (cut := entry.ns // NS - _CONTEXT_S) < last:
                     yield self._read(entries, first, cut)
-                    first, entries = cut, [entry for entry in entries if entry.ns >= (cut - _CONTEXT_S) * NS]
+                    first, entries = cut, [kept for kept in entries if kept.ns >= (cut - _CONTEXT_S) * NS]
             yield self._read(entries, first, last)
 
     def _read(self, entries: list[LogEntry], start: int, end: int) -> Fetched:
@@ -74,7 +79,7 @@ class LokiFetcher:
         for instant in self._pager.crowded_instants:
             if start * NS <= instant < end * NS:
                 when = f"{datetime.fromtimestamp(instant // NS, UTC):%F %T} UTC"
-                reason = f"lines of {when} may be missing: more share one timestamp than Loki returns in two pages"
+                reason = f"lines of {when} may be missing: more like lines share one timestamp than Loki returns"
                 parsed.rejects.append((self._lines_before, reason))
         self._pager.crowded_instants = [instant for instant in self._pager.crowded_instants if instant >= end * NS]
         if is_final := end <= self._settled_until:
@@ -83,10 +88,21 @@ class LokiFetcher:
 
     def _events(self, start: int, end: int) -> Iterator[Line]:
         """A cluster's events are mostly about other programs, so only those about pods that logged are kept."""
-        if self._pods and self._server.events_selector:
-            for page in self._pager.pages(self._server.events_selector, start * NS, end * NS):
-                events = ((entry.ns, pod_event(entry.text, dict(entry.labels))) for entry in page)
-                yield from ((ns, *event) for ns, event in events if event and event[0] in self._pods)
+        if not (self._pods and self._server.events_selector):
+            return
+        seen = {(origin.name, origin.namespace) for origin in map(read_origin, self._pods)}
+        names = {name for name, _ in seen}
+        for page in self._pager.pages(self._server.events_selector, start * NS, end * NS):
+            for entry in page:
+                labels = dict(entry.labels)
+                if (event := pod_event(entry.text, labels)) and event[0] in names:
+                    # An exporter's own namespace may label the stream, so only the event's text can tell another.
+                    named = _EVENT_NAMESPACE.search(entry.text)
+                    namespace = named[1] if named else labels.get("namespace", "")
+                    if (event[0], namespace) in seen:
+                        yield entry.ns, Origin(event[0], namespace).text(), event[1]
+                    elif not named or (event[0], "") in seen:
+                        yield entry.ns, event[0], event[1]
 
     def _parse(self, lines: list[Line], first: int, last: int) -> Parsed:
         """Read all lines, and keep the records of `lines[first:last]`. Lines are numbered on through all fetches."""
@@ -112,32 +128,20 @@ class LokiFetcher:
         self._lines_before += last - first
         return kept
 
-    def _find_selector(self, start: int) -> str:
-        """By a label that names an engine, or else by the lines that only an engine writes."""
-        end_ns = self.until * NS
-        for label in _NAME_LABELS:
-            selector = f'{{{label}=~"{_ENGINE_NAME}"}}'
-            if self._pager.query(selector, max(start * NS, end_ns - _NAME_SEARCH_S * NS), end_ns, limit=1):
-                self._source.state["found_selector"] = selector
-                return selector
-        for label in _POD_LABELS:
-            search = f'{{{label}=~".+"}} |~ "{_ENGINE_LINE}"'
-            pages = self._pager.pages(search, max(start * NS, end_ns - _LINE_SEARCH_S * NS), end_ns)
-            # Pods come and go, so this selector is not kept for the next batch.
-            if pods := {dict(entry.labels)[label] for page in pages for entry in page}:
-                return f"{{{label}=~{any_of(sorted(pods))}}}"
-        raise LlmortemError(
-            "no stream is named after vLLM, SGLang or TensorRT-LLM, and no pod has logged like them lately. "
-            "Set `selector`, or pass --loki-selector."
-        )
+    def _find_selectors(self, start: int, until: int) -> list[str]:
+        selectors = find_streams(self._pager, self._source.state.setdefault("found_pods", {}), start, until)
+        pages = (page for selector in selectors for page in self._pager.pages(selector, start * NS, until * NS))
+        if not (self._pods or self._source.records or any(pages)):
+            raise LlmortemError(
+                "no stream is named after vLLM, SGLang or TensorRT-LLM, and no pod has logged like them lately. "
+                "Set `selector`, or pass --loki-selector."
+            )
+        return selectors
 
 
 @lru_cache(maxsize=4096)
 def _describe(labels: frozenset[tuple[str, str]], deployment_label: str | None) -> tuple[str | None, str | None]:
-    """The pod and the deployment."""
-    by_name = dict(labels)
-    pod, deployment = (
-        next((valid_text(by_name[name]) for name in names if by_name.get(name)), None)
-        for names in (_SERVER_LABELS, [deployment_label] if deployment_label else _DEPLOYMENT_LABELS)
-    )
-    return pod, deployment
+    """The origin and the deployment."""
+    by_name = {name: valid_text(value) for name, value in labels}
+    deployment = first_label(by_name, (deployment_label,) if deployment_label else _DEPLOYMENT_LABELS)
+    return log_origin(by_name).text(), deployment or None

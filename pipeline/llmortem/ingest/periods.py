@@ -16,7 +16,9 @@ class Fetched(NamedTuple):
     is_final: bool = True
     """If not, the server may yet have more for this period, so the next batch replaces these rows."""
     deployments: Mapping[str, str] = {}
-    """By pod, where labels give them."""
+    """By origin, where labels give them."""
+    is_repeat: bool = False
+    """Whether the lake has some of these samples already."""
 
 
 def merged(periods: Iterable[Period]) -> list[list[int]]:

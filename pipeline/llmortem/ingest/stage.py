@@ -119,19 +119,13 @@ def ingest(
         # Two files may both continue one source. The one that loses is read again, as a source of its own.
         changed, candidates = intake.accept(changed, results), []
     if since or not paths:
-        try:
-            for fetched in fetch_all(lake, settings, manifest, result.problems, progress, since):
-                intake.accept_fetched(fetched)
-                result.paths += fetched.outcomes
-        except BaseException as stop:
-            # A first fetch can take long. Ctrl-C or SIGTERM keeps the files, and the servers that are done.
-            if intake.is_changed and not isinstance(stop, Exception):
-                intake.commit()
-            raise
-    if intake.is_changed:
-        new = intake.commit()
-        result.rows = dict(new.group_by("kind").agg(pl.col("rows").sum()).iter_rows())
-        result.new_segments = new["segment"].to_list()
+        # A first fetch can take long, and may be killed. The files and each part of it are committed as they come.
+        intake.commit_changes(result)
+        for fetched in fetch_all(lake, settings, manifest, result.problems, progress, since):
+            intake.accept_fetched(fetched)
+            intake.commit_changes(result)
+            result.paths += [path for path in fetched.outcomes if path not in result.paths]
+    intake.commit_changes(result)
     return result
 
 
@@ -276,6 +270,14 @@ class _Intake:
         self._manifest.staged |= result.files
         self._new.append(result.segments)
         self.is_changed = True
+
+    def commit_changes(self, result: Ingested) -> None:
+        if self.is_changed:
+            new = self.commit()
+            for kind, rows in new.group_by("kind").agg(pl.col("rows").sum()).iter_rows():
+                result.rows[kind] = result.rows.get(kind, 0) + rows
+            result.new_segments += new["segment"].to_list()
+            self._new, self._reopened, self._replaced, self.is_changed = [], set(), set(), False
 
     def commit(self) -> pl.DataFrame:
         lake, manifest = self._lake, self._manifest

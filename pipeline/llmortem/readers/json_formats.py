@@ -10,7 +10,8 @@ import polars as pl
 from llmortem.readers.base import WALL_TIME, Chunk, Parsed
 from llmortem.readers.benchmark_reports import SUMMARY_ONLY, is_report
 from llmortem.readers.logs.exports import read_loki, read_otlp_logs, read_pod_objects
-from llmortem.readers.metrics.api import read_otlp_metrics, read_query_result
+from llmortem.readers.metrics.answers import read_query_result
+from llmortem.readers.metrics.otlp import read_otlp_metrics
 from llmortem.readers.traces import genai
 from llmortem.readers.traces.apis import Json
 from llmortem.readers.traces.exchanges import Exchange

@@ -5,11 +5,12 @@ import io
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import polars as pl
 
 from llmortem.errors import RefusedError
-from llmortem.readers.base import WALL_TIME, Parsed
+from llmortem.readers.base import WALL_TIME, Parsed, distinct
 from llmortem.readers.times import epoch_instant, iso_instant, parse_time
 from llmortem.settings import MIB
 
@@ -56,42 +57,44 @@ class Sheet:
         titles = [title for title in self.titles if _TIME_TITLE.match(title)]
         return min(titles, key=lambda title: title.lower() != "date", default=None)
 
-    def is_numeric(self, title: str) -> bool:
-        cells = self.rows[title].drop_nulls()
-        return 2 * cells.str.contains(_NUMBER).sum() >= cells.len()
+    def numeric_titles(self) -> set[str]:
+        """Of the columns in which at least half of the filled cells are numbers."""
+        is_numeric = 2 * pl.col("digits").count() >= pl.col("cell").count()
+        columns = self._cells.group_by("column").agg(is_numeric=is_numeric).filter(~pl.col("is_numeric"))
+        return set(self.titles) - {self.titles[column] for column in columns["column"]}
 
     def numbers(self, title: str, parsed: Parsed) -> pl.Series:
-        parts = self.rows[title].str.extract_groups(_NUMBER).struct.unnest()
-        digits = parts["1"].str.replace_all(r"['\s]", "").str.replace("−", "-")
-        if self._has_decimal_comma(title, digits):
-            digits = digits.str.replace_all(".", "", literal=True).str.replace(",", ".", literal=True)
-        else:
-            digits = digits.str.replace_all(",", "", literal=True)
-        scale = parts["2"].replace_strict(_SCALES, default=1.0, return_dtype=pl.Float64)
-        values = digits.cast(pl.Float64, strict=False) * scale
-        parsed.reject_all(
-            self.rows["line"].filter(values.is_null() & self.rows[title].is_not_null()), f"{title!r} is not a number"
-        )
-        return values
+        return self.stacked_numbers([title], parsed)
 
-    def _has_decimal_comma(self, title: str, digits: pl.Series) -> bool:
-        cells = pl.concat(self.rows[other] for other in self.titles).str.extract(_NUMBER).drop_nulls()
-        # A mark that three digits do not follow, or that follows a lone 0, cannot group thousands.
-        for sample in (digits, cells):
-            comma, point = (
-                sample.str.contains(rf"{m}(?:\d\d?|\d{{4,}})(?:$|[eE])|^-?0{m}|\d{{4}}{m}|{o}\d{{3}}{m}").any()
-                for m, o in ((",", r"\."), (r"\.", ","))
-            )
-            if comma != point:
-                return bool(comma)
-        unsure = digits.str.contains("," if self.separator != ";" else "[,.]").arg_true()
-        if unsure.is_empty() or self.separator == ",":
-            return False
-        raise RefusedError(
-            f"{self.rows[title][unsure[0]]!r} under {title!r} could have a decimal mark or a thousands separator, and "
-            "no other cell settles it. Export the numbers unformatted.",
-            self.rows["line"][unsure[0]],
-        )
+    def stacked_numbers(self, titles: list[str], parsed: Parsed) -> pl.Series:
+        """The numbers of these columns, one column after another. A sheet may have thousands, so all go at once."""
+        cells, digits = _stacked(self.rows, titles), pl.col("digits")
+        comma, point = pl.col("shows_comma").any().over("column"), pl.col("shows_point").any().over("column")
+        is_open = (comma == point) & digits.str.contains("[,.]")
+        by_sheet = self._has_decimal_comma if cells.select(is_open.any()).item() else None
+        if by_sheet is None and self.separator != ",":
+            unsure = cells.filter(is_open, digits.str.contains("," if self.separator != ";" else "[,.]"))
+            for cell, column, line in unsure.select("cell", "column", "line").head(1).iter_rows():
+                raise RefusedError(
+                    f"{cell!r} under {titles[column]!r} could have a decimal mark or a thousands separator, and "
+                    "no other cell settles it. Export the numbers unformatted.",
+                    line,
+                )
+        has_decimal_comma = pl.when(comma != point).then(comma).otherwise(bool(by_sheet))
+        cells = cells.with_columns(value=pl.when(has_decimal_comma).then("with_comma").otherwise("with_point"))
+        failed = cells.filter(pl.col("value").is_null(), pl.col("cell").is_not_null()).select("line", "column")
+        parsed.rejects += [(line, f"{titles[column]!r} is not a number") for line, column in failed.iter_rows()]
+        return cells["value"]
+
+    @cached_property
+    def _cells(self) -> pl.DataFrame:
+        return _stacked(self.rows, self.titles)
+
+    @property
+    def _has_decimal_comma(self) -> bool | None:
+        """None if no cell of the sheet tells, or they disagree."""
+        comma, point = self._cells["shows_comma"].any(), self._cells["shows_point"].any()
+        return bool(comma) if comma != point else None
 
     def times(self, title: str, parsed: Parsed) -> pl.DataFrame:
         """The column as `written_at` and `clock`."""
@@ -142,6 +145,36 @@ class Sheet:
         )
 
 
+def _stacked(rows: pl.DataFrame, titles: list[str]) -> pl.DataFrame:
+    """A row for each cell of these columns, with its value `with_comma` and `with_point` as the decimal mark."""
+    cells = pl.concat([pl.Series("cell", [], pl.String), *(rows[title] for title in titles)], rechunk=True)
+    texts, text_at = distinct(cells.fill_null(""))
+    cell, digits = pl.col("cell"), pl.col("digits")
+    # Most cells are plain numbers, which need no pattern.
+    is_plain = cell.cast(pl.Float64, strict=False).is_not_null()
+    parts = pl.when(~is_plain).then(cell).str.extract_groups(_NUMBER).struct
+    written = parts.field("1").str.replace_all(r"['\s]", "").str.replace("−", "-")
+    read = texts.to_frame().select(
+        digits=pl.when(is_plain).then(cell).otherwise(written),
+        scale=parts.field("2").replace_strict(_SCALES, default=1.0, return_dtype=pl.Float64),
+    )
+    # A mark that three digits do not follow, or that follows a lone 0, cannot group thousands.
+    shows_comma, shows_point = (
+        digits.str.contains(rf"{m}(?:\d\d?|\d{{4,}})(?:$|[eE])|^-?0{m}|\d{{4}}{m}|{o}\d{{3}}{m}")
+        for m, o in ((",", r"\."), (r"\.", ","))
+    )
+    with_comma = digits.str.replace_all(".", "", literal=True).str.replace(",", ".", literal=True)
+    read = read.select(
+        "digits", shows_comma=shows_comma, shows_point=shows_point,
+        with_comma=with_comma.cast(pl.Float64, strict=False) * pl.col("scale"),
+        with_point=digits.str.replace_all(",", "", literal=True).cast(pl.Float64, strict=False) * pl.col("scale"),
+    )  # fmt: skip
+    position = pl.int_range(pl.len(), dtype=pl.UInt32)
+    return read[text_at].with_columns(
+        cells, column=position // max(rows.height, 1), line=pl.lit(rows["line"]).gather(position % max(rows.height, 1))
+    )
+
+
 def read_sheet(text: str, date_order: str | None, parsed: Parsed) -> Sheet:
     separator, width = find_layout(text[:MIB]) or (",", 1)
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
@@ -171,13 +204,13 @@ def read_sheet(text: str, date_order: str | None, parsed: Parsed) -> Sheet:
     kept = {
         i: f"{t} " if t in ("line", "written_at", "clock", "*") or t.startswith("^") else t for i, t in kept.items()
     }
-    frame = pl.DataFrame(
-        {
-            "line": [int(row[0]) for row in rows],
-            **{title: [row[index] for row in rows] for index, title in kept.items()},
-        },
-        schema={"line": pl.Int64, **dict.fromkeys(kept.values(), pl.String)},
+    lines = pl.Series("line", [int(row[0]) for row in rows], pl.Int64)
+    columns = list(zip(*rows, strict=True)) or [()] * (len(titles) + 1)
+    stacked = pl.Series([cell for index in kept for cell in columns[index]], dtype=pl.String)
+    stripped = stacked.str.strip_chars()
+    tidy = stripped.set(stripped.str.to_lowercase().is_in(_EMPTY), None)
+    frames = (
+        pl.DataFrame([lines, *(one.slice(n * len(rows), len(rows)).alias(t) for n, t in enumerate(kept.values()))])
+        for one in (tidy, stacked)
     )
-    cell = pl.col(pl.String).str.strip_chars()
-    tidy = frame.with_columns(pl.when(~cell.str.to_lowercase().is_in(_EMPTY)).then(cell).name.keep())
-    return Sheet(list(kept.values()), tidy, frame, separator, date_order)
+    return Sheet(list(kept.values()), next(frames), next(frames), separator, date_order)

@@ -4,9 +4,10 @@ import re
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+import numpy as np
 import polars as pl
 
-from llmortem.catalog.metrics import KV_USAGE, METRICS, meaning_of
+from llmortem.catalog.metrics import KV_USAGE, meaning_of
 from llmortem.errors import SkippedError
 from llmortem.readers.base import Chunk, Parsed
 from llmortem.readers.metrics.origins import REPLICA_LABELS
@@ -27,6 +28,10 @@ def series_of(title: str, path: str, labels: dict[str, str]) -> MetricSeries:
     elif (legend := re.fullmatch(r"(\S+) (?:- )?(\S+)", name)) and meaning_of(legend[1]).name:
         name, title_labels = legend[1], {"instance": legend[2]}
     return make_series(name or title, labels | title_labels, is_title=True)
+
+
+def _is_from_nvidia_smi(title: str) -> bool:
+    return str(meaning_of(_UNIT.sub("", title)).name).startswith("gpu_")
 
 
 def _nvidia_smi_sheet(sheet: Sheet, time_title: str) -> Sheet:
@@ -53,38 +58,50 @@ def read_metric_columns(sheet: Sheet, chunk: Chunk) -> Parsed:
         raise SkippedError(
             "a table without a time column; name one `time`, or map its columns under [[trace_mappings]]"
         )
-    if any(meaning_of(_UNIT.sub("", title)).name in METRICS.of_machine for title in sheet.titles):
+    if any(_is_from_nvidia_smi(title) for title in sheet.titles):
         sheet = _nvidia_smi_sheet(sheet, time_title)
     rows = sheet.rows.with_columns(sheet.times(time_title, parsed))
     parsed.reject_all(rows.filter(pl.col("written_at").is_null())["line"], f"{time_title!r} is not a time")
     sheet = sheet.with_rows(rows.drop_nulls("written_at"))
     titles = [title for title in sheet.titles if title != time_title]
-    text_titles = [title for title in titles if not sheet.is_numeric(title) or title.lower() in ("engine", "le", "gpu")]
+    numeric = sheet.numeric_titles()
+    text_titles = [title for title in titles if title not in numeric or title.lower() in ("engine", "le", "gpu")]
     # Other text is a label only where it tells the rows of one instant apart. A remark would cut a series in two.
     has_shared_times = sheet.rows["written_at"].is_duplicated().any()
     label_titles = [
         title for title in text_titles
         if title.lower() in _LABELS or (has_shared_times and title.lower() not in ("date", "time"))
     ]  # fmt: skip
-    series: list[MetricSeries] = []
-    samples = []
-    values = {title: sheet.numbers(title, parsed) for title in titles if title not in text_titles}
-    rows = sheet.rows.with_columns(**values)
-    for key, group in rows.partition_by(label_titles, as_dict=True).items() if label_titles else [((), rows)]:
-        labels = {title.lower(): str(value) for title, value in zip(label_titles, key, strict=True) if value}
-        # In the long layout, one column names the metric and another holds its value.
-        named = next((labels.pop(name) for name in ("__name__", "metric", "name") if name in labels), None)
-        for title in values:
-            series.append(series_of(named if named and title.lower() == "value" else title, chunk.path, labels))
-            value = pl.col(title)
-            if series[-1].meaning == KV_USAGE and group[title].is_between(1.001, 101).any():
-                parsed.notes.append(f"{title!r} goes above 1, so it was read as a percentage.")
-                value = value / 100
-            columns = ("line", "written_at", "clock")
-            samples.append(group.select(*columns, value=value, series=pl.lit(len(series) - 1, pl.UInt32)).drop_nulls())
-    if not rows.is_empty() and not any(one.meaning for one in series):
-        titles_seen = ", ".join(repr(title) for title in [*(values or titles)][:3])
+    value_titles = [title for title in titles if title not in text_titles]
+    values = sheet.stacked_numbers(value_titles, parsed)
+    keys = list(sheet.rows.select(label_titles).iter_rows()) if label_titles else [()] * sheet.rows.height
+    groups = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    series = [one for key in groups for one in _series_of_row(value_titles, label_titles, key, chunk.path)]
+    if groups and not any(one.meaning for one in series):
+        titles_seen = ", ".join(repr(title) for title in (value_titles or titles)[:3])
         raise SkippedError(f"no column is named after an engine's metric (found {titles_seen}); rename the columns")
-    if samples:
-        add_samples(parsed, pl.concat(samples), series)
+    column, row = np.divmod(np.arange(values.len()), max(len(keys), 1))
+    index = np.array([groups[key] for key in keys], np.int64)[row] * len(value_titles) + column
+    samples = sheet.rows.select("line", "written_at", "clock")[row].with_columns(
+        value=values, series=pl.Series(index, dtype=pl.UInt32)
+    )
+    add_samples(parsed, _with_usage_as_ratio(samples.drop_nulls(), series, value_titles, parsed), series)
     return parsed
+
+
+def _series_of_row(titles: list[str], label_titles: list[str], key: tuple[str, ...], path: str) -> list[MetricSeries]:
+    labels = {title.lower(): str(value) for title, value in zip(label_titles, key, strict=True) if value}
+    # In the long layout, one column names the metric and another holds its value.
+    named = next((labels.pop(name) for name in ("__name__", "metric", "name") if name in labels), None)
+    return [series_of(named if named and title.lower() == "value" else title, path, labels) for title in titles]
+
+
+def _with_usage_as_ratio(
+    samples: pl.DataFrame, series: list[MetricSeries], titles: list[str], parsed: Parsed
+) -> pl.DataFrame:
+    value, index = pl.col("value"), pl.col("series")
+    usages = [number for number, one in enumerate(series) if one.meaning == KV_USAGE]
+    percentages = samples.filter(index.is_in(usages), value.is_between(1.001, 101))["series"].unique().sort()
+    for number in percentages:
+        parsed.notes.append(f"{titles[number % len(titles)]!r} goes above 1, so it was read as a percentage.")
+    return samples.with_columns(value=pl.when(index.is_in(percentages.implode())).then(value / 100).otherwise(value))
