@@ -140,7 +140,7 @@ CORRELATE = Stage("correlate", "Joins a day's logs, metrics and traces.", _corre
     t.SIGNALS: (t.LOG_EVENTS, t.METRIC_SAMPLES, t.ENGINE_STATS, JOINED_REQUESTS, t.SERVER_RUNS),
 })  # fmt: skip
 DIAGNOSE = Stage("diagnose", "Applies the rules to a day.", _diagnose, by_day="diagnose", writes={
-    FINDINGS: (t.LOG_EVENTS, t.ENGINE_STATS, JOINED_REQUESTS, t.SERVER_RUNS),
+    FINDINGS: (t.LOG_EVENTS, t.METRIC_SAMPLES, t.ENGINE_STATS, t.SIGNALS, JOINED_REQUESTS, t.SERVER_RUNS),
 })  # fmt: skip
 RESOLVE = Stage("resolve", "Searches for slowdowns, groups findings into incidents, and explains them.", _resolve, {
     t.INCIDENTS: (FINDINGS, t.SIGNALS, t.SERVER_RUNS, t.SOURCES),

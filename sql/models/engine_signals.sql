@@ -41,7 +41,7 @@ with scrapes as (
         sum(increase / if(measure like '%_ms_sum', 1000, 1))
             filter (regexp_matches(measure, '(_xfer_time_seconds|^kv_transfer_latency_ms)_sum$')) as kv_transfer_sum_s,
         sum(increase) filter (measure = 'admission_rejections_total') as rejected_requests,
-        sum(increase) filter (measure = 'admission_rejections_total' and detail = 'max_num_queued_tokens') as rejected_for_tokens,
+        sum(increase * (detail = 'max_num_queued_tokens')::int) filter (measure = 'admission_rejections_total') as rejected_for_tokens,
         sum(increase) filter (measure = 'http_overloaded_total') as http_overloaded,
         sum(increase) filter (measure = 'http_5xx_total') as http_5xx,
         sum(increase) filter (measure = 'http_4xx_total') as refused_requests,

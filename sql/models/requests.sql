@@ -6,15 +6,15 @@ select
     peaks.peak_kv_usage_ratio,
     peaks.peak_waiting,
     record.* exclude (
-        request_id, server, deployment, started_at, latency_s, is_dated, model, ttft_s, queue_s, prompt_tokens,
+        request_id, server, deployment, started_at, latency_s, is_dated, model, ttft_s, queue_s, prefill_s, decode_s, prompt_tokens,
         completion_tokens, max_tokens, temperature, top_p, is_structured, ignores_eos, finish_reason, error, path, line,
         records
     ),
     coalesce(record.model, spans.model) as model,
     coalesce(record.ttft_s, spans.ttft_s) as ttft_s,
     coalesce(spans.queue_s, record.queue_s) as queue_s,
-    spans.prefill_s,
-    spans.decode_s,
+    coalesce(spans.prefill_s, record.prefill_s) as prefill_s,
+    coalesce(spans.decode_s, record.decode_s) as decode_s,
     coalesce(record.prompt_tokens, spans.prompt_tokens) as prompt_tokens,
     coalesce(record.completion_tokens, spans.completion_tokens) as completion_tokens,
     coalesce(record.max_tokens, spans.max_tokens, logged.max_tokens) as max_tokens,

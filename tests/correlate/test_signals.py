@@ -15,8 +15,9 @@ EPOCH_S = int(START.timestamp())
 
 def save_range(path, step_s, until_s, *series):
     """A range query's answer. Each series is its labels and a function of the time."""
+    times = range(0, until_s + 1, step_s)
     result = [
-        {"metric": labels, "values": [[EPOCH_S + at, str(value(at))] for at in range(0, until_s + 1, step_s)]}
+        {"metric": labels, "values": [[EPOCH_S + at, str(value(at))] for at in times if value(at) is not None]}
         for labels, value in series
     ]
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -91,6 +92,10 @@ def lake(tmp_path_factory):
     (root / "logged/gpu.csv").write_text(header + "".join(rows))
     save_trace(root / "traced/trace.jsonl", [exchange(5, took=20, usage={"completion_tokens": 100})])
 
+    timed = exchange(5, took=20)
+    timed["response"]["metrics"] = {"queue_time_ms": 4000, "time_to_first_token_ms": 500, "generation_time_ms": 15000}
+    save_trace(root / "timed/trace.jsonl", [timed])
+
     save_range(
         root / "resampled/m.json", 15, 600,
         metric("vllm:num_requests_running", lambda at: 7),
@@ -139,6 +144,8 @@ def lake(tmp_path_factory):
         ("traced", "sum(running) * 10", 20),
         ("traced", "max(output_tokens)", 50),
         ("traced", "sum(client_sum_s)", 20),
+        ("timed", "sum(ttft_sum_s)", 4.5),
+        ("timed", "sum(decode_sum_s)", 15),
         ("buckets", "sum(ttft_sum_s) / sum(ttft_count)", 0.25),
         ("resampled", "min(output_tokens)", 1000),
         ("sglang", "min(output_tokens)", 600),

@@ -3,6 +3,7 @@
 import json
 import math
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -10,7 +11,11 @@ import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from llmortem.catalog.metrics import meaning_of
+from llmortem.ingest.stage import ingest
+from llmortem.lake.store import Lake
+from llmortem.settings import Settings
 from tests.ingest.staging import Staging, staged
+from tests.lakes import analyse
 from tests.readers.samples import CREATED, lines, scrape
 
 AT = datetime(2026, 3, 14, 9, 26, 53)
@@ -95,6 +100,27 @@ def test_escapes_and_special_values(tmp_path):
 )
 def test_spellings_map_to_one_meaning(name, meaning, is_old):
     assert meaning_of(name) == (meaning, is_old)
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_long_answer_is_read_a_few_series_at_a_time(tmp_path, indent):
+    points = [[CREATED + at, str(at)] for at in range(500)]
+    result = [{"metric": {"__name__": "vllm:a", "pod": f'{n}{{"metric":'}, "values": points} for n in range(40)]
+    answer = {"status": "success", "data": {"resultType": "matrix", "result": result}, "warnings": ["a store is down"]}
+    text = json.dumps(answer, indent=indent)
+    (tmp_path / "whole.json").write_text(text)
+    (tmp_path / "cut.json").write_text(text[:-200].replace("vllm:a", "vllm:b"))
+    lake = Lake(tmp_path / "lake")
+    with lake.writing(), ThreadPoolExecutor(1) as executor:
+        ingest(
+            lake, Settings(), [str(tmp_path / "whole.json"), str(tmp_path / "cut.json")], executor, chunk_bytes=50_000
+        )
+    ask = analyse(lake.root)
+    assert ask("select records, rejected, reason from files order by path") == [
+        (19_500, 1, None),
+        (20_000, 0, "Prometheus warned: a store is down"),
+    ]
+    assert ask("select sum(value) from metric_samples where name = 'vllm:a'") == [(40 * sum(range(500)),)]
 
 
 def test_a_failed_query_is_a_reject_with_its_error(tmp_path):

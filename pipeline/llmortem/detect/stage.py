@@ -8,8 +8,10 @@ from pathlib import Path
 import polars as pl
 
 from llmortem.catalog import CAUSES
+from llmortem.detect.counted_failures import USUAL_SPAN, counted_failures
 from llmortem.detect.described import described_findings
 from llmortem.detect.event_findings import event_findings
+from llmortem.detect.exporter_records import exporter_records
 from llmortem.detect.keys import rules_key
 from llmortem.detect.request_findings import request_findings, request_traffic
 from llmortem.detect.start_signs import start_signs
@@ -19,7 +21,7 @@ from llmortem.lake.manifest import Manifest
 from llmortem.lake.parts import Bounds, periods_of
 from llmortem.lake.staged import FINDINGS
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, REQUESTS, SERVER_RUNS
+from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, METRIC_SAMPLES, REQUESTS, SERVER_RUNS, SIGNALS
 from llmortem.settings import Settings
 
 
@@ -46,12 +48,18 @@ class Diagnose:
         beside = lake.scan(REQUESTS, around).filter(
             pl.col("started_at").is_between(start - MARGIN, end + MARGIN), ~is_inside
         )
+        samples = lake.scan(METRIC_SAMPLES, around).filter(
+            pl.col("sampled_at").is_between(start - MARGIN, end + MARGIN)
+        )
+        signals = lake.scan(SIGNALS, days_between(start - USUAL_SPAN, end + MARGIN))
+        reported = pl.concat([events, exporter_records(samples, runs, start, end).lazy()])
         parts = (
             request_findings(requests, beside, runs, thresholds),
+            counted_failures(signals, requests, nearby, samples, self.bounds, thresholds),
             request_traffic(requests, runs),
             window_findings(prepare_readings(stats, nearby, runs), start, end, thresholds),
-            event_findings(events, requests, runs, self.settings),
-            start_signs(events, runs),
+            event_findings(reported, requests, runs, self.settings),
+            start_signs(reported, runs),
         )
         found = pl.concat(FINDINGS.conform(part) for part in parts)
         return lake.write(FINDINGS, pl.concat([found, FINDINGS.conform(described_findings(lake, events, found))]))

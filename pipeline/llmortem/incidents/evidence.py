@@ -10,6 +10,8 @@ from llmortem.catalog import CAUSES, Run
 from llmortem.catalog.described import OPENING
 from llmortem.catalog.model import Sign
 from llmortem.catalog.symptoms import SYMPTOMS
+from llmortem.detect.counted_failures import COUNTED
+from llmortem.detect.exporter_records import FROM_METRICS
 from llmortem.incidents.rows import Incident, Tally
 from llmortem.text.words import count
 
@@ -29,10 +31,11 @@ def tally(findings: pl.DataFrame) -> pl.DataFrame:
     """One row per incident and kind of finding: how many there are, and the one to cite."""
     is_window = pl.col("scope") == "window"
     order = pl.when(is_window).then(-pl.col("weight")).otherwise(0)
+    counted = pl.when(pl.col("rule").str.ends_with(COUNTED)).then("rule")
     return (
         findings.drop_nulls("incident_id")
         .sort(~pl.col("is_root"), order, "start", "id")
-        .group_by("incident_id", "is_claimed", "scope", "symptom", maintain_order=True)
+        .group_by("incident_id", "is_claimed", "scope", "symptom", counted.alias("counted"), maintain_order=True)
         .agg(
             pl.col("statement", "request_id", "path", "line", "is_root", "start", "rule", "parameters").first(),
             pl.col("has_text").any(ignore_nulls=False),
@@ -92,6 +95,10 @@ def _sentence(row: Tally, names: dict[int, str]) -> str:
         return _closed(f"{count(number, 'request')} {SYMPTOMS[row['symptom']]}. The first{named} {statement}")
     if row["scope"] != "event" or statement.startswith(OPENING):
         return statement
+    if (row["rule"] or "").endswith(COUNTED):
+        return f"The server's metrics count {count(number, 'request')} {statement}."
+    if statement.endswith(FROM_METRICS):
+        return f"The metrics show{f' {number:,} such events' * (number > 1)}: {statement.removesuffix(FROM_METRICS)}"
     times = f" ({number:,} such records)" if number > 1 else ""
     return (
         f"The log shows {'that ' * (not row['symptom'].startswith('http'))}{statement}{times}."

@@ -6,6 +6,7 @@ is named here. Any other is unexplained, and no summary then says "No incidents"
 
 import polars as pl
 
+from llmortem.detect.counted_failures import COUNTED
 from llmortem.detect.errors import HARMLESS
 from llmortem.detect.failed_records import DURING_A_STOP, UNMATCHED
 from llmortem.incidents.spans import END, HOUR, SECOND, START, touching
@@ -27,6 +28,7 @@ _WEAK_SIGNS = {
 _KIND = (
     pl.when(_SCOPE == UNFINISHED_START).then(pl.lit("start"))
     .when((_SCOPE == "request") | (_SYMPTOM == "request")).then(pl.lit("request"))
+    .when(pl.col("rule").str.ends_with(COUNTED)).then(pl.lit("counted_request"))
     .when(_SYMPTOM.is_in(["http_error", "http_refusal"])).then(pl.lit("access_line"))
     .otherwise(pl.lit("logged_error"))
 )  # fmt: skip

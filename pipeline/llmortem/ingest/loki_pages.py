@@ -87,12 +87,14 @@ class Pager:
 
     def _rest_of_instant(self, query: str, page: list[LogEntry]) -> list[LogEntry]:
         """One timestamp fills a whole page, so the next is asked for from the far end."""
-        instant = page[0].ns
-        last_page = self._query(query, instant, instant + 1, "backward")
-        rest = _without(last_page, Counter(page))
-        if len(rest) < len(last_page):
-            return rest
-        return _without(self._by_text(query, page + rest), Counter(page + rest)) + rest
+        rest, is_whole = self._from_far_end(query, page)
+        return rest if is_whole else _without(self._by_text(query, page + rest), Counter(page + rest)) + rest
+
+    def _from_far_end(self, query: str, page: list[LogEntry]) -> tuple[list[LogEntry], bool]:
+        """The last page's other entries, and whether the two pages meet. Equal lines cannot show that."""
+        last_page = self._query(query, page[0].ns, page[0].ns + 1, "backward")
+        first, last = Counter(page), Counter(last_page)
+        return _without(last_page, first), any(first[entry] == count == 1 for entry, count in last.items())
 
     def _by_text(self, query: str, known: list[LogEntry], lower: str = "", upper: str = "") -> list[LogEntry]:
         """All entries of a crowded instant between two texts, asked for in halves. Their order is lost."""
@@ -112,9 +114,8 @@ class Pager:
             half = query + "".join(filters)
             page = self._query(half, instant, instant + 1)
             if len(page) >= self._size:
-                last_page = self._query(half, instant, instant + 1, "backward")
-                rest = _without(last_page, Counter(page))
-                page = page + rest if len(rest) < len(last_page) else self._by_text(query, page + rest, low, high)
+                rest, is_whole = self._from_far_end(half, page)
+                page = page + rest if is_whole else self._by_text(query, page + rest, low, high)
             entries += page
         return entries
 

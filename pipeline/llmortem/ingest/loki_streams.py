@@ -15,7 +15,7 @@ _OTHER_PROGRAM = quoted(f"(?i)(.*[-_/])?({SIDECAR}|operator|controller|gateway|e
 # The brackets keep it from matching itself, in the log that Loki writes of its queries.
 _ENGINE_LINE = quoted(
     "Avg generation throughpu[t]|vLLM (API )?server versio[n]|Initializing an? (V[01] )?LLM engin[e]|#running-re[q]"
-    "|server_args=ServerArg[s]|-packages/(vllm|sglang)/"
+    "|server_args=ServerArg[s]|EngineCore (encountered|failed) |-packages/(vllm|sglang)/"
 )
 # The search reads every other pod's lines, so a first fetch does not take it further back than this.
 _LINE_SEARCH_S = 2 * 3600

@@ -86,7 +86,9 @@ class SourceReader:
         self._last_bytes = last_bytes
         limits, pending = self._settings.limits, unsettled
         while data := self._more(stream, self._next_size(pending)):
-            if not self._format.is_whole and (
+            if self._format.last_cut:
+                pending = self._settle_before(self._format.last_cut, pending + data)
+            elif not self._format.is_whole and (
                 self.source.reader != "transcript" or len(pending) + len(data) > MIB or stream.peek(1)
             ):
                 # With the unfinished line held back, the whole lines are copied once and not twice.
@@ -125,7 +127,7 @@ class SourceReader:
     @property
     def _has_line_limit(self) -> bool:
         """A JSON file's first line may be a whole document, which has a limit of its own."""
-        return self.source.reader in ("log", "exposition") or self.source.line > 0
+        return self.source.reader in ("log", "exposition") or (self.source.line > 0 and not self._format.last_cut)
 
     def _next_size(self, pending: bytes) -> int:
         # A long record is parsed again each time that its chunk grows, so the chunk doubles, up to the limit.
@@ -164,6 +166,12 @@ class SourceReader:
         for _ in range(min(left, count)):
             end = pending.rfind(b"\n", 0, end - 1) + 1
         self._accept(parsed, lines=count - min(left, count), size=end)
+        return pending[end:]
+
+    def _settle_before(self, last_cut: Callable[[bytes], int], pending: bytes) -> bytes:
+        if end := last_cut(pending):
+            settled = pending[:end]
+            self._accept(self._parse(settled, is_last=False), lines=_count_lines(settled), size=end)
         return pending[end:]
 
     def _accept(self, parsed: Parsed, *, lines: int, size: int) -> None:

@@ -44,7 +44,8 @@ SERIES = Table(
 
 RECORDS = Table("requests", "Client records, and the outputs that a server logged.", _ROW + _columns(
     is_from_log=FLAG, request_id=TEXT, model=TEXT, address=TEXT, latency_s=FLOAT, ttft_s=FLOAT,
-    queue_s=FLOAT, http_status=INT, prompt_tokens=INT, completion_tokens=INT, max_tokens=INT, temperature=FLOAT,
+    queue_s=FLOAT, prefill_s=FLOAT, decode_s=FLOAT,
+    http_status=INT, prompt_tokens=INT, completion_tokens=INT, max_tokens=INT, temperature=FLOAT,
     is_structured=FLAG, ignores_eos=FLAG, finish_reason=TEXT, link_id=TEXT, parent_link_id=TEXT, custom_id=TEXT,
 ) + ASKED + ANSWERED + FEATURES)  # fmt: skip
 

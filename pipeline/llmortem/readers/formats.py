@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from llmortem.readers.json_lines import read_json_lines
 from llmortem.readers.logs.reader import plain_lines, read_backward_log
 from llmortem.readers.logs.sniff import first_engine_line, is_engine_line, is_error_line, is_log_line
 from llmortem.readers.logs.wrappers import COLOUR, MANGLED_COLOUR
+from llmortem.readers.metrics.answers import is_long_answer, last_series_start, read_long_answer
 from llmortem.readers.metrics.exposition import read_exposition, time_line
 from llmortem.readers.metrics.series import SERIES_TEXT
 from llmortem.readers.pastes.reader import holds_paste, names_a_server, read_log_or_paste
@@ -32,6 +34,8 @@ class InputFormat(NamedTuple):
     read: Reader
     is_whole: bool = False
     """Whether it can only be read in one piece."""
+    last_cut: Callable[[bytes], int] | None = None
+    """For a format that is not cut at line ends: the last place where these bytes can be cut."""
 
 
 def _read_log(chunk: Chunk) -> Parsed:
@@ -75,6 +79,7 @@ FORMATS = {
     "access_log": InputFormat(_read_access_log),
     "backward_log": InputFormat(read_backward_log, is_whole=True),
     "exposition": InputFormat(read_exposition),
+    "long_answer": InputFormat(read_long_answer, last_cut=last_series_start),
     "json_lines": InputFormat(read_json_lines),
     "transcript": InputFormat(read_transcript),
     "csv": InputFormat(_read_table_or_late_log, is_whole=True),
@@ -100,6 +105,8 @@ def recognise(head: bytes) -> str:
         return "parquet"
     if head.startswith(b"# HELP "):
         return "exposition"
+    if len(head) >= SNIFF_BYTES and is_long_answer(head):
+        return "long_answer"
     if len(_BINARY.findall(head[:4096])) > len(head[:4096]) / 25:
         hint = "; save the sheet as CSV" if head.startswith(b"\xd0\xcf\x11\xe0") else ""
         raise SkippedError(f"a binary file{hint}")

@@ -60,6 +60,7 @@ class Event(_Fields):
     model: Any = None
     choices: list[Choice] | None = None
     usage: Any = None
+    metrics: Any = None
     # Responses
     response: "Event | None" = None
     created_at: Any = None

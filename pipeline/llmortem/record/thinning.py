@@ -66,8 +66,11 @@ def thinned(events: list[Event]) -> dict[str, Any] | None:
     else:
         choice.text = kept
     usage = next((event.usage for event in reversed(events) if event.usage), None)
+    metrics = next((event.metrics for event in reversed(events) if event.metrics), None)
     return {
-        "response": Event(first.id, created=first.created, model=first.model, choices=[choice], usage=usage),
+        "response": Event(
+            first.id, created=first.created, model=first.model, choices=[choice], usage=usage, metrics=metrics
+        ),
         "omitted_chars": len(content) - len(kept),
         "omitted_reasoning_chars": len(reasoning) - len(kept_reasoning),
     }

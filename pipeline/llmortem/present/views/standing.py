@@ -11,7 +11,12 @@ from llmortem.present.views.rows import SLACK, rows_of, span_of
 from llmortem.text.words import count
 
 _OUTCOME, _KIND = pl.col("outcome"), pl.col("kind")
-_KINDS = {"request": "request", "access_line": "failed access line", "logged_error": "logged error"}
+_KINDS = {
+    "request": "request",
+    "access_line": "failed access line",
+    "logged_error": "logged error",
+    "counted_request": "counted request",
+}
 _QUOTED_CHARS = 100
 _MOST_LISTED = 5
 

@@ -166,7 +166,7 @@ def _from_responses(body: Json) -> Json:
     reason = "length" if limit and used and used >= limit else finish.get(str(body.get("status")))
     return {
         "id": body.get("id"), "created": body.get("created_at"), "model": body.get("model"), "error": body.get("error"),
-        "usage": _usage(body.get("usage")),
+        "usage": _usage(body.get("usage")), "metrics": body.get("metrics"),
         **_choice("message", reason, content=text("message"), reasoning=text("reasoning"), tool_calls=calls),
     }  # fmt: skip
 

@@ -49,12 +49,21 @@ class _Usage(Shape):
     completion_tokens_details: _TokenDetails | None = None
 
 
+class _Timings(Shape):
+    """What vLLM adds with --enable-per-request-metrics. Its time to the first token leaves out the queue."""
+
+    queue_time_ms: float | None = None
+    time_to_first_token_ms: float | None = None
+    generation_time_ms: float | None = None
+
+
 class _Event(Shape):
     id: str | None = None
     created: float | None = None
     model: str | None = None
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
+    metrics: _Timings | None = None
     error: str | None = None
 
 
@@ -191,6 +200,9 @@ class Row(Shape):
     zero_tail_tokens: int | None = None
     has_nan_logprobs: bool = False
     has_client_left: bool | None = None
+    queue_ms: float | None = None
+    prefill_ms: float | None = None
+    decode_ms: float | None = None
     omitted_chars: int = 0
     omitted_reasoning_chars: int = 0
 
@@ -292,6 +304,9 @@ def _add_events(row: Row, events: list[_Event]) -> None:
             choices += event.choices
         if event.usage:
             usage = event.usage
+        if timings := event.metrics:
+            row.queue_ms, row.prefill_ms = timings.queue_time_ms, timings.time_to_first_token_ms
+            row.decode_ms = timings.generation_time_ms
         if event.error is not None and not row.has_error_body:
             row.error, row.has_error_body = event.error, True
     if usage:

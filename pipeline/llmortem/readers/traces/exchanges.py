@@ -114,7 +114,7 @@ def stage_rows(parsed: Parsed, parts: list[pl.DataFrame], chunk: Chunk) -> None:
     if rows.is_empty():
         return
     stop, url = pl.col("stop_reason"), pl.col("url")
-    rows = rows.with_columns(
+    rows = _with_servers_timings(rows).with_columns(
         pl.when(pl.col("latency_s", "ttft_s").is_between(0, _LONGEST_REQUEST_S))
         .then(pl.col("latency_s", "ttft_s"))
         .name.keep(),
@@ -146,6 +146,21 @@ def stage_rows(parsed: Parsed, parts: list[pl.DataFrame], chunk: Chunk) -> None:
         without_secrets(rows["prompt"]),
     )
     parsed.add("requests", _fill_times(rows, parsed, chunk))
+
+
+def _with_servers_timings(rows: pl.DataFrame) -> pl.DataFrame:
+    """The phases that a response tells. They stand in for the times that the client did not take."""
+    queue, prefill, decode = (
+        pl.when(pl.col(name).is_between(0, _LONGEST_REQUEST_S * 1000)).then(pl.col(name) / 1000)
+        for name in ("queue_ms", "prefill_ms", "decode_ms")
+    )
+    return rows.with_columns(
+        queue_s=pl.coalesce(queue, "queue_s"),
+        prefill_s=prefill,
+        decode_s=decode,
+        ttft_s=pl.coalesce("ttft_s", queue + prefill),
+        latency_s=pl.coalesce("latency_s", queue + prefill + decode),
+    )
 
 
 def stage_request_bodies(parsed: Parsed, bodies: list[Exchange], chunk: Chunk) -> None:

@@ -1,0 +1,111 @@
+"""Failures that only Prometheus shows. Each folder is one server, which ends two requests a second for an hour."""
+
+import pytest
+
+from tests.correlate.test_signals import EPOCH_S, metric, save_range
+from tests.lakes import analyse
+from tests.telemetry import Log
+
+ILLEGAL_ACCESS = "RuntimeError: CUDA error: unspecified launch failure"
+
+
+def during(rate, since=1200, until=1800):
+    """A counter that rises at this rate for a while."""
+    return lambda at: int(rate * (min(max(at, since), until) - since))
+
+
+def after(since, value, before=None):
+    return lambda at: value if at >= since else before
+
+
+def finished(reason, value):
+    return metric("vllm:request_success_total", value, finished_reason=reason)
+
+
+def exited(reason, code, at=1500, **labels):
+    labels = {"container": "vllm"} | labels
+    name = "kube_pod_container_status_"
+    return [
+        metric(name + "restarts_total", after(at, 4, 3), **labels),
+        metric(name + "last_terminated_reason", after(at, 1), reason=reason, **labels),
+        metric(name + "last_terminated_exitcode", after(at, code), **labels),
+    ]
+
+
+def parses(outcome, value):
+    return metric("vllm:tool_call_parser_invocations_total", value, outcome=outcome, mode="non_streaming")
+
+
+def status(code, value, endpoint="/v1/chat/completions"):
+    return metric("sglang:http_responses_total", value, status_code=code, endpoint=endpoint)
+
+
+def xid(value, **labels):
+    return metric("DCGM_FI_DEV_XID_ERRORS", value, gpu="0", **labels)
+
+
+CASES = {
+    "rejected": ("load_shedding", [
+        metric("vllm:admission_rejections_total", during(6), reason="max_num_queued_tokens"),
+    ]),
+    "queue-full": ("load_shedding", [status("503", lambda at: during(3)(at) or None)]),
+    "health-checks": (None, [status("503", during(3), "/health")]),
+    "errors": ("unknown", [finished("error", during(0.5))]),
+    "few-errors": (None, [finished("error", during(0.01, 0, 3600))]),
+    "transfers": (
+        "kv_transfer_failure",
+        [metric("vllm:nixl_num_failed_transfers_total", during(1)), finished("error", during(1))],
+    ),
+    "sglang-transfers": ("kv_transfer_failure", [metric("sglang:num_transfer_failed_reqs_total", during(1))]),
+    "aborts": ("client_timeout", [finished("abort", during(2))]),
+    "few-aborts": (None, [finished("abort", during(0.2))]),
+    "truncation": ("max_tokens_truncation", [finished("length", during(6))]),
+    "benchmark": (None, [finished("length", during(20, 0, 3600))]),
+    "parser": ("tool_parser_failure", [
+        parses("tool_call", during(1, 0, 2400)), parses("no_tool_call", lambda at: 2 * at - during(1, 0, 2400)(at)),
+    ]),
+    "tools-unused": (None, [parses("tool_call", during(1, 0, 2400)), parses("no_tool_call", during(1, 0, 2400))]),
+    "oom": ("host_oom", exited("OOMKilled", 137)),
+    "exit": ("unknown", exited("Error", 1)),
+    "sidecar-oom": (None, exited("OOMKilled", 137, container="istio-proxy")),
+    "old-oom": (None, [
+        *exited("OOMKilled", 137, at=0),
+        metric("kube_pod_container_status_last_terminated_timestamp", after(0, EPOCH_S - 7200), container="vllm"),
+    ]),
+    "xid": ("gpu_hardware_fault", [xid(after(1500, 79, 0))]),
+    "old-xid": (None, [xid(after(0, 79))]),
+    "xid-and-log": ("gpu_hardware_fault", [xid(after(1560, 79), err_code="79")]),
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def ask(tmp_path_factory):
+    root = tmp_path_factory.mktemp("metrics") / "in"
+    for name, (_, series) in CASES.items():
+        serving = [metric("vllm:num_requests_running", lambda at: 3 + at % 7), finished("stop", lambda at: 2 * at)]
+        labelled = [(labels | {"pod": name}, value) for labels, value in (*serving, *series)]
+        save_range(root / name / "metrics.json", 30, 3600, *labelled)
+    Log().launch().stats(20, 1500).crash(1500, ILLEGAL_ACCESS).save(root / "xid-and-log/server.log")
+    return analyse(root.parent / "lake", root)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_failure_is_told_from_what_is_normal(ask, name):
+    causes = [cause for (cause,) in ask(f"select cause from incidents where server = '{name}'")]
+    assert causes == [CASES[name][0]] if CASES[name][0] else causes == []
+
+
+def test_rejections_are_counted_and_name_their_limit(ask):
+    ((failed, seconds, advice, fact),) = ask(
+        "select affected_requests, epoch(ended_at - started_at), next_step, statement "
+        "from incidents join evidence using (incident_id) where server = 'rejected' and rank = 1"
+    )
+    assert (failed, seconds) == (3600, 600)
+    assert "--max-num-queued-tokens" in advice
+    assert fact == "The server's metrics count 3,600 requests that were turned away at a limit on the queue."
+
+
+def test_a_low_rate_is_accounted_for(ask):
+    assert ask("select outcome, sum(records) from outcomes where server = 'few-errors' group by 1") == [
+        ("harmless", 36)
+    ]
