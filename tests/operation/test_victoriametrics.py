@@ -49,8 +49,6 @@ def fleet(url, request, tmp_path, monkeypatch):
     def batch(now):
         monkeypatch.setattr(fetching, "time", SimpleNamespace(time=lambda: now + prometheus.SETTLE_S))
         selector = f'{{__name__=~"vllm:.*", namespace="{namespace}"}}'
-        from tests.operation.test_prometheus import fetch
-        print(fetch(tmp_path, url, selector=selector, backfill_hours=2))
         return analyse(
             tmp_path, settings=Settings(prometheus=[{"url": url, "selector": selector, "backfill_hours": 2}])
         )

@@ -25,7 +25,8 @@ def sorts_before(bound: str) -> str:
     """A pattern for the texts that sort before this one. With it, a short query asks for a range of any size."""
     pattern = ""
     for position, char in enumerate(reversed(bound)):
-        lower = f"[\\x00-{_literal(chr(max(ord(char) - 1, 0)))}].*"
+        # VictoriaMetrics cannot read a pattern with the lowest characters, so ranges begin at the tab.
+        lower = f"[\\x09-{_literal(chr(max(ord(char) - 1, 9)))}].*"
         pattern = f"(?:{lower}|{_literal(char)}{pattern})?" if position else f"(?:{lower})?"
     return pattern
 
