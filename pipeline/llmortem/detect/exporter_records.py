@@ -61,8 +61,8 @@ def _exits(rows: pl.DataFrame, engines: pl.DataFrame) -> pl.DataFrame:
         pod=_label("pod"), container=_label("container"), namespace=_label("namespace")
     )
     container = ("server", "namespace", "pod", "container")
-    values = {name: _VALUE.filter(meaning == _MEANING).max() for name, meaning in _OF_CONTAINER.items()}
-    values["reason"] = _label("reason").filter(_OF_CONTAINER["reason"] == _MEANING).first()
+    values = {name: _VALUE.filter(_MEANING.eq(meaning)).max() for name, meaning in _OF_CONTAINER.items()}
+    values["reason"] = _label("reason").filter(_MEANING.eq(_OF_CONTAINER["reason"])).first()
     scrapes = (
         _of_engines(rows, engines)
         .group_by(*container, "sampled_at")
