@@ -46,7 +46,7 @@ def assert_same_as_one_pass(lake, folder):
         assert_frame_equal(one, other, check_row_order=False)
 
 
-def test_a_new_hour_reads_only_its_own_curves(tmp_path, monkeypatch):
+def test_a_new_hour_reads_only_the_latest_curves(tmp_path, monkeypatch):
     save_hours(tmp_path, 0, 80)
     placed(tmp_path)
     save_hours(tmp_path, 80, 81)
@@ -59,12 +59,24 @@ def test_a_new_hour_reads_only_its_own_curves(tmp_path, monkeypatch):
 
     monkeypatch.setattr(SegmentIndex, "with_details", counting)
     lake = placed(tmp_path)
-    assert 4 <= sum(read) <= 8
+    assert 4 <= sum(read) <= 20
     assert set(lake.read(SOURCES).select("server", "utc_offset_s").drop_nulls().rows()) == {
         ("chat-0", 7200),
         ("chat-1", 7200),
     }
     assert_same_as_one_pass(lake, tmp_path)
+
+
+def test_a_zone_that_idle_days_could_not_show_is_found_when_load_comes(tmp_path):
+    for since, until, running in ((0, 80, 0), (80, 82, varied(0))):
+        log, times = Log(FIRST_DAY, is_stamped=False, zone=ZONE, pid=1), range(since * HOUR, until * HOUR, 240)
+        for at in times:
+            log.stats(at, at + 1, running=running)
+        log.save(tmp_path / f"in/chat.log.{since}")
+        save_scrapes(tmp_path / f"in/m.txt.{since}", times, FIRST_DAY, num_requests_running=running)
+        lake = placed(tmp_path)
+    assert_same_as_one_pass(lake, tmp_path)
+    assert lake.read(SOURCES)["utc_offset_s"].drop_nulls().to_list() == [7200, 7200]
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,6 @@ def _offsets(fleet: Fleet, segments: pl.DataFrame, settings: Settings) -> pl.Dat
         for server in servers if stream.is_engine or stream.clocks & _FLOATING else ():
             shared[server].append(stream)
     carried = carried_on(segments)
-    # A zone that was only guessed may yet be shown by new data.
     is_open = (pl.col("is_new") & pl.col("clock_basis").is_in(_GUESSES)).any()
     is_guess_of = dict(carried.group_by("stream").agg(is_open).iter_rows())
     in_zone: dict[str, list[int]] = defaultdict(list)
@@ -144,13 +143,26 @@ def _offsets(fleet: Fleet, segments: pl.DataFrame, settings: Settings) -> pl.Dat
         is_as_before = all(s.is_settled for s in streams) and len({s.was_server for s in server.streams}) == 1
         if zone := (server.setting and server.setting.timezone) or settings.timezone:
             in_zone[zone] += [stream.id for stream in floating]
-        elif is_as_before and not is_alone and not any(is_guess_of.get(stream.id, True) for stream in floating):
+        elif is_as_before and not is_alone and _keeps_its_zones(server, streams, floating, is_guess_of):
             kept += [stream.id for stream in floating]
         elif floating and not is_alone:
             matched += _match_clocks(server, streams, floating)
     zoned = (by_zone(segments.filter(pl.col("stream").is_in(ids)), zone) for zone, ids in in_zone.items())
     carried = carried.filter(pl.col("stream").is_in(kept)).select("segment", "offset_us", "clock_basis")
     return pl.concat([carried, *zoned, *matched])
+
+
+def _keeps_its_zones(
+    server: FleetServer, streams: list[Stream], floating: list[Stream], is_guess_of: dict[int, bool]
+) -> bool:
+    """Whether no clock may have changed, and the new data does not show a zone that was only guessed."""
+    if not all(stream.id in is_guess_of for stream in floating):
+        return False
+    if not any(is_guess_of[stream.id] for stream in floating):
+        return True
+    latest = {stream: part for stream in streams if (part := stream.latest()).segments.height}
+    tried = [latest[stream] for stream in floating if stream in latest]
+    return all(rows["clock_basis"].is_in(_GUESSES).all() for rows in _match_clocks(server, [*latest.values()], tried))
 
 
 def _match_clocks(server: FleetServer, streams: list[Stream], floating: list[Stream]) -> list[pl.DataFrame]:

@@ -10,13 +10,15 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from llmortem.align.curves import DAY_US
+from llmortem.align.curves import DAY_US, HOUR_US
 from llmortem.lake.schema import FLAG, INT, TEXT, Column, Table
 from llmortem.lake.staged import PLACEMENTS, SEGMENTS
 from llmortem.lake.store import Lake
 
 RECENT_US = 2 * DAY_US
 _LEAST_HOURS = 24
+# A zone that was only guessed is looked for again in this much of the latest data.
+_LATEST_US = 3 * HOUR_US
 _DETAILS = ("load", "traffic", "sample_ids")
 # `active_minutes` has a bit for each minute of the hour with gauges or requests.
 _REMEMBERED = {
@@ -49,7 +51,7 @@ class SegmentIndex:
 
 
 def recall(segments: pl.DataFrame, before: pl.DataFrame, index: SegmentIndex, *, may_settle: bool) -> pl.DataFrame:
-    """Add `is_new`, `is_settled`, the last alignment's answers as `was_…`, and the curves of what is not settled."""
+    """Add `is_new`, `is_settled`, the last alignment's answers as `was_…`, and the curves where `has_curves`."""
     earlier = before.select("segment", pl.col("server", "deployment", *_REMEMBERED).name.prefix("was_"))
     segments = segments.join(earlier, on="segment", how="left", maintain_order="left")
     is_new, is_dated = pl.col("was_clock_basis").is_null(), pl.col("clock") != "undated"
@@ -59,7 +61,9 @@ def recall(segments: pl.DataFrame, before: pl.DataFrame, index: SegmentIndex, *,
     is_old = (placed_hour.min() < recent) & ((placed_hour.n_unique() > _LEAST_HOURS) | ~is_new.any()) & is_dated.all()
     may_settle = may_settle and not segments.select(is_late.any()).item()
     segments = segments.with_columns(is_new=is_new, is_settled=is_old.over("stream").fill_null(False) & may_settle)
-    is_read = pl.col("is_new") | ~pl.col("is_settled")
+    is_latest = (pl.col("hour") >= pl.col("hour").max() - _LATEST_US) & pl.col("is_new").any()
+    segments = segments.with_columns(has_curves=pl.col("is_new") | ~pl.col("is_settled") | is_latest.over("stream"))
+    is_read = pl.col("has_curves")
     segments = index.with_details(segments, "load", "traffic", where=is_read)
     active = pl.when(is_dated).then(pl.lit(_minutes(segments["load"], -1) | _minutes(segments["traffic"], 0)))
     return segments.with_columns(

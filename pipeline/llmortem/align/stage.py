@@ -3,16 +3,15 @@
 import hashlib
 from datetime import UTC, datetime, timedelta
 
-import numpy as np
 import polars as pl
 
 from llmortem.align import inventory
-from llmortem.align.curves import DAY_US, MINUTE_US, slices
+from llmortem.align.curves import DAY_US
 from llmortem.align.id_matches import match_ids
+from llmortem.align.lifecycles import server_runs
 from llmortem.align.other_programs import split_other_programs
 from llmortem.align.placing import place
 from llmortem.align.rollouts import find_rollouts
-from llmortem.align.runs import LifecycleRecord, Seen, build_runs
 from llmortem.align.settled import PLACED, SegmentIndex, recall
 from llmortem.align.strays import split_strays
 from llmortem.align.streams import DATA_KINDS, describe_segments
@@ -31,7 +30,6 @@ _VERSION = 3
 MARGIN_US = MARGIN // timedelta(microseconds=1)
 _LONGEST_END_RECORDS = 70
 _PLACE = ["segment", "path", "server", "deployment", "shift_us"]
-_RUN_TIMES = ["started_at", "ready_at", "ended_at", "last_seen_at"]
 
 
 def alignment_key(manifest: Manifest, settings: Settings) -> str:
@@ -63,7 +61,7 @@ def align(lake: Lake, settings: Settings) -> dict[str, int]:
         at=pl.col("written_at").cast(pl.Int64) + pl.col("shift_us")
     )
     is_model_file = pl.col("kind") == "model_file"
-    runs = _runs(placed, records.filter(~is_model_file))
+    runs = server_runs(placed, records.filter(~is_model_file))
     sources = inventory.sources(placed, runs)
     undated_scrapes = sources.filter(pl.col("warning") == inventory.UNDATED_SCRAPE)
     tables = {
@@ -111,55 +109,6 @@ def _cut_ends(placed: pl.DataFrame, manifest: Manifest) -> pl.Series:
     is_longest = pl.col("length") == pl.col("length").max()
     is_covered = ~is_longest & (pl.col("last_at") <= pl.col("last_at").filter(is_longest).max())
     return copies.filter(is_covered.over("head", "server"), "has_short_end", "is_provisional")["segment"]
-
-
-def _runs(placed: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
-    is_engine, is_launch = pl.col("is_engine").any().over("stream").fill_null(False), pl.col("kind") == "launch"
-    # Where a command or a pod's description is all that shows an engine, the text beside it is that engine's log.
-    is_launched = pl.col("server").is_in(records.filter(is_launch)["server"].implode())
-    has_log = (pl.col("is_engine") & (pl.col("role") == "log")).fill_null(False).any().over("server")
-    placed = placed.with_columns(is_engine=is_engine).filter(
-        pl.col("server").is_not_null(), pl.col("is_engine") | (is_launched & ~has_log & (pl.col("role") == "log"))
-    )
-    records = records.filter(pl.col("stream").is_in(placed["stream"].implode()) | is_launch)
-    # The same record in two overlapping exports is one record.
-    same = [pl.col("server"), pl.col("at") // 1_000_000, pl.col("kind"), pl.col("message")]
-    records = records.sort("at", "path", "line").with_columns(nth=pl.int_range(pl.len()).over("source", *same))
-    records = records.filter(pl.int_range(pl.len()).over("nth", *same) == 0)
-    # Each scrape says these again, and only the first and the last time matter.
-    message = pl.col("message")
-    is_repeat = (message.eq_missing(message.shift(1)) & message.eq_missing(message.shift(-1))).over("server", "kind")
-    records = records.filter(~(pl.col("kind").is_in(["process_start", "cache_config"]) & is_repeat))
-    records_of = _without_middles(records).select("server", *LifecycleRecord._fields).rows_by_key("server")
-    logs = placed.filter(pl.col("kind") == "logs", pl.col("active_minutes") > 0).sort("server")
-    hours, bits = ((logs["hour"] + logs["shift_us"]) // MINUTE_US).to_numpy(), logs["active_minutes"].to_numpy()
-    logs_of = {server: slice(at, at + length) for server, at, length in slices(logs, "server").iter_rows()}
-    # A paste without times is placed at its file's date, which says nothing of how long a run lasted.
-    is_dated = pl.col("clock") != "undated"
-    seen_of = (
-        placed.filter(pl.col("kind").is_in(["logs", "samples"]), is_dated | ~is_dated.any().over("server", "kind"))
-        .select("server", pl.col("first_at", "last_at") + pl.col("shift_us"), "path", is_log=pl.col("kind") == "logs")
-        .sort("first_at", "path")
-        .rows_by_key("server")
-    )
-    rows = []
-    for server, deployment, role in placed.select("server", "deployment", "server_role").unique().iter_rows():
-        own = logs_of.get(server, slice(0))
-        active = np.unique((hours[own, None] + np.arange(60))[(bits[own, None] >> np.arange(60)) & 1 > 0])
-        found = build_runs(
-            [*map(LifecycleRecord._make, records_of[server])], [*map(Seen._make, seen_of[server])], active
-        )
-        rows += [{"server": server, "deployment": deployment, "role": role, **row} for row in found]
-    schema = pl.Schema({**SERVER_RUNS.dtypes, **dict.fromkeys(_RUN_TIMES, pl.Int64())})
-    return SERVER_RUNS.conform(pl.DataFrame(rows, schema=schema)).sort("server", "started_at", maintain_order=True)
-
-
-def _without_middles(records: pl.DataFrame) -> pl.DataFrame:
-    """Between two steps of a server's life, only the first and the last of each kind of error matter."""
-    is_error = pl.col("kind").is_in(["error", "context", "feature"])
-    is_step = ~is_error & ~pl.col("kind").is_in(["process_start", "cache_config"])
-    alike = pl.struct("server", "kind", "message", is_step.cum_sum().over("server").alias("step"))
-    return records.filter(~is_error | alike.is_first_distinct() | alike.is_last_distinct())
 
 
 def _changed_days(

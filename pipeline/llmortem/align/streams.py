@@ -137,6 +137,10 @@ class Stream:
         """Whether it shows neither a start nor any serving, like the tail of a crash."""
         return not (self.launch.starts or self.is_active)
 
+    def latest(self) -> "Stream":
+        """A settled stream's new hours, and a few before them."""
+        return replace(self, all_segments=self.segments.filter("has_curves"), rows=slice(None), is_settled=False)
+
     def renamed(self, name: str) -> "Stream":
         return replace(self, who=self.who._replace(name=name))
 
