@@ -241,6 +241,12 @@ def test_a_new_pod_does_not_continue_the_deleted_log_that_it_begins_like(tmp_pat
     assert ends(placed(tmp_path)) == {PODS[0]: [None], PODS[1]: ["crash"]}
 
 
+def test_two_pods_that_log_the_same_bytes_both_crashed(tmp_path):
+    for pod in PODS:
+        stepped().launch().crash(605, OOM).save(tmp_path / f"in/{pod}.log")
+    assert ends(placed(tmp_path)) == {pod: ["crash"] for pod in PODS}
+
+
 def test_a_controllers_errors_are_not_the_servers(tmp_path):
     stepped().launch().save(tmp_path / f"in/{PODS[0]}.log")
     Log().bare(20, "RuntimeError: reconcile failed").save(tmp_path / "in/llm-controller-manager-7f7c875464-mbdgx.log")

@@ -22,6 +22,7 @@ from llmortem.lake.store import Lake
 from llmortem.readers.times import time_in_name
 from llmortem.settings import MIB, Settings
 from llmortem.text.names import public_name
+from llmortem.text.origins import origin_in_path
 from llmortem.text.words import count
 
 TASK_BYTES = 16 * MIB
@@ -296,6 +297,7 @@ class _Intake:
 
 
 def _content(source: Source) -> object:
-    """Equal for the same data given twice. Equal scrapes whose names give different times are different data."""
+    """Equal for the same data given twice. Equal files whose names give different times or pods are different data."""
     is_timed_by_name = source.reader == "exposition" and not source.state.get("has_own_times")
-    return source.length, source.crc, source.head_hash, source.tail_hash, is_timed_by_name and time_in_name(source.path)
+    named = (is_timed_by_name and time_in_name(source.path), origin_in_path(source.path))
+    return source.length, source.crc, source.head_hash, source.tail_hash, named
