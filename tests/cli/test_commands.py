@@ -155,7 +155,9 @@ def test_users_text_stays_text_in_the_terminal_and_in_markdown(tmp_path):
     for text in (said("explain", "r1", *lake), said("explain", crash, *lake)):
         assert "\x1b" not in text
         assert "[bold red]x[/]" in text
-    assert r"\<img src=x\>" in said("explain", crash, "--format", "markdown", *lake)
+    report = said("explain", crash, "--format", "markdown", *lake)
+    assert r"\<img src=x\>" in report
+    assert re.search(r"(?s)## Timeline.*started.*was ready.*first sign.*## Traceback\s+```.*in step.*Hardware", report)
 
 
 def test_a_note_corrects_the_listed_cause(tmp_path):

@@ -11,7 +11,15 @@ from typer.testing import CliRunner
 from llmortem.cli.app import app
 
 ROOT = Path(__file__).parents[2]
-TASK_PAGES = ["server-will-not-start", "bad-answers", "it-got-slower", "did-my-change-help", "every-hour", "on-call"]
+TASK_PAGES = [
+    "server-will-not-start",
+    "bad-answers",
+    "it-got-slower",
+    "did-my-change-help",
+    "every-hour",
+    "on-call",
+    "assistants",
+]
 PAGES = ["README.md", *(f"docs/{name}.md" for name in TASK_PAGES)]
 COMMANDS_THEN_OUTPUT = re.compile(r"```sh\n((?:(?!```).)*)```\n\n```text\n(.*?)```", re.S)
 PROMPT_THEN_OUTPUT = re.compile(r"^\$ ([^\n]*)\n(.*?)(?=^\$ |^```)", re.S | re.M)

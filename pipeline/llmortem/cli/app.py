@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from llmortem.cli import compare, incidents, note, notify, plan, record, report, run, sql, triage, upkeep
+from llmortem.cli import compare, explain, incidents, mcp, note, notify, plan, record, report, run, sql, triage, upkeep
 from llmortem.errors import LlmortemError
 from llmortem.text.escaping import LOOK_ALIKES, one_line, plain
 
@@ -18,9 +18,9 @@ _NO_ROOM = ("No space left on device", "Disk quota exceeded", "File too large")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
-    triage.triage, run.run, incidents.incidents, incidents.explain, note.note, compare.compare,
+    triage.triage, run.run, incidents.incidents, explain.explain, note.note, compare.compare,
     plan.plan, sql.sql, report.report, incidents.causes,
-    upkeep.init, run.rebuild, upkeep.prune, record.record, notify.notify,
+    upkeep.init, run.rebuild, upkeep.prune, record.record, notify.notify, mcp.mcp,
 ):  # fmt: skip
     app.command()(command)
 

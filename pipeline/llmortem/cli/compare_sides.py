@@ -88,6 +88,10 @@ class SidesAsked:
             return compare_folders(first, second, self.settings, self.only, self.tolerance, scratch)
         if any(are_paths) and not self._has_servers(first, second):
             raise LlmortemError(f"There is no file or folder {second if are_paths[0] else first}.")
+        return self.in_lake(first, second)
+
+    def in_lake(self, first: str, second: str) -> list[Comparison]:
+        """Two periods, servers or deployments."""
         spans = list(self.history.spans.values())
         before, after = (period_in(text, self._zone, spans) for text in (first, second))
         if before and after:

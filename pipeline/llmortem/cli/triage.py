@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,11 @@ import typer
 
 from llmortem.cli.interrupts import stopping_cleanly
 from llmortem.cli.options import ConfigOption
+
+
+class TriageFormat(StrEnum):
+    text = "text"
+    json = "json"
 
 
 def triage(
@@ -20,6 +26,7 @@ def triage(
             show_default=False,
         ),
     ] = None,
+    format: Annotated[TriageFormat, typer.Option("--format", help="json is one document.")] = TriageFormat.text,
     config: ConfigOption = None,
 ) -> None:
     """Say what went wrong and what to do, in full, and keep nothing."""
@@ -29,6 +36,7 @@ def triage(
     from llmortem.cli.batch_outcome import BatchOutcome
     from llmortem.cli.progress import shown_progress
     from llmortem.lake.store import Lake
+    from llmortem.present.render.json_document import as_json
     from llmortem.present.render.terminal import print_blocks
     from llmortem.settings import load_settings
 
@@ -43,4 +51,5 @@ def triage(
                 batch.ingest()
                 batch.find_incidents()
             outcome = BatchOutcome(batch, is_kept=False)
-            print_blocks([*outcome.summary, *outcome.coverage()])
+            blocks = [*outcome.summary, *outcome.coverage()]
+            print(as_json(blocks)) if format == TriageFormat.json else print_blocks(blocks)

@@ -23,6 +23,8 @@ class Block:
     heading: str
     items: list[Item] = field(default_factory=list)
     tone: Tone = "plain"
+    incident: dict[str, Any] | None = None
+    """For a program: the main fields of the incident that it tells of."""
 
 
 def with_text(*items: Item) -> list[Item]:

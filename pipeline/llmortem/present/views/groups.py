@@ -91,6 +91,13 @@ class IncidentGroup:
         return f"{count(self.slowed_requests, 'request')} took {each} longer on average, {total} in all.{failed}"
 
     @property
+    def fields(self) -> Row:
+        """For a program."""
+        named = ("incident_id", "cause", "confidence", "deployment", "is_dated", "next_step")
+        own = ("servers", "started_at", "ended_at", "failed_requests", "slowed_requests", "summary", "status")
+        return {name: self.lead[name] for name in named} | {name: getattr(self, name) for name in own}
+
+    @property
     def status(self) -> str | None:
         """The mark that all its replicas' incidents have."""
         marks = {member.get("status") for member in self.members}

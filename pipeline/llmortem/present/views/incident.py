@@ -1,6 +1,5 @@
 """An incident, told whole: what happened, why, the evidence, and what to do."""
 
-import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from llmortem.present.views.document import Block, Item, cited, stretch, with_te
 from llmortem.present.views.groups import IncidentGroup
 from llmortem.present.views.life import Lives
 from llmortem.present.views.lookup import group_of
+from llmortem.present.views.postmortem import postmortem_blocks
 from llmortem.present.views.rows import Row, rows_of, run_at
 from llmortem.settings import Settings
 from llmortem.text.words import some
@@ -44,7 +44,7 @@ def note_items(note: IncidentNote | None) -> Iterator[Item]:
 
 
 def explain_incident(lake: Lake, incident: Row, settings: Settings, *, is_public: bool) -> list[Block]:
-    """With `is_public`, it is a bug report: it gains the launch settings, and holds no user's text or name."""
+    """With `is_public`, it is a bug report: with a timeline and the environment, and no user's text or name."""
     notes, lives, zone = load_notes(lake), Lives(lake, settings), settings.report_timezone
     group, incident = group_of(lake, incident), notes.applied_to(incident)
     id_, account = incident["incident_id"], _Account(lake, incident, zone, is_public=is_public)
@@ -64,14 +64,15 @@ def explain_incident(lake: Lake, incident: Row, settings: Settings, *, is_public
         ),
         *with_text(Item(group.cost, "Cost")),
         *lives.items(group),
-        *note_items(notes.for_incident(id_, incident["group_id"])),
+        *(
+            item
+            for item in note_items(notes.for_incident(id_, incident["group_id"]))
+            if not is_public or item.label == "Corrected to"
+        ),
     ]
-    blocks = [Block(f"Incident {id_}: {incident['summary']}", head)]
+    blocks = [Block(f"Incident {id_}: {incident['summary']}", head, incident=group.fields | {"incident_id": id_})]
     blocks += [Block(topic.heading, topic.items) for topic in account.topics()]
-    if is_public and account.run.args:
-        launch = json.dumps(account.run.args, indent=1, ensure_ascii=False)
-        blocks.append(Block("Launch settings", [Item(launch, kind="verbatim")]))
-    return blocks
+    return blocks + postmortem_blocks(lake, group, incident, account.run, zone) if is_public else blocks
 
 
 def whole_account(lake: Lake, group: IncidentGroup, zone: str, *, names_server: bool) -> list[Item]:

@@ -135,4 +135,5 @@ def describe_group(lives: Lives, group: IncidentGroup, prefix: str = "") -> Bloc
             Item(f"llmortem explain {lead['incident_id']}", "More"),
         ],
         "bad",
+        group.fields,
     )
