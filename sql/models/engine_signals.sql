@@ -56,7 +56,7 @@ with scrapes as (
             measure in (
                 'nixl_num_failed_transfers_total', 'nixl_num_kv_expired_reqs_total', 'mooncake_num_failed_transfers_total',
                 'mooncake_num_failed_recvs_total', 'mooncake_num_kv_expired_reqs_total', 'hf3fs_num_failed_load_total',
-                'num_transfer_failed_reqs_total', 'num_bootstrap_failed_reqs_total'
+                'num_transfer_failed_reqs_total', 'num_bootstrap_failed_reqs_total', 'nixl_num_declined_expired_reads_total'
             )
             or (measure = 'linker_failures_total' and detail = 'load')
         ) as kv_transfer_failures,

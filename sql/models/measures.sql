@@ -17,7 +17,7 @@ select
         end
         else meaning
     end as measure,
-    hash(detail, json_extract_string(labels, [
+    hash(detail, custom_labels, json_extract_string(labels, [
         'engine', 'dp_rank', 'model_name', 'engine_type', 'is_streaming', 'priority', 'le', 'gpu'
     ])) as part,
     name,

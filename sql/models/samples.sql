@@ -11,6 +11,7 @@ select
     listed.engine_index,
     listed.is_engine,
     listed.detail,
+    listed.custom_labels,
     listed.container,
     listed.container_rank,
     listed.is_used and (not listed.is_old_name or renamed.series_id is null) as is_used,

@@ -68,7 +68,11 @@ def lake(tmp_path_factory):
             for rank in range(4)
             for level, n in (("", 5), ("0", 0), ("1", 2), ("-1", 3))
         ),
-        *(metric("sglang:num_requests_total", lambda at: at, priority=priority) for priority in ("0", "1")),
+        metric("sglang:num_running_reqs", lambda at: 1, prometheus="one"),
+        *(
+            metric("sglang:num_requests_total", lambda at: at, priority=priority, team=team, prometheus=by)
+            for priority, team, by in (("0", "a", "one"), ("0", "a", "another"), ("1", "a", "one"), ("1", "b", "one"))
+        ),
     )  # fmt: skip
     prompts = metric("kserve_vllm:prompt_tokens_total", lambda at: at * 100)
     for name, labels in (
@@ -131,7 +135,7 @@ def lake(tmp_path_factory):
         ("llm-0", "min(gpu_clock_mhz)", 1400),
         ("llm-0", "sum(cpu_throttled_periods) / sum(cpu_periods)", 0.4),
         ("ranks", "avg(waiting)", 10),
-        ("ranks", "sum(requests)", 240),
+        ("ranks", "sum(requests)", 360),
         ("external_prefix_cache_hits", "sum(computed_tokens)", 120),
         ("prompt_tokens_by_source", "sum(computed_tokens)", 120),
         ("logged", "sum(requests)", 6),

@@ -1,5 +1,8 @@
 """A metric is one entry of the catalogue, and takes its meaning when a day is correlated."""
 
+import re
+import tomllib
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
@@ -7,6 +10,7 @@ import pytest
 from llmortem.catalog import metrics
 from llmortem.catalog.metrics import KV_USAGE, METRICS, RUNNING, WAITING, Metrics
 from llmortem.correlate import series, stage
+from llmortem.lake.engine import SQL_FOLDER
 from tests.lakes import analyse
 from tests.readers.samples import CREATED
 
@@ -34,6 +38,33 @@ def test_no_spelling_belongs_to_two_entries(metric):
 )
 def test_columns_are_known_by_the_titles_that_people_give_them(meaning, titles):
     assert {title: METRICS.meaning_of(title, is_title=True).name for title in titles} == dict.fromkeys(titles, meaning)
+
+
+def test_each_metric_of_the_newest_engines_is_used_or_has_a_reason_why_not():
+    exported = Path(__file__).with_name("engine_metrics.txt").read_text().splitlines()[1:]
+    groups = tomllib.loads(Path(metrics.__file__).with_name("unused_metrics.toml").read_text())["unused"]
+    globs = [f"{engine}:{glob}" for group in groups for engine in ("vllm", "sglang") for glob in group.get(engine, [])]
+    used = {
+        name
+        for name in exported
+        if any(METRICS.meaning_of(name + suffix).name in METRICS.by_meaning for suffix in ("", "_sum"))
+    }
+    unused = {name for name in exported if any(fnmatchcase(name, glob) for glob in globs)}
+    assert (set(exported) - used - unused, used & unused) == (set(), set())
+    assert [glob for glob in globs if not any(fnmatchcase(name, glob) for name in exported)] == []
+
+
+def test_each_used_metric_is_read_somewhere():
+    package = Path(metrics.__file__).parents[1]
+    readers = [
+        *(SQL_FOLDER / "models").glob("*.sql"),
+        *package.glob("detect/*.py"),
+        *package.glob("readers/metrics/*.py"),
+    ]
+    text = "".join(path.read_text() for path in readers)
+    # The models take the transfer times of all connectors by their common ending.
+    names = [re.sub(r"^\w+(?=_xfer_time)", "", metric.name) for metric in METRICS.entries]
+    assert [name for name in names if name not in text] == []
 
 
 def test_a_new_entry_gives_meaning_to_samples_that_were_read_before(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import re
 
 import polars as pl
 
-from llmortem.catalog.metrics import ENGINE_CONTAINER, METRICS, SIDECAR
+from llmortem.catalog.metrics import ENGINE_CONTAINER, METRICS, RUNNING, SIDECAR
 from llmortem.lake.staged import SERIES
 from llmortem.lake.store import Lake
 from llmortem.text.redact import MASK
@@ -50,7 +50,17 @@ def described_series(lake: Lake, files: list[str]) -> pl.DataFrame:
         is_used=_MEANING.is_in(list(METRICS.by_meaning)).fill_null(False),
         is_engine=~_MEANING.is_in(METRICS.of_machine),
         detail=pl.coalesce(details),
+        custom_labels=_custom_labels(described),
     )
+
+
+def _custom_labels(series: pl.DataFrame) -> pl.Expr:
+    """The labels by which SGLang lets requests split its counters. A scraper's labels are on the gauges too."""
+    gauges = series.filter(_MEANING == RUNNING)["labels"]
+    shared = gauges.str.extract_all(r'"\w+":').explode().drop_nulls().unique()
+    pairs = pl.when(pl.col("name").str.starts_with("sglang") & (gauges.len() > 0)).then(_LABELS)
+    is_custom = ~pl.element().str.extract(r'^"\w+":', 0).is_in(shared.to_list())
+    return pairs.str.extract_all(r'"\w+":"[^"]*"').list.filter(is_custom).list.join(",")
 
 
 def _label(name: str) -> pl.Expr:
