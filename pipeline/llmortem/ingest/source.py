@@ -135,7 +135,9 @@ class SourceReader:
         room = limits.document_mib * MIB - len(pending)
         if self._has_line_limit:
             room = min(room, limits.line_mib * MIB - (len(pending) - pending.rfind(b"\n") - 1))
-        return min(max(self._chunk_bytes, len(pending)), max(room, 0) + 1)
+        # JSON packs three samples into the bytes that a line of a scrape takes for one.
+        usual = self._chunk_bytes // (3 if self._format.last_cut else 1)
+        return min(max(usual, len(pending)), max(room, 0) + 1)
 
     def _more(self, stream: ByteStream, size: int) -> bytes:
         return self._count(stream.read(size))
