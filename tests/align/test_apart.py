@@ -139,14 +139,23 @@ def as_logcli(logs):
     )
 
 
+def as_table(logs):
+    lines = ((space, at, line) for space, log in logs.items() for at, line in sorted(log.lines, key=lambda p: p[0]))
+    rows = (
+        f'{START + timedelta(seconds=at):%FT%TZ},{space},chat-0,"{line.replace(chr(34), chr(34) * 2)}"\n'
+        for space, at, line in lines
+    )
+    return "Time,Namespace,Pod,Line\n" + "".join(rows)
+
+
 def as_stern(logs):
     return interleaved({f"{space} chat-0 vllm ": log for space, log in logs.items()})
 
 
-@pytest.mark.parametrize("export", [as_loki, as_fluent_bit, as_logcli, as_stern])
+@pytest.mark.parametrize("export", [as_loki, as_fluent_bit, as_logcli, as_stern, as_table])
 def test_a_pod_of_one_name_in_two_namespaces_is_two_servers_in_logs(tmp_path, export):
     logs = {"prod": stepped(is_stamped=False), "staging": stepped(300, is_stamped=False).crash(305, OOM)}
-    write(tmp_path / "in/export.json", export(logs))
+    write(tmp_path / "in/export", export(logs))
     assert ends(placed(tmp_path)) == {"prod/chat-0": [None], "staging/chat-0": ["crash"]}
 
 
@@ -165,6 +174,37 @@ def test_any_prefix_tells_the_replicas_in_one_log_apart(tmp_path, prefix, names)
     lake = placed(tmp_path)
     assert ends(lake) == {names[0]: [None], names[1]: ["crash"]}
     assert lake.read(SOURCES)["deployment"].n_unique() == 1
+
+
+def test_servers_that_share_a_scripts_output_are_told_apart_by_their_pids(tmp_path):
+    logs = [stepped(pid=11).launch(model="org/chat"), stepped(300, pid=12).launch(1, model="org/embed").crash(305, OOM)]
+    write(
+        tmp_path / "in/all.log",
+        "".join(f"{line}\n" for _, line in sorted(logs[0].lines + logs[1].lines, key=lambda p: p[0])),
+    )
+    sql = analyse(tmp_path / "lake", tmp_path / "in")
+    assert sql("select server, deployment, end_reason from server_runs order by 1") == [
+        ("APIServer pid=11", "chat", None),
+        ("APIServer pid=12", "embed", "crash"),
+    ]
+    assert ("APIServer pid=12",) in sql("select server from incidents where cause = 'gpu_oom'")
+
+
+def test_a_restart_under_a_new_pid_is_the_same_server(tmp_path):
+    write(tmp_path / "in/s.log", stepped(300).launch().text() + Log(pid=2).launch(400).stats(410, 600).text())
+    assert ends(placed(tmp_path)) == {"model": ["unknown", None]}
+
+
+def test_namesakes_in_two_folders_are_named_after_those(tmp_path):
+    for n, folder in enumerate(("eu", "us")):
+        stepped(pid=n + 1).save(tmp_path / f"in/{folder}/chat-0.log")
+    assert sorted(ends(placed(tmp_path))) == ["eu/chat-0", "us/chat-0"]
+
+
+def test_a_routers_access_lines_are_not_its_engines(tmp_path):
+    logs = {"[pod/chat-0/vllm] ": stepped().access(20), "[pod/stack-router-0/router] ": Log().access(20).access(30)}
+    write(tmp_path / "in/all.log", interleaved(logs))
+    assert sorted(sources(placed(tmp_path))) == ["chat-0", "stack-router-0"]
 
 
 POD = {"pod": "chat-0", "instance": "10.0.0.1:8000"}

@@ -79,7 +79,8 @@ class LogEvidence:
             if shared >= (1 if is_plausible else _CONCLUSIVE_MESSAGES):
                 return Link.SAME_RECORDS
         if has_other_prefix:
-            return Link.NEIGHBOUR if log.path == other.path and _restarts(log, other) else Link.NONE
+            follows = log.path == other.path and (_restarts(log, other) or _carries_on(log, other))
+            return Link.NEIGHBOUR if follows else Link.NONE
         if has_same_name:
             return Link.NAMESAKE if log.home == other.home else Link.NEIGHBOUR
         if not is_beside:

@@ -93,7 +93,8 @@ def _names_from(server: FleetServer, stream: Stream, *, has_neighbours: bool) ->
     name = pod or model or (stem if is_distinctive(stem) else "server")
     deployment = stream.deployment or deployment_of(pod) or model
     if prefix and has_neighbours and not who.name:
-        return prefix, (prefix.partition(" pid=")[0] if " pid=" in prefix else deployment) or name
+        ray_deployment = prefix.partition(" pid=")[0] if " pid=" in prefix and "APIServer" not in prefix else ""
+        return prefix, ray_deployment or deployment or name
     return (f"{name}/{who.replica}", deployment or name) if who.replica else (name, deployment)
 
 
@@ -109,9 +110,11 @@ def _tell_namesakes_apart(names: dict[FleetServer, str]) -> dict[FleetServer, st
             marks = {s: dict(_naming_streams(s)[0].who.marks) for s in servers if scopes[s] == scope}
             counts = {key: len({m[key] for m in marks.values() if key in m}) for one in marks.values() for key in one}
             key = max(sorted(counts), key=lambda key: (counts[key], key in ("container", PREFIX)), default="")
+            folders = {server: server.streams[0].home.rpartition("/")[2] for server in marks}
+            is_by_folder = counts.get(key, 0) < 2 and len(set(folders.values()) - {name}) == len(marks) > 1
             for server, own in marks.items():
                 mark = f"/{key}={own[key]}" if counts.get(key, 0) > 1 and key in own else ""
-                qualified[server] = f"{scope}{name}{mark}"
+                qualified[server] = f"{folders[server]}/{name}" if is_by_folder else f"{scope}{name}{mark}"
     return qualified
 
 

@@ -37,14 +37,17 @@ def find_servers(
     _add_metrics(fleet, [stream for stream in rest if stream.is_engine and stream.role == "metrics"])
     for trace in (stream for stream in rest if stream.is_engine and stream.role in ("spans", "requests")):
         _share(fleet, trace, _servers_of_trace(fleet, trace, id_links.get(trace.id, set())))
-    pods = {deployment_of(member.who.name) for server in fleet.servers for member in server.streams}
+    pods = {deployment_of(member.who.name) for server in fleet.servers for member in server.streams} - {None}
     has_engines = bool(fleet.servers)
     for stream in rest:
         if stream.is_server_log or (stream.is_engine and stream.role in ("metrics", "spans", "requests")):
             continue
         if named := _named_servers(fleet, stream):
             _share(fleet, stream, named)
-        elif deployment_of(stream.who.name) in pods - {None}:
+        elif stream.role == "log" and stream.is_active:
+            # A router's access lines must not be counted as those of the engine behind it.
+            fleet.add(stream)
+        elif deployment_of(stream.who.name) in pods:
             # A replica that never came up may show only in its events, or in kube-state-metrics.
             fleet.add(stream)
         elif has_engines and _is_about_another_program(fleet, stream):

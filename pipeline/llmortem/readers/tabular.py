@@ -11,7 +11,7 @@ from llmortem.errors import RefusedError, SkippedError
 from llmortem.readers.base import Chunk, Parsed
 from llmortem.readers.documents import Collector
 from llmortem.readers.json_formats import format_of
-from llmortem.readers.logs.exports import POD_LABELS, read_log_table
+from llmortem.readers.logs.exports import origins_in, read_log_table
 from llmortem.readers.logs.headers import ANY_HEADER
 from llmortem.readers.logs.wrappers import TEXT_KEYS
 from llmortem.readers.metrics.columns import read_metric_columns
@@ -89,11 +89,11 @@ def _read_export(rows: pl.DataFrame, chunk: Chunk) -> Parsed:
 def _log_lines(sheet: Sheet, parsed: Parsed) -> pl.DataFrame | None:
     """The lines of a log, if one of the sheet's columns holds them."""
     titles = {title.lower().strip(" @"): title for title in sheet.titles}
-    text, pod = (next((titles[key] for key in keys if key in titles), None) for keys in (TEXT_KEYS, POD_LABELS))
+    text = next((titles[key] for key in TEXT_KEYS if key in titles), None)
     time_title = sheet.time_title()
     if not text or not time_title or not sheet.rows[text].str.contains(ANY_HEADER).any():
         return None
-    return sheet.rows.select("line", origin=pod or pl.lit(None, pl.String)).with_columns(
+    return sheet.rows.select("line", origin=origins_in(sheet.rows)).with_columns(
         sheet.times(time_title, parsed).select(stamp="written_at", stamp_clock="clock"), text=sheet.as_written[text]
     )
 

@@ -26,6 +26,7 @@ CONTAINER_LABELS = (
 )  # fmt: skip
 HOST_LABELS = ("host", "host_name", "hostname", "node", "node_name")
 LOG_NAME_LABELS = (*POD_LABELS, "container_name", "instance", "container", *HOST_LABELS[:3])
+LOG_LABELS = {*LOG_NAME_LABELS, *NAMESPACE_LABELS, *CLUSTER_LABELS, *CONTAINER_LABELS, *HOST_LABELS}
 
 # Kubernetes makes its random suffixes from these, so that they spell no words.
 RANDOM_CHARACTER = "[bcdfghj-np-tv-xz24-9]"

@@ -1,6 +1,7 @@
 """Logs that come inside one JSON document: Loki's API, OTLP, arrays of log entries, and Kubernetes objects."""
 
 import json
+import re
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -14,14 +15,13 @@ from llmortem.readers.logs.reader import read_lines
 from llmortem.readers.logs.wrappers import COLOUR, TEXT_KEYS, TIME_KEYS
 from llmortem.readers.times import epoch_instant
 from llmortem.readers.traces.otlp import attributes
-from llmortem.text.origins import LOG_NAME_LABELS, log_origin
+from llmortem.text.origins import LOG_LABELS, log_origin
 
 Entry = tuple[int, str | None, str]
 """A Unix time in nanoseconds, an origin and a line."""
 _NOT_LOG_KEYS = {
     "choices", "response", "request", "chunks", "error", "object", "finish_reason", "usage", "type", "involvedObject",
 }  # fmt: skip
-POD_LABELS = (*LOG_NAME_LABELS, "k8s.pod.name", "host.name")
 
 
 def is_log_entry(value: Any) -> bool:
@@ -38,6 +38,17 @@ def read_log_entries(entries: list[Any], line: int, chunk: Chunk) -> Parsed:
     first, last = (str(next((e[key] for key in TIME_KEYS if key in e), "")) for e in (entries[0], entries[-1]))
     texts = [valid_text(json.dumps(entry, ensure_ascii=False)) for entry in entries[:: -1 if first > last else 1]]
     return _read_document(pl.DataFrame({"line": range(1, len(texts) + 1), "text": texts}), line, chunk, "log")
+
+
+def origins_in(rows: pl.DataFrame) -> pl.Series:
+    """The origin of each row of a log viewer's table, whose other columns are the line's labels."""
+    titles = {title: re.sub(r"\W", "_", title.lower().strip(" @")) for title in rows.columns}
+    labels = rows.select(pl.col(title).alias(name) for title, name in titles.items() if name in LOG_LABELS)
+    if not labels.width:
+        return pl.Series(dtype=pl.String).clear(rows.height)
+    distinct = labels.unique()
+    origins = pl.Series("origin", [log_origin(row).text() for row in distinct.iter_rows(named=True)], dtype=pl.String)
+    return labels.join(distinct.hstack([origins]), labels.columns, nulls_equal=True, maintain_order="left")["origin"]
 
 
 def read_log_table(rows: pl.DataFrame, chunk: Chunk) -> Parsed:

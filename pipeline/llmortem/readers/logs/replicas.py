@@ -7,26 +7,28 @@ from llmortem.text.origins import PREFIX, SEPARATOR
 
 _TEXT, _LABEL = pl.col("text"), pl.col("label")
 _RAY_REPLICA = r"^\(ServeReplica:(?:[^()]*:)?([^():]*? pid=\d+)(?:,( ip=[^)]+))?\)"
+_PROCESS, _PART_OF_A_SERVER = r"^\(([^()]*? pid=\d+)", r"^(?:ApiServer_|EngineCore)"
 # What changes from line to line in one server's prefix: times, ids, line numbers, streams and levels.
 _VARYING = (
     r"(?i)\d{1,4}[-/.]\d\d?[-/.]\d{1,4}T?|\d\d?:\d\d(?::\d\d)?(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d| ?[AP]M)?"
     r"|\b[\da-f-]{16,}\b"
     r"|\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec) +\d+\b|\b\d+\.\d+s?(?: |\]|$)|(?:^| )\d+(?:[ \t]|$)"
-    r"|\b(?:std)?(?:out|err)\b|\b(?:debug|info|warn(?:ing)?|error|utc)\b"
+    r"|\b(?:std)?(?:out|err)\b|\b(?:debug|info|warn(?:ing)?|error|utc|mon|tue|wed|thu|fri|sat|sun)\b"
 )
 # Each server writes these itself, where its workers write none.
 _SERVER_LINE = r"Avg prompt throughput: |vLLM (?:API )?server version|EngineCore encountered a fatal error|#running-req"
 # A prefix that few lines share is no server's name.
 _LEAST_LINES = 3
+_SAMPLE_LINES = 2000
 
 
 def mark_replicas(lines: pl.DataFrame, known: list[str]) -> tuple[pl.DataFrame, list[str]]:
     """Add the replica to each line's `origin`. `known`, and the list returned, are a log's prefixes so far."""
     if lines["text"].str.starts_with("(ServeReplica:").any():
         actor = _TEXT.str.extract(_RAY_REPLICA, 1) + _TEXT.str.extract(_RAY_REPLICA, 2).fill_null("")
-        lines = _marked(lines, actor)
+        return _marked(lines, actor), known
     if not lines["prefix"].count():
-        return lines, known
+        return _by_process(lines, known)
     words = pl.col("prefix").str.replace_all(_VARYING, " ").str.extract_all(r"[\w][\w.-]*").list.join("-")
     labelled = lines.with_columns(label=pl.when(words != "").then(words), file=pl.col("line") // FILE_LINES)
     of_label = ("file", "label")
@@ -48,6 +50,35 @@ def mark_replicas(lines: pl.DataFrame, known: list[str]) -> tuple[pl.DataFrame, 
             )
     nearest = pl.when(_LABEL.is_null()).then(server.forward_fill().over("file")).otherwise(server)
     return _marked(labelled, pl.when(is_mixed).then(nearest)).select(lines.columns), found
+
+
+def _by_process(lines: pl.DataFrame, known: list[str]) -> tuple[pl.DataFrame, list[str]]:
+    """For servers that one script or one Ray driver started: their stats lines take turns, under different pids."""
+    lane = (pl.col("line") // FILE_LINES).alias("file"), "origin"
+    is_stats = lines["text"].str.contains("Avg prompt throughput: ", literal=True)
+    rows = is_stats.arg_true()
+    # Capture groups are slow, so a sample first rules out the usual log of one server.
+    sample = lines["text"].gather(rows.sample(min(len(rows), _SAMPLE_LINES), seed=0))
+    if not known and sample.str.extract(_PROCESS, 1).drop_nulls().n_unique() < 2:
+        return lines, known
+    stats = lines.select(*lane, "text").filter(is_stats).with_columns(label=_TEXT.str.extract(_PROCESS, 1))
+    stats = stats.filter(~_LABEL.str.contains(_PART_OF_A_SERVER))
+    takes_turns = _LABEL.rle_id().max() >= 2 * _LABEL.n_unique()
+    mixed = stats.filter((takes_turns | _LABEL.is_in(known).any()).over("file", "origin"))
+    if mixed.is_empty():
+        return lines, known
+    names = mixed["label"].str.extract(r"^(.*) pid=").unique().implode()
+    label = _TEXT.str.extract(_PROCESS, 1)
+    labelled = lines.with_columns(lane[0], label=pl.when(label.str.extract(r"^(.*) pid=").is_in(names)).then(label))
+    # An engine's lines do not name its API server, but that one is the next to report an error when the engine fails.
+    is_error = _TEXT.str.contains(r"\) (?:ERROR|CRITICAL) ")
+    next_to_fail = pl.when(is_error).then(pl.when(is_error).then(_LABEL).backward_fill())
+    server = pl.coalesce(_LABEL, next_to_fail, _LABEL.forward_fill(), _LABEL.backward_fill()).over("file", "origin")
+    is_mixed = pl.struct("file", "origin").is_in(
+        mixed.select(pl.struct("file", "origin").unique()).to_series().implode()
+    )
+    marked = _marked(labelled, pl.when(is_mixed).then(server))
+    return marked.select(lines.columns), sorted({*known, *mixed["label"].unique()})
 
 
 def _marked(lines: pl.DataFrame, replica: pl.Expr) -> pl.DataFrame:

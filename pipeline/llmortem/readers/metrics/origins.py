@@ -51,8 +51,9 @@ def series_origin(name: str, labels: Mapping[str, str]) -> Origin:
     pod, replica, address = first_label(labels, POD_LABELS), labels.get("ReplicaId", ""), labels.get("instance", "")
     marks = {"container": first_label(labels, CONTAINER_LABELS), "instance": address if pod or replica else ""}
     # production-stack's router exports vLLM's gauges for each engine behind it, under a `server` label.
-    if name.startswith("vllm") and "server" in labels and not labels.keys() & {"model_name", "engine"}:
-        marks[ROUTER] = "yes" if "://" in labels["server"] else ""
+    is_copy = "server" in labels and not labels.keys() & {"model_name", "engine"}
+    if name.startswith("vllm") and (("://" in labels["server"] or pod) if is_copy else "incoming_requests" in name):
+        marks[ROUTER] = "yes"
     return Origin(
         first_label(labels, REPLICA_LABELS),
         first_label(labels, NAMESPACE_LABELS),
