@@ -159,27 +159,6 @@ def test_callers_have_their_share_failures_and_latency(tmp_path):
     assert "| app | 6 | 60% | 100% | 21% | 0 | 2.0 s | 2.0 s |" in text_of(report)
 
 
-@pytest.mark.parametrize(("waiting", "sustained", "headroom"), [(0, "500", "Limit not reached"), (9, "400", "25%")])
-def test_the_busiest_hour_is_held_against_what_was_sustained(tmp_path, waiting, sustained, headroom):
-    week = 7 * 1440
-    signals = steady("a-1", -week, 50 - week, output_tokens=2000, waiting=0)
-    signals += steady("a-1", 50 - week, 60 - week, output_tokens=2500, waiting=waiting)
-    for server in ("a-1", "a-2"):
-        signals += steady(server, 0, 60, output_tokens=1000, waiting=0)
-        signals += steady(server, 60, 120, output_tokens=1500, waiting=0)
-    text = text_of(report_on(lake_of(tmp_path, signals)))
-    assert f"| a | Mon 14 Dec 01:00 | 2 | 300 | {sustained} | {headroom} |" in text.replace("01:00:00", "01:00")
-    assert r"| a | 208 | 300 | \+44% |" in text
-
-
-@pytest.mark.parametrize(("tokens", "is_limit_seen"), [(3000, True), (500, False)])
-def test_a_slowdown_shows_the_limit_only_if_it_came_with_more_load(tmp_path, tokens, is_limit_seen):
-    signals = steady("a", 0, 40, output_tokens=1000, waiting=0) + steady("a", 40, 60, output_tokens=tokens, waiting=0)
-    slow = incident("i", "unexplained_slowdown", at(minutes=40), at(minutes=59))
-    (load,) = report_on(lake_of(tmp_path, signals, incidents=[slow])).loads
-    assert (load.sustained_tokens_per_s, load.is_limit_seen) == (100, is_limit_seen)
-
-
 def test_a_rollout_has_its_verdict_and_a_mark_on_the_chart(tmp_path):
     rollout = {
         "deployment": "a", "started_at": at(minutes=5), "new_replicas": 2, "changes": "version 0.11.2 to 0.12.0",

@@ -47,7 +47,8 @@ _NOTICEABLE_QUEUE, _MOST_QUEUE_FACTOR = 0.05, 5
 _FULL_BATCH = 64
 
 
-class Range(NamedTuple):
+@dataclass(frozen=True)
+class Range:
     value: float | None = None
     low: float | None = None
     high: float | None = None

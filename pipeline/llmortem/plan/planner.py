@@ -13,7 +13,7 @@ from llmortem.model.queue import Engine
 from llmortem.model.speed import fit_speed
 from llmortem.plan.cost import Cost, Replicas, cost_of, replicas_of
 from llmortem.plan.engine import Change, engine_of
-from llmortem.plan.forecast import AS_IT_IS, MOST_REQUESTS, Forecaster, Observed, Prediction
+from llmortem.plan.forecast import AS_IT_IS, MOST_REQUESTS, Forecaster, Observed, Prediction, Range
 from llmortem.plan.headroom import BusiestHour, Gain, Headroom, Objective, objectives_of
 from llmortem.plan.history import History, read_history, rows
 from llmortem.settings import Settings
@@ -119,8 +119,7 @@ class Planner:
             )
         hour = BusiestHour(forecaster, objectives)
         headroom = hour.headroom()
-        _, low, high = headroom.traffic
-        is_doubtful = headroom.beyond > _FAR_BEYOND or (high or 0) > _WIDE * (low or 0)
+        is_doubtful = headroom.beyond > _FAR_BEYOND or _is_wide(headroom.traffic)
         return replace(
             plan,
             headroom=headroom,
@@ -153,11 +152,16 @@ def _what_if(plan: Plan, forecaster: Forecaster) -> Plan:
         remarks.append(f"vLLM will not start with a cache below its context length, which is {longest:,} tokens.")
     if then.kv_cache_tokens != now.kv_cache_tokens and forecaster.traffic.has_prefix_hits:
         remarks.append("Prefix hits are taken to stay as they are, though they rise and fall with the cache's size.")
-    _, low, high = after.figures["token_time_mean_s"]
-    is_doubtful = not after.is_overloaded and (after.beyond > _FAR_BEYOND or (high or 0) > _WIDE * (low or 0))
+    is_doubtful = not after.is_overloaded and (
+        after.beyond > _FAR_BEYOND or _is_wide(after.figures["token_time_mean_s"])
+    )
     return replace(
         plan, after=after, remarks=remarks, load_test=_load_test(forecaster, after.batch) if is_doubtful else None
     )
+
+
+def _is_wide(figure: Range) -> bool:
+    return (figure.high or 0) > _WIDE * (figure.low or 0)
 
 
 def _check(history: History) -> Check | None:

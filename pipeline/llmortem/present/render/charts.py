@@ -7,6 +7,7 @@ from statistics import median
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
+from llmortem.plan.outlook import Outlook
 from llmortem.present.render import vega
 from llmortem.present.render.vega import AMBER, BLUE, GREEN, GREY, LIGHT_GREY, VERMILION, Panel, Point, Spec
 from llmortem.present.report import model
@@ -106,6 +107,24 @@ def _traffic_panels(report: Report) -> Iterable[Panel]:
         y = vega.scale(0, peak, {"tickCount": 2, "labelExpr": "format(datum.value, '~s')", "tickMinStep": 1})
         area = vega.area(vega.stretches(points, report.step_s, report.step_s), LIGHT_GREY, y, opacity=1)
         yield Panel(f"Requests per {duration(report.step_s)}", 30, [area])
+
+
+def load_chart(outlook: Outlook) -> Chart | None:
+    """The two parts of latency against load. The time of a whole answer would mostly show how long the answers were."""
+    if not outlook.predicted:
+        return None
+    panels = []
+    for name, title, unit in (("ttft_s", "Mean first token, seconds", 1), ("token_time_s", "Time per token, ms", 1000)):
+        predicted, observed = (
+            [(speed.load, value * unit) for speed in speeds if (value := getattr(speed, name))]
+            for speeds in (outlook.predicted, outlook.observed)
+        )
+        if predicted:
+            y = vega.number_scale(max(value for _, value in predicted + observed))
+            panels.append(Panel(title, 70, [vega.dots(observed, BLUE, y), vega.curve(predicted, VERMILION, y)]))
+    most = max(speed.load for speed in outlook.predicted + outlook.observed)
+    keys = [Key("Observed hours", BLUE, "box"), Key("Predicted", VERMILION), Key("Objective missed", GREY, "band")]
+    return Chart(vega.against_load(panels, outlook.limit_load, most * 1.02), keys)
 
 
 def incident_chart(episode: Episode, detail: Detail, zone: ZoneInfo) -> Chart | None:

@@ -1,7 +1,7 @@
 """Parts of Vega-Lite charts. They are drawn to SVG when the report is written, so that the page needs no script."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta
 from itertools import pairwise
 from statistics import median
@@ -91,13 +91,29 @@ def area(runs: list[list[Point]], colour: str, y: Spec, opacity: float = 0.3) ->
     return _steps(runs, {"type": "area", "color": colour, "opacity": 1, "fillOpacity": opacity, **outline}, y)
 
 
+def dots(points: list[Point], colour: str, y: Spec) -> Spec:
+    return _plain(points, {"type": "circle", "color": colour, "size": 16, "opacity": 0.55}, y)
+
+
+def curve(points: list[Point], colour: str, y: Spec) -> Spec:
+    return _plain(points, {"type": "line", "color": colour, **_STROKES["line"]}, y)
+
+
+def _plain(points: list[Point], mark: Spec, y: Spec) -> Spec:
+    return {"data": {"values": [{"t": t, "v": value} for t, value in points]}, "mark": mark, "encoding": {"y": y}}
+
+
 def bands(spans: Iterable[Span], window: Span) -> Spec:
     """Shading for stretches of time. An instant is widened until it can be seen, and overlaps are shaded once."""
     shaded: list[Span] = []
     for since, until in spans:
         shaded += Span(since, max(until, since + (window.until - window.since) / 150)).without(shaded)
+    return _shading([(span.since.timestamp(), span.until.timestamp()) for span in shaded])
+
+
+def _shading(edges: list[tuple[float, float]]) -> Spec:
     return {
-        "data": {"values": [{"t": span.since.timestamp(), "end": span.until.timestamp()} for span in shaded]},
+        "data": {"values": [{"t": start, "end": end} for start, end in edges]},
         "mark": {"type": "rect", "color": GREY, "opacity": 0.16},
         "encoding": {"x2": {"field": "end"}},
     }
@@ -110,12 +126,27 @@ def rules(moments: Iterable[datetime]) -> Spec:
 
 def stacked(panels: list[Panel], marks: list[Spec], window: Span, zone: ZoneInfo) -> str:
     """The panels as SVG, one above the other on one time axis, with the same marks behind each."""
+    return _stacked(panels, marks, lambda has_labels: _x(window, zone, has_labels=has_labels))
+
+
+def against_load(panels: list[Panel], limit: float, most: float) -> str:
+    """The panels as SVG, on one axis of load that is shaded past the limit."""
+
+    def x(has_labels: bool) -> Spec:
+        title = "Peak load on a replica, tokens/s" if has_labels else None
+        axis = {"labels": has_labels, "ticks": has_labels, "title": title, "titleFontWeight": 400, "tickCount": 5}
+        return scale(0, most, axis) | {"field": "t"}
+
+    return _stacked(panels, [_shading([(limit, most)])], x)
+
+
+def _stacked(panels: list[Panel], marks: list[Spec], x: Callable[[bool], Spec]) -> str:
     drawn = [
         {
             "title": {"text": panel.title, "limit": _WIDTH},
             "width": _WIDTH,
             "height": panel.height,
-            "encoding": {"x": _x(window, zone, has_labels=panel is panels[-1])},
+            "encoding": {"x": x(panel is panels[-1])},
             "layer": [layer for layer in (*marks, *panel.layers) if layer["data"]["values"]],
         }
         for panel in panels

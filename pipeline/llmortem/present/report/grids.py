@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import PurePosixPath
 
 from llmortem.present.report.clock import Clock
 from llmortem.present.report.model import Episode, Load, Percentiles, Problem, Report, Service
+from llmortem.present.views.plan import LIMITS, objectives_in_words, times
 from llmortem.text.words import MISSING, count, duration, number, percent, points, seconds, share, some, timing
 
 _MOST_ROWS = 12
@@ -223,13 +224,15 @@ def callers(report: Report) -> Grid:
 
 
 def loads(report: Report, clock: Clock) -> Grid:
-    def headroom(load: Load) -> str:
-        if not load.is_limit_seen:
-            return "Limit not reached"
-        if not load.sustained_tokens_per_s:
-            return "None: always slow"
-        spare = 1 - load.tokens_per_s / load.sustained_tokens_per_s
-        return share(spare) if spare > 0 else f"None: {share(-spare)} over"
+    def outlook(load: Load) -> list[str]:
+        if load.outlook is None:
+            return [MISSING] * 3
+        headroom = load.outlook.headroom
+        most, low, high = astuple(headroom.traffic)
+        if not (most and low and high):
+            return ["None", "Missed even when idle", MISSING]
+        used_up = "Already" if most <= 1 else load.used_up_in or MISSING
+        return [f"{times(most)}× ({times(low)} to {times(high)})", LIMITS[headroom.limit], used_up]
 
     rows = [
         [
@@ -238,16 +241,17 @@ def loads(report: Report, clock: Clock) -> Grid:
             f"{load.replicas:.0f}",
             MISSING if load.requests_per_s is None else f"{load.requests_per_s:,.1f}",
             number(round(load.tokens_per_s)),
-            number(round(load.sustained_tokens_per_s)) if load.sustained_tokens_per_s else MISSING,
-            headroom(load),
+            *outlook(load),
         ]
         for load in report.loads
     ]
+    objectives = {objectives_in_words(load.outlook.objectives) for load in report.loads if load.outlook}
     note = (
-        "Tokens are those generated. Sustained is the most that as many replicas generated for ten minutes without a "
-        "queue or a slowdown, in the last eight weeks. Until load has caused one of those, the limit is unknown."
+        "Tokens are those generated. Can take is the multiple of that hour's traffic which would still meet the "
+        "objectives. Used up is when the weekly peaks would reach it, if they rise steadily. "
     )
-    return _grid("Deployment|Busiest hour|>Replicas|>Requests/s|>Tokens/s|>Sustained|>Headroom", rows, note)
+    note += objectives.pop() if len(objectives) == 1 else "llmortem plan gives each deployment's objectives."
+    return _grid("Deployment|Busiest hour|>Replicas|>Requests/s|>Tokens/s|>Can take|First limit|Used up", rows, note)
 
 
 def weekly_peaks(report: Report) -> Grid:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
+from llmortem.plan.outlook import Outlook
+
 SCHEMA_VERSION = 2
 """Raised when a field is removed or changes its meaning. Fields may be added without that."""
 Trend = Literal["new", "recurring", "gone"]
@@ -291,11 +293,11 @@ class Load:
     replicas: float
     requests_per_s: float | None
     tokens_per_s: float
-    sustained_tokens_per_s: float | None
-    """The most per replica that it held for ten calm minutes in the last eight weeks, times `replicas`."""
-    is_limit_seen: bool
-    """Whether those weeks had a standing queue, or a slowdown under more load. If not, the limit is higher."""
     weeks: list[WeeklyPeak]
+    outlook: Outlook | None
+    """Null where its speed could not be modelled."""
+    used_up_in: str | None
+    """The week in which the trend of `weeks` uses up the headroom. Null without a steady rise, or after a year."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from datetime import datetime
 from itertools import groupby
 from typing import Any
@@ -30,8 +30,6 @@ _MOST_CALLERS = 5
 def plan_json(plan: Plan) -> dict[str, Any]:
     """The figures at the top are those after the change."""
     rest = {name: value for name, value in asdict(plan).items() if name not in ("before", "after")}
-    if plan.headroom:
-        rest["headroom"]["traffic"] = plan.headroom.traffic._asdict()
     if plan.check:
         pairs = plan.check.figures.items()
         rest["check"]["figures"] = {name: {"predicted": guess, "observed": seen} for name, (guess, seen) in pairs}
@@ -41,7 +39,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
 
 def _figures_json(prediction: Prediction | None) -> dict[str, Any]:
     figures = prediction.figures if prediction else dict.fromkeys(FIGURES, Range())
-    return {name: figure._asdict() for name, figure in figures.items()} | {
+    return {name: asdict(figure) for name, figure in figures.items()} | {
         "is_overloaded": prediction.is_overloaded if prediction else None
     }
 
@@ -131,7 +129,7 @@ def _side_by_side(before: Prediction, after: Prediction) -> Iterator[Item]:
 def _capacity(headroom: Headroom | None) -> tuple[str, Tone]:
     if headroom is None:
         return "its headroom is unknown.", "warning"
-    most, low, high = headroom.traffic
+    most, low, high = astuple(headroom.traffic)
     if not (most and low and high):
         return f"even an idle server misses the objective for the {_OBJECTIVES[headroom.first_missed]}.", "bad"
     takes = f"{times(most)} times its busiest hour's traffic ({times(low)} to {times(high)})"
