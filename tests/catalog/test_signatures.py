@@ -34,7 +34,8 @@ def as_read(tmp_path_factory):
 
 def fitting(message, signature):
     stage = next((phase for phase in signature.phases if phase in STAGES), None)
-    return list(current_matcher().matches(SeenError(message, Run(), stage)))
+    run = Run({"args": json.dumps(dict.fromkeys(signature.settings, True))})
+    return list(current_matcher().matches(SeenError(message, run, stage)))
 
 
 @pytest.mark.parametrize("rule", SIGNATURES)

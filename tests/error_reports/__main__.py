@@ -5,11 +5,13 @@ Each is a public bug report, rebuilt with invented names and figures, and model-
 """
 
 import json
+import multiprocessing
+import os
 import re
 import sys
 import tempfile
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from llmortem.lake.store import Lake
@@ -46,7 +48,9 @@ def main(names):
     if not cases:
         sys.exit(f"No round or case in {HERE} is called {' or '.join(names)}.")
     passed = Counter()
-    with ThreadPoolExecutor(2) as pool:
+    # A case is a few rows, so threads within one cost more than they save.
+    os.environ["POLARS_MAX_THREADS"] = "1"
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         for case, found in zip(cases, pool.map(faults, cases), strict=True):
             passed[case.parent.name] += not found
             if found:

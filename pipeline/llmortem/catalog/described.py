@@ -7,6 +7,8 @@ from llmortem.catalog.model import Effect
 
 OPENING = "The report describes "
 """How the log record begins that stands for a person's own words."""
+QUOTED = "quoted in the report"
+"""The logger of an error that was taken from a sentence, which may be about some other attempt."""
 
 
 class DescribedSymptom(CatalogEntry, frozen=True, kw_only=True):

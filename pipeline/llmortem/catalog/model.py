@@ -263,8 +263,6 @@ def _what_changed(run: Run, step: str) -> Iterator[str]:
     if patched := run.get("patched_file"):
         yield f"Your {patched} is mounted over the engine's, and may be for another release: try the stock code first."
     if run.is_regression:
-        before = (
-            f"It worked on {run.worked_on}, so this is a regression" if run.worked_on else "It began with an upgrade"
-        )
-        is_told = "o back to " in step
-        yield f"{before}." if is_told else f"{before}: {run.way_back} until a newer release fixes it."
+        sign = f"It worked on {run.worked_on}" if run.worked_on else "It began with an upgrade"
+        way_back = "" if "o back to " in step else f" Until then, {run.way_back}."
+        yield f"{sign}, so it is a regression, which a newer release may fix.{way_back}"

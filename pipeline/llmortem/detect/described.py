@@ -34,4 +34,5 @@ def described_findings(lake: Lake, events: pl.LazyFrame, found: pl.DataFrame) ->
         "server", "is_dated", "path", "line", "cause", "symptom",
         scope=pl.lit("event"), confidence=pl.lit("suspected"), needs_support=False, weight=1.0, statement="message",
         started_at="logged_at", ended_at="logged_at", rule=pl.format("{}.described", "cause"),
+        parameters=pl.struct(described="message").struct.json_encode(),
     )  # fmt: skip

@@ -6,6 +6,7 @@ import polars as pl
 import polars.selectors as cs
 
 from llmortem.catalog import CAUSES, Run
+from llmortem.catalog.described import QUOTED
 from llmortem.catalog.matcher import Matcher, SeenError
 from llmortem.catalog.reading import message_pattern, milestones
 from llmortem.detect.errors import ErrorMeaning, LogError, matcher_for, meaning_of
@@ -17,6 +18,7 @@ _KIND, _AT, _MESSAGE = pl.col("kind"), pl.col("logged_at"), pl.col("message")
 _READY, _ENDED, _END_REASON = pl.col("run_ready_at"), pl.col("run_ended_at"), pl.col("run_end_reason")
 _RUN_COLUMNS = ("started_at", "ready_at", "ended_at", "end_reason", "is_start_seen", "end_path", "end_line", "launch")
 _WHERE_LOGGED = ("server", "path", "line", "end_path", "end_line")
+_IS_QUOTED = pl.col("logger").eq_missing(QUOTED).alias("is_quoted")
 _FIGURES = ("weights_gib", "step")
 _MEANING = dict.fromkeys(ErrorMeaning._fields, pl.String) | {"needs_support": pl.Boolean}
 _TEARDOWN = timedelta(minutes=2)
@@ -68,7 +70,7 @@ def _records(events: pl.LazyFrame, matcher: Matcher, settings: Settings) -> pl.D
     )
     wanted = events.filter(is_wanted & ~_says("state_dump"))
     counted = (
-        wanted.group_by("server", "logged_at", "is_dated", "path", "kind", "level", shape=_SHAPE)
+        wanted.group_by("server", "logged_at", "is_dated", "path", "kind", "level", _IS_QUOTED, shape=_SHAPE)
         .agg(pl.col("line").min(), repeats=pl.col("repeats").fill_null(1).sum())
         .collect(engine="streaming")
         .sort("logged_at", "path", "line")
@@ -185,4 +187,7 @@ def _with_meanings(records: pl.DataFrame, runs: pl.DataFrame, matcher: Matcher) 
         error = LogError(seen, row["kind"], has_level, row["came_up"], row["literals"], bool(row["is_singled_out"]))
         meanings.append(meaning_of(error, matcher) or (None,) * len(_MEANING))
     meant = distinct.hstack(pl.DataFrame(meanings, schema=_MEANING, orient="row")).drop_nulls("symptom")
-    return records.join(meant.drop("literals"), on=keys, nulls_equal=True, maintain_order="left")
+    is_hearsay = pl.col("is_quoted") & (pl.col("confidence") == "confirmed")
+    return records.join(meant.drop("literals"), on=keys, nulls_equal=True, maintain_order="left").with_columns(
+        confidence=pl.when(is_hearsay).then(pl.lit("likely")).otherwise("confidence")
+    )

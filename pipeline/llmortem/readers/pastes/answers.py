@@ -17,7 +17,7 @@ _INTRODUCES_ANSWER = re.compile(
 )
 _INTRODUCES_OTHER = re.compile(
     r"(?i)\b(?:expected|correct|should|collect_env|check_env|environment|script|code|command|prompt|template|logs?"
-    r"|error|traceback|benchmark\w*|config\w*)\b\W*(?:\w+\W+){0,3}$"
+    r"|error|traceback|benchmark\w*|config\w*|smi|pip|kubectl|docker|py-spy|lscpu)\b\W*(?:\w+\W+){0,3}$"
 )
 _LABELLED = re.compile(
     r"(?i)\W{0,4}(?:prompt: .*, )?(?:actual|observed|got|output|response|answer|assistant|generated text)"
@@ -26,6 +26,9 @@ _LABELLED = re.compile(
 _IS_OF_RESPONSE = re.compile(r"""finish_reason|role\W+assistant|\b(?:reasoning(?:_content)?|tool_calls)["']? ?[:=]""")
 _HAS_QUOTED_FIELD = re.compile(r"""\b(?:content|finish_reason|reasoning)["']? ?[:=] ?["']""")
 _IS_OF_REQUEST = re.compile(r"\bmessages\W? ?[:=]")
+_TABLE = re.compile(r"(?m)^\s*[+|=-][+|= -]{20}|^\S.{0,60}: {4,}[\d.]+\s*$")
+# Longer JSON is mostly a tokenizer's or a model's configuration, which lists every marker.
+_MOST_LINES_OF_PIECE = 3
 _MOST_CHARS = 100_000
 
 
@@ -49,7 +52,7 @@ def take_bare_answers(lines: list[Line]) -> list[Line]:
 
 
 def _is_answer(text: str, introduction: str) -> bool:
-    if _INTRODUCES_OTHER.search(introduction) or is_code(text) or _HAS_QUOTED_FIELD.search(text):
+    if _INTRODUCES_OTHER.search(introduction) or is_code(text) or _TABLE.search(text) or _HAS_QUOTED_FIELD.search(text):
         return False
     return bool(_INTRODUCES_ANSWER.search(introduction)) or shows_a_symptom(text)
 
@@ -65,13 +68,23 @@ def as_response(answer: Line) -> Line:
 
 
 def contents_of(responses: list[Line]) -> list[Line]:
-    """The text in each line's `content` field, unless the lines hold a request's messages too."""
+    """What the model wrote in each line of JSON, or the whole line if it is only a piece such as a call's arguments."""
     texts = []
     for _, group in groupby(responses, lambda line: line.block):
         block = list(group)
         if not any(_IS_OF_REQUEST.search(line.text) for line in block):
-            texts += [Line(line.number, text) for line in block if (text := _field("content", line.text[:_MOST_CHARS]))]
+            is_piece = len(block) <= _MOST_LINES_OF_PIECE and not any(
+                _IS_OF_RESPONSE.search(line.text) or "choices" in line.text for line in block
+            )
+            texts += [Line(line.number, line.text if is_piece else _written(line.text[:_MOST_CHARS])) for line in block]
     return texts
+
+
+def _written(text: str) -> str:
+    """Thinking is left out unless it holds a call: it may discuss any marker."""
+    thinking = _field("reasoning", text) or _field("reasoning_content", text) or ""
+    call = thinking if re.search(r"</?\|?tool_call\|?>\s*$", thinking) else None
+    return "\n".join(filter(None, (_field("content", text), _field("arguments", text), call)))
 
 
 def from_pieces(lines: list[Line]) -> list[Line]:

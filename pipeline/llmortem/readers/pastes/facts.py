@@ -77,6 +77,8 @@ def facts_in(sentences: list[Sentence], notes: str) -> Launch:
         "reported_stage": next((stage for stage, words in _STAGES.items() if any(asserted(words, sentences))), None),
     }
     facts = {name: value for name, value in (facts | _versions(sentences)).items() if value}
+    if "worked_on" in facts:
+        facts["is_regression"] = True
     if fingerprint := _FINGERPRINT.search(notes):
         return facts | {"engine": "vllm", "version": fingerprint[1]}
     return facts

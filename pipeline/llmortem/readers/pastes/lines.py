@@ -12,6 +12,7 @@ class Line:
     last_number: int = 0
     """Where the line ends, if it was wrapped."""
     level: str | None = None
+    logger: str | None = None
 
     @property
     def indent(self) -> int:

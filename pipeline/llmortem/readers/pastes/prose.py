@@ -3,6 +3,7 @@
 import re
 from itertools import groupby
 
+from llmortem.catalog.described import QUOTED
 from llmortem.catalog.reading import code_names, says
 from llmortem.readers.logs.errors import FRAME
 from llmortem.readers.logs.sniff import is_error_line, is_log_line, is_output_line
@@ -18,7 +19,7 @@ PERSONAL = re.compile(
 _EXPLANATION = re.compile(
     r"(?i)\b(?:occurs|happens|seems|probably|usually|maybe|(?:crashes|fails|dies) with|(?:vllm|sglang) v?\d)"
 )
-_INLINE_ERROR = r"(?<![\w.])(?:[\w.]*(?:Error|Exception)|CUDA error|NCCL error): [^`]{4,}"
+_INLINE_ERROR = r"(?<![\w.])(?:[\w.]+(?:Error|Exception)|(?:CUDA|HIP|NCCL) error): [^`]{4,}|(?:CUDA|HIP) out of memory"
 _QUOTATION = r'`[^`]+`|"[^"]+"|“[^”]+”'
 _FAILURE_WORDS = re.compile(
     r"(?i)\b(?:errors?|exception|fail(?:ed|ure|s)|fatal|cannot|can't|couldn't|could not|unable to|invalid|unsupported"
@@ -70,10 +71,11 @@ def split_prose(lines: list[Line], *, is_markdown: bool) -> tuple[list[Line], li
                 is_output = has_begun = True
             elif block % 2 == 0 and (re.match(MARKDOWN, line.text) or _is_remark(line, follows_gap, lines[-1])):
                 is_output = False
-            elif block % 2 == 0 and has_fences and follows_gap and line.text and not line.indent:
+            elif block % 2 == 0 and follows_gap and re.match(r"\S" if has_fences else r"[-*] \w+[\w ]*: ", line.text):
                 # Someone who uses fences would have fenced an error of several paragraphs.
                 is_output = False
-            if is_output:
+            # An exception after a colon would be taken for the rest of that line.
+            if is_output and (has_begun or not line.text.rstrip().endswith(":")):
                 printed.append(line)
             # Without fences, what comes before the first known line may be either.
             if block % 2 == 0 and not (is_output and has_begun):
@@ -102,7 +104,7 @@ def shows_an_error(printed: list[Line]) -> bool:
 def _is_error(text: str) -> bool:
     if re.search(rf"{FRAME}|Traceback \(most", text):
         return False
-    return is_error_line(text) or bool(re.search(r"\w(?:Error|Exception)(?::|$)", text))
+    return is_error_line(text) or bool(re.search(r"\w(?:Error|Exception)(?::|$)", text) and is_output_line(text))
 
 
 def with_quoted_errors(printed: list[Line], lines: list[Line], sentences: list[Sentence]) -> list[Line]:
@@ -122,7 +124,8 @@ def quoted_errors(lines: list[Line], sentences: list[Sentence]) -> list[Line]:
         if _is_lone_error([line.text for line in written], is_fenced=len(blocks) > 1):
             text = "\n".join(line.text.strip() for line in written)
             found += [Line(written[0].number, text, level="ERROR"), *(Line(line.number, "") for line in written[1:])]
-    inline = _inline_errors(sentences)
+    comments = (line for line in lines if line.block % 2 and re.search(r"(?:^|\s)# ", line.text[:2000]))
+    inline = _inline_errors([*sentences, *(Sentence(line.number, line.text.partition("# ")[2]) for line in comments)])
     # Outside a fence, the words around an error are the person's.
     return (inline or found) if len(blocks) == 1 else (found or inline)
 
@@ -132,7 +135,7 @@ def _inline_errors(sentences: list[Sentence]) -> list[Line]:
     codes = "|".join(re.escape(name) for name in code_names())
     for pattern in (_INLINE_ERROR, rf"{codes}|\b(?:torch\.)?OutOfMemoryError", _QUOTATION):
         found = [
-            Line(sentence.line, error[0].strip(' `"“”'), level="ERROR")
+            Line(sentence.line, error[0].strip(' `"“”'), level="ERROR", logger=QUOTED)
             for sentence, error in asserted(pattern, sentences)
             if pattern != _QUOTATION or (_FAILURE_WORDS.search(error[0]) and error[0].count(" ") > 2)
         ]

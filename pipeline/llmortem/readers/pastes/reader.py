@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from datetime import datetime
 from itertools import groupby
 from typing import Any
 
@@ -32,8 +31,8 @@ _STARTS_ERROR = rf"{EXCEPTION_LINE}|{FRAME}|Traceback \(most|EngineCore "
 _DOCUMENT = re.compile(r"(?i)(?:^|/)(?:readme|changelog|contributing|history|todo)[^/]*$")
 _MOST_LINES_OF_PLAIN_REPORT = 40
 _SCHEMA: dict[str, Any] = {
-    "line": pl.Int64, "last_line": pl.Int64, "text": pl.String, "json_level": pl.String, "origin": pl.String,
-    "stamp": WALL_TIME, "stamp_clock": pl.String,
+    "line": pl.Int64, "last_line": pl.Int64, "text": pl.String, "json_level": pl.String, "json_logger": pl.String,
+    "origin": pl.String, "stamp": WALL_TIME, "stamp_clock": pl.String,
 }  # fmt: skip
 
 
@@ -80,7 +79,8 @@ def _is_report(lines: list[Line]) -> bool:
     if prose.quoted_errors(lines, sentences) or answers.from_pieces(lines) or _lone_answer(lines, []):
         return True
     shown = answers.take_bare_answers(lines)
-    return bool(find_symptom(sentences, shown, [])) and bool(shown or _is_about_serving(facts.facts_in(sentences, "")))
+    signs = (shown, find_symptom(sentences, shown, []), _is_about_serving(facts.facts_in(sentences, "")))
+    return sum(map(bool, signs)) >= 2
 
 
 def _is_about_serving(said: Launch) -> bool:
@@ -135,19 +135,19 @@ def _read_paste(head: pl.DataFrame, rest: pl.DataFrame, chunk: Chunk) -> Parsed:
     shown = shown or _lone_answer(lines, printed)
     is_report = bool(commands or listed or shown or exchanged or _is_about_serving(said) or _holds_output(printed))
     texts = shown + (answers.contents_of(exchanged) if sentences else [])
-    symptom = find_symptom(sentences, texts, printed) if is_report and not prose.shows_an_error(printed) else None
+    symptom = find_symptom(sentences, texts, printed) if is_report else None
+    is_about_answers = bool(symptom or _is_about_serving(said)) and not _holds_output(printed)
     responded = _read_responses(exchanged, chunk)
     if not responded.frames.get("requests"):
-        bare = [answers.as_response(answer) for answer in shown if symptom]
+        bare = [answers.as_response(answer) for answer in shown if is_about_answers]
         responded.absorb(_read_responses(answers.from_pieces([*exchanged, *typed]) or bare, chunk))
+    parsed = _read_output(printed, cluster.about_servers(), rest, chunk)
     if symptom:
-        printed = _with_description(printed, Line(symptom[0], symptom[1].message))
-    elif (commands or said) and not _holds_output(printed) and responded.frames.get("requests"):
+        parsed = _with_description(parsed, Line(symptom[0], symptom[1].message), responded, chunk)
+    elif (commands or said) and responded.frames.get("requests") and not parsed.frames.get("logs"):
         # A server's settings hang on its log, so the paste gets a log of one line.
-        printed = [Line(lines[0].number, f"{OPENING}a server and its answers.")]
-    parsed = _read_output(
-        printed, cluster.about_servers(), rest, chunk, _time_of(responded) if len(printed) == 1 else None
-    )
+        described = Line(lines[0].number, f"{OPENING}a server and its answers.")
+        parsed = _with_description(parsed, described, responded, chunk)
     said = said if parsed.frames.get("logs") else {}
     if started := [*cluster.launches, *_launches(commands, listed, said, sentences, lines[0].number)]:
         records = parsed.frames.get("logs")
@@ -169,15 +169,17 @@ def _launches(
     return [(first_line, None, shared)] if shared else []
 
 
-def _with_description(printed: list[Line], description: Line) -> list[Line]:
-    kept = [line for line in printed if line.number != description.number or is_output_line(line.text)]
-    return [*(kept if _holds_output(kept) else []), description]
-
-
-def _time_of(responded: Parsed) -> datetime | None:
-    """A description has no time of its own, and belongs with the responses that it describes."""
+def _with_description(parsed: Parsed, description: Line, responded: Parsed, chunk: Chunk) -> Parsed:
+    """A description has no time or server of its own. It takes those of the paste's last record, or first response."""
+    if logs := parsed.frames.get("logs"):
+        place = logs[-1].tail(1).select("written_at", "clock", "fold", "origin")
+        row = {"line": pl.lit(description.number, pl.Int64), "message": pl.lit(description.text)}
+        row |= {"kind": pl.lit("description", logs[-1].schema["kind"]), "is_time_borrowed": pl.lit(True)}
+        logs[-1] = pl.concat([logs[-1], place.with_columns(**row)], how="diagonal").sort("line", maintain_order=True)
+        return parsed
     dated = (frame.filter(clock="utc")["written_at"] for frame in responded.frames.get("requests", []))
-    return next((times[0] for times in dated if len(times)), None)
+    at = next((times[0] for times in dated if len(times)), None)
+    return read_lines(_as_frame([], [PodLine(description.number, at, None, description.text)]), chunk)
 
 
 def _holds_output(printed: list[Line]) -> bool:
@@ -209,20 +211,21 @@ def _header(line: Line) -> str:
     return found[0] if found else ""
 
 
-def _read_output(
-    printed: list[Line], pods: list[PodLine], rest: pl.DataFrame, chunk: Chunk, at: datetime | None
-) -> Parsed:
+def _read_output(printed: list[Line], pods: list[PodLine], rest: pl.DataFrame, chunk: Chunk) -> Parsed:
     if not pods and rest.is_empty() and not _holds_output(printed):
         return Parsed(state=chunk.state)
+    return read_lines(pl.concat([_as_frame(printed, pods), rest.with_columns(last_line="line")], how="diagonal"), chunk)
+
+
+def _as_frame(printed: list[Line], dated: list[PodLine]) -> pl.DataFrame:
     rows = [
         *(
-            (line.number, max(line.number, line.last_number), line.text, line.level, None, at, at and "utc")
+            (line.number, max(line.number, line.last_number), line.text, line.level, line.logger, None, None, None)
             for line in printed
         ),
-        *((row.line, row.line, row.text, None, row.pod, row.at, row.at and "utc") for row in pods),
+        *((row.line, row.line, row.text, None, None, row.pod, row.at, row.at and "utc") for row in dated),
     ]
-    lines = pl.DataFrame(rows, schema=_SCHEMA, orient="row").sort("line", maintain_order=True)
-    return read_lines(pl.concat([lines, rest.with_columns(last_line="line")], how="diagonal"), chunk)
+    return pl.DataFrame(rows, schema=_SCHEMA, orient="row").sort("line", maintain_order=True)
 
 
 def _in_place(lines: list[Line]) -> bytes:
