@@ -198,3 +198,20 @@ def test_a_log_is_found_behind_a_jobs_other_output(tmp_path, line):
     log = Log().launch().crash(60, "torch.OutOfMemoryError: CUDA out of memory.").save(tmp_path / "job.log")
     log.write_text("".join(line.format(number) + "\n" for number in range(9000)) + log.read_text())
     assert analyse(tmp_path / "lake", log)("select cause from incidents") == [("gpu_oom",)]
+
+
+def test_a_traceback_that_a_parent_logs_at_info_is_an_error(tmp_path):
+    error = traceback("sglang/srt/managers/scheduler.py:run_scheduler_process", error="KeyError: 7")
+    (tmp_path / "job.log").write_text(
+        "".join(f"2026-03-08 02:04:48,693 - __main__ - INFO - {line}\n" for line in error.split("\n"))
+    )
+    assert analyse(tmp_path / "lake", tmp_path / "job.log")("select cause from incidents") == [("engine_bug",)]
+
+
+def test_a_script_beside_a_log_names_its_uncommon_flags_and_adds_no_run(tmp_path):
+    (folder := tmp_path / "input").mkdir()
+    Log().stats(10, 60).crash(60, "KeyError: 7").save(folder / "server.log")
+    (folder / "serve.sh").write_text("vllm serve org/m --port 9000 --enable-dbo\n")
+    ask = analyse(tmp_path / "lake", folder)
+    assert ask("select count(*), max(last_seen_at - started_at) < interval 5 minutes from server_runs") == [(1, True)]
+    assert "less common flags (--enable-dbo)" in ask("select next_step from incidents")[0][0]

@@ -108,11 +108,14 @@ class Run:
     def features(self) -> list[str]:
         """The risky features that are on, typed or by default, each with the way to switch it off."""
         named = ((feature, self.fill(feature.name), self.fill(feature.switch_off)) for feature in self._features_on())
-        return [
+        known = [
             f"{name} ({'' if self.get(feature.setting) else 'on by default; '}{switch_off})"
             for feature, name, switch_off in named
             if switch_off
         ]
+        return (
+            [*known, f"the less common flags ({self.get('uncommon_flags')})"] if self.get("uncommon_flags") else known
+        )
 
     def _features_on(self) -> list[Feature]:
         return [feature for feature in load_engine(self.engine).features if self._is_on(feature)]

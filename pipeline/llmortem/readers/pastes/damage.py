@@ -5,7 +5,8 @@ import re
 from datetime import UTC, datetime
 from itertools import groupby
 
-from llmortem.readers.logs.errors import CHAINED, FRAME
+from llmortem.readers.logs.context import ENGINE_FRAMES
+from llmortem.readers.logs.errors import CHAINED, EXCEPTION_LINE, FRAME
 from llmortem.readers.logs.sniff import is_output_line
 from llmortem.readers.logs.wrappers import PROCESS_PREFIX
 from llmortem.readers.pastes.lines import Line
@@ -16,7 +17,10 @@ _BOXED = r"^│ .*(?:pid=\d|(?:INFO|ERROR) \d\d-)"
 # Rows of CloudWatch's CSV export, without its titles.
 _EXPORTED = r"^(1[0-9]{12}),(\D.*)"
 _EXPORTED_LOG = r'^1[0-9]{12},"?(?:#033\[|\(\w+ pid=|(?:INFO|ERROR) \d|Traceback |  File )'
-SIGNS = rf"{_EXPORTED_LOG}|{_ESCAPED}|{_RUN_TOGETHER}|{_BOXED}|^[^'\x22]*File (?:“|&quot;)"
+# A program that starts the engine may pass each line of its output to its own logger, at INFO.
+_RELAYED = r"^\d{4}-\d\d-\d\d[ T][\d:,.]+Z?[ |\[-]+(?:[\w.]+ - )?INFO(?: [-|]|\]|:)? "
+_RELAYED_FRAME = rf"{_RELAYED} +(?:{'|'.join(ENGINE_FRAMES.values())})"
+SIGNS = rf"{_RELAYED_FRAME}|{_EXPORTED_LOG}|{_ESCAPED}|{_RUN_TOGETHER}|{_BOXED}|^[^'\x22]*File (?:“|&quot;)"
 _HEADER = re.compile(
     rf" (?={PROCESS_PREFIX})|(?<!\)) (?=(?:INFO|WARNING|ERROR) \d\d-\d\d \d\d:\d\d:\d\d |\[rank\d+\]: )"
 )
@@ -29,6 +33,7 @@ _SOURCE = re.compile(rf"({FRAME}, in \S+) +(.+)")
 def undo_damage(lines: list[Line]) -> list[Line]:
     """Lines that come out of one line all keep its number."""
     restored = []
+    _unwrap_relayed_tracebacks(lines)
     is_boxed = any(re.match(_BOXED, line.text[:400]) for line in lines)
     for line in lines:
         text = line.text.removeprefix("│ ").rstrip("│ ") if is_boxed else line.text
@@ -40,6 +45,23 @@ def undo_damage(lines: list[Line]) -> list[Line]:
         text = re.sub(r"File “([^”]{1,400})”", r'File "\1"', text)
         restored += [Line(line.number, part, line.block) for part in _split(text)]
     return [line for _, block in groupby(restored, lambda line: line.block) for line in _single_spaced(list(block))]
+
+
+def _unwrap_relayed_tracebacks(lines: list[Line]) -> None:
+    relayed: list[tuple[Line, str]] = []
+    for line in lines:
+        if not (header := re.match(_RELAYED, line.text)):
+            continue
+        text = line.text[header.end() :]
+        if "Traceback (most recent" in text:
+            relayed = [(line, text)]
+        elif relayed:
+            relayed.append((line, text))
+        if relayed and re.match(EXCEPTION_LINE, text):
+            if any(re.match(_RELAYED_FRAME, part.text) for part, _ in relayed):
+                for part, inner in relayed:
+                    part.text = inner
+            relayed = []
 
 
 def _split(text: str) -> list[str]:

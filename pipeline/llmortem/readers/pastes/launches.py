@@ -2,6 +2,7 @@
 
 import re
 
+from llmortem.catalog.engines import DEFAULT_ENGINE, load_engine
 from llmortem.readers.logs.commands import (
     IMAGE,
     PROGRAM,
@@ -48,6 +49,10 @@ _ENGINE_VERSIONS = {
 _MOUNTED_OVER_CODE = re.compile(
     r"(?:\S:|mountPath: )/\S*?/(?:vllm|sglang)/(?:[\w-]+/)*(\w+\.py)\b(?![\":]?,? ?(?:line )?\d)"
 )
+_ROUTINE = re.compile(
+    r"^model|log|metrics|report|seed|node|master|addr|port|rank|trust|template|config$|allowed|middleware|^tp|uvicorn"
+)
+_MOST_UNCOMMON = 5
 _LONGEST_COMMAND_LINES, _LONGEST_LINE = 200, 8000
 
 
@@ -74,6 +79,18 @@ def take_launches(lines: list[Line]) -> tuple[list[tuple[int, Launch]], Launch]:
             clear(written[at:end])
         at = max(end, at + 1)
     return launches, shared if launches else read_image(whole) | shared
+
+
+def with_uncommon_flags(launch: Launch) -> Launch:
+    """Few people run these, so they are suspects after a failure."""
+    engine = load_engine(launch.get("engine", DEFAULT_ENGINE))
+    common = {*engine.flags, *(flag.logged_as for spellings in engine.flags.values() for flag in spellings)}
+    common |= {feature.setting for feature in engine.features}
+    given = (name for name, value in launch.get("flags", {}).items() if value is not False)
+    uncommon = [f"--{name.replace('_', '-')}" for name in given if name not in common and not _ROUTINE.search(name)]
+    # It stands among the flags, so that it is ignored with them beside a log that lists its own.
+    listed = {"uncommon_flags": ", ".join(uncommon[:_MOST_UNCOMMON])}
+    return launch | {"flags": launch["flags"] | listed} if uncommon else launch
 
 
 def combined(shared: Launch, launch: Launch) -> Launch:

@@ -144,9 +144,9 @@ def _read_paste(head: pl.DataFrame, rest: pl.DataFrame, chunk: Chunk) -> Parsed:
     parsed = _read_output(printed, cluster.about_servers(), rest, chunk)
     if symptom:
         parsed = _with_description(parsed, Line(symptom[0], symptom[1].message), responded, chunk)
-    elif (commands or said) and responded.frames.get("requests") and not parsed.frames.get("logs"):
+    elif (commands or (said and responded.frames.get("requests"))) and not parsed.frames.get("logs"):
         # A server's settings hang on its log, so the paste gets a log of one line.
-        described = Line(lines[0].number, f"{OPENING}a server and its answers.")
+        described = Line(lines[0].number, f"{OPENING}a server.")
         parsed = _with_description(parsed, described, responded, chunk)
     said = said if parsed.frames.get("logs") else {}
     if started := [*cluster.launches, *_launches(commands, listed, said, sentences, lines[0].number)]:
@@ -163,10 +163,13 @@ def _launches(
     """A command outranks a listing, and a listing outranks a sentence."""
     shared = launches.combined(said, listed) if "engine" in listed else said | listed
     if commands:
-        return [(number, None, launches.combined(shared, launch)) for number, launch in commands]
+        return [
+            (number, None, launches.with_uncommon_flags(launches.combined(shared, launch)))
+            for number, launch in commands
+        ]
     if flags := facts.settings_in(sentences, shared.get("engine")) if said else {}:
         shared["flags"] = flags
-    return [(first_line, None, shared)] if shared else []
+    return [(first_line, None, launches.with_uncommon_flags(shared))] if shared else []
 
 
 def _with_description(parsed: Parsed, description: Line, responded: Parsed, chunk: Chunk) -> Parsed:

@@ -52,7 +52,8 @@ def find_symptom(
     sentences: list[Sentence], answers: list[Line], printed: list[Line]
 ) -> tuple[int, DescribedSymptom] | None:
     """The most telling symptom, and its line."""
-    everything = "\n".join([*(sentence.text for sentence in sentences), *(answer.text for answer in answers)])
+    last_stats = [line for line in printed if "generation throughput" in line.text][-1:]
+    everything = "\n".join([*(said.text for said in sentences), *(line.text for line in (*answers, *last_stats))])
     quotes = [Line(s.line, quote) for s in sentences for quote in re.findall(r'`[^`]+`|"[^"]+"', s.text)]
     for symptom in described_symptoms():
         if not re.search(symptom.beside, everything, re.I) or re.search(symptom.unless, everything, re.I):
