@@ -93,7 +93,7 @@ class InputPath(SettingsTable):
 class Prometheus(SettingsTable):
     url: str
     """The server's base URL, without credentials."""
-    selector: str = '{__name__=~"(ray_)?vllm[:_].*|sglang[:_].*|trtllm[:_].*"}'
+    selector: str = '{__name__=~"(ray_|kserve_)?vllm[:_].*|sglang[:_].*|trtllm[:_].*"}'
     """The engine's series. An edit applies from the next fetch on."""
     related_series: bool = True
     """Whether to fetch the same pods' `process_start_time_seconds`, and their GPU and container series, too."""
