@@ -14,6 +14,7 @@ from llmortem.align.stage import align
 from llmortem.correlate.signals import SIGNAL_TABLES
 from llmortem.correlate.stage import correlate, correlate_key
 from llmortem.detect.keys import rules_key
+from llmortem.detect.review.stage import review_settings
 from llmortem.detect.stage import diagnose
 from llmortem.incidents.stage import resolve
 from llmortem.incidents.states import follow_incidents
@@ -22,6 +23,7 @@ from llmortem.lake import tables as t
 from llmortem.lake.catalog import export_catalog
 from llmortem.lake.follow_up_tables import FIXES, INCIDENT_STATES
 from llmortem.lake.manifest import DayStage
+from llmortem.lake.review_tables import WORTH_CHANGING
 from llmortem.lake.schema import Table
 from llmortem.lake.staged import FINDINGS, PLACEMENTS, SEGMENTS
 from llmortem.lake.store import Lake
@@ -105,6 +107,8 @@ def _diagnose(work: Work, days: list[str]) -> None:
 
 def _resolve(work: Work, _: list[str]) -> None:
     work.progress("Grouping findings into incidents")
+    if not (manifest := work.lake.manifest()).is_resolved:
+        review_settings(work.lake, manifest.days_at("publish"))
     resolve(work.lake, work.settings, work.executor)
     follow_incidents(work.lake, work.settings.thresholds)
     work.lake.clear_pending(work.lake.manifest())
@@ -158,6 +162,7 @@ RESOLVE = Stage("resolve", "Searches for slowdowns, groups findings into inciden
     INCIDENT_STATES: (t.INCIDENTS, t.TIMELINE, t.ROLLOUTS),
     FIXES: (INCIDENT_STATES, t.ROLLOUTS, t.SIGNALS),
     t.ROLLOUTS: (t.ROLLOUT_RUNS, t.INCIDENTS, t.REQUESTS, t.SIGNALS, t.SOURCES),
+    WORTH_CHANGING: (t.SERVER_RUNS, t.SOURCES, t.LOG_EVENTS, t.SIGNALS),
 })  # fmt: skip
 CHECK = Stage("check", "Has Great Expectations test the days that changed.", _check, {
     t.CHECKS: tuple(suite.table for suite in SUITES.values()),

@@ -26,19 +26,6 @@ def test_every_threshold_gives_its_reason():
     assert all(len(field.description) > 40 for field in Thresholds.model_fields.values())
 
 
-@pytest.mark.parametrize(
-    ("version", "architecture", "pulls"),
-    [
-        ("0.11.2", "KimiLinearForCausalLM", ["43961"]),
-        ("0.32.0", "KimiLinearForCausalLM", []),
-        ("0.11.2", "LlamaForCausalLM", []),
-    ],
-)
-def test_a_known_issue_needs_its_architecture_and_version(version, architecture, pulls):
-    run = Run({"engine": "vllm", "version": version, "architecture": architecture})
-    assert [issue.url.rpartition("/")[2] for issue in CAUSES["numerical_corruption"].known_issues_for(run)] == pulls
-
-
 def test_advice_is_in_the_servers_own_flags_and_version():
     def advice(cause, **row):
         return CAUSES[cause].next_step(Run({"engine": "vllm", **row}))

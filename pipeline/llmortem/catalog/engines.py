@@ -9,6 +9,7 @@ from packaging.version import Version
 from llmortem.catalog.files import FOLDER, CatalogEntry, as_model, read_toml
 
 DEFAULT_ENGINE = "vllm"
+ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang", "tensorrt-llm": "TensorRT-LLM"}
 
 
 @lru_cache(maxsize=256)
@@ -36,6 +37,8 @@ class Flag(Versioned, frozen=True, kw_only=True):
     setting: str | None = None
     """Its name among the logged arguments, where that is not the flag's own."""
     default: str | int | float | bool | None = None
+    is_all_by_default: bool = False
+    """For a share: unset, it is the whole on a GPU, though not on other devices."""
 
     @property
     def logged_as(self) -> str:

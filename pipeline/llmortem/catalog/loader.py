@@ -11,7 +11,7 @@ from llmortem.catalog.files import FOLDER, as_model, read_toml
 from llmortem.catalog.model import Cause, Family, Signature
 from llmortem.errors import LlmortemError
 
-_LISTS = ("signature", "advice", "fact", "known_issue", "look_alike")
+_LISTS = ("signature", "advice", "fact", "look_alike")
 
 
 def _cause_files(folders: Iterable[Path]) -> list[Path]:

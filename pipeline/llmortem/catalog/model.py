@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 from msgspec import field
 
 from llmortem.catalog.conditions import Advice, Condition, Text, filled, has_settings, parts_of
-from llmortem.catalog.engines import DEFAULT_ENGINE
 from llmortem.catalog.files import CatalogEntry
 from llmortem.catalog.run import Run
 from llmortem.catalog.structure import known_names, way_round
@@ -53,20 +52,6 @@ class Fact(Condition, frozen=True, kw_only=True):
     role: Literal["for", "against"] = "for"
     is_from_other_line: bool = False
     """Whether the log shows it somewhere else than in the line of launch arguments."""
-
-
-class KnownIssue(Condition, frozen=True, kw_only=True):
-    """An upstream report that resembles the incident. It is advice, and never changes a verdict."""
-
-    engine: str | None = DEFAULT_ENGINE
-    certainty: Literal["confirmed by a maintainer", "suspected"]
-    """Model-labelled. The first means that the cause was named or fixed upstream."""
-    url: str
-    advice: str
-
-    def fits(self, run: Run) -> bool:
-        """A server of unknown version may have any issue."""
-        return self.fits_setup(run) and (run.version is None or self.holds_in(run.version))
 
 
 class LookAlike(CatalogEntry, frozen=True, kw_only=True):
@@ -200,7 +185,6 @@ class Cause(CatalogEntry, frozen=True, kw_only=True):
     facts: tuple[Fact, ...] = field(default=(), name="fact")
     advice: tuple[Advice, ...] = ()
     signatures: tuple[Signature, ...] = field(default=(), name="signature")
-    known_issues: tuple[KnownIssue, ...] = field(default=(), name="known_issue")
 
     @property
     def experiment(self) -> str:
@@ -223,9 +207,6 @@ class Cause(CatalogEntry, frozen=True, kw_only=True):
 
     def facts_for(self, run: Run) -> Iterator[tuple[Fact, str]]:
         return ((fact, text) for fact in self.facts if fact.fits(run) and (text := run.fill(fact.text)))
-
-    def known_issues_for(self, run: Run) -> list[KnownIssue]:
-        return [issue for issue in self.known_issues if issue.fits(run)]
 
     def next_step(self, run: Run, signs: Iterable[Sign] = ()) -> str:
         """The first advice that fits: that of the signs, most telling first, then the cause's own, then its fix."""

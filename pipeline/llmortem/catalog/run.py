@@ -14,6 +14,7 @@ from llmortem.catalog.hardware import Gpu, device_word, find_gpu
 
 QUANTIZED_CACHE = r"(?i)fp8|fp4|int8|int4|quant"
 PLACEHOLDER = re.compile(r"\{(?:(flag|bare|run|count|list|device|release)\.)?([a-z_][a-z0-9_]*)\}")
+_ALL_MEMORY = 0.98
 _RELEASE_WORDS = {
     "change": "upgrade",
     "either": "upgrade (or go back to the previous release, if it began with this one)",
@@ -85,7 +86,7 @@ class Run:
     def value(self, meaning: str) -> Any:
         """A setting by its vLLM name, whatever this engine calls it."""
         flag = self.spelling(meaning)
-        if meaning.startswith("no_") and self.get(meaning.removeprefix("no_")) is False:
+        if meaning.startswith("no_") and any(self.get(on + meaning[3:]) is False for on in ("", "enable_")):
             return True
         logged = self.get(flag.logged_as) if flag else None
         return self.get(meaning) if logged is None else logged
@@ -100,6 +101,16 @@ class Run:
             return f"{flag.flag} (now the default, {flag.default})"
         is_short = isinstance(value, str | int | float) and not isinstance(value, bool) and len(str(value)) < 80
         return f"{flag.flag} (now {value})" if is_short else flag.flag
+
+    def _more_memory(self) -> str | None:
+        share, flag = self.value("gpu_memory_utilization"), self.spelling("gpu_memory_utilization")
+        if flag is None:
+            return None
+        if share is None and self.version and self.get("model") and self.platform != "cpu":
+            share = flag.default or flag.is_all_by_default
+        if isinstance(share, int | float) and share >= _ALL_MEMORY:
+            return "stop whatever else uses the GPU (the engine already takes all that is free)"
+        return f"raise {self.flag('gpu_memory_utilization')}"
 
     def assuming(self, engine: str | None) -> "Run":
         """This run, with that engine if its log names none."""
@@ -155,6 +166,8 @@ class Run:
                 return self.way_back if self.is_regression else _RELEASE_WORDS.get(name)
             case "run" if name == "tracker":
                 return load_engine(self.engine).tracker
+            case "run" if name == "more_memory":
+                return self._more_memory()
             case "run":
                 return self.value(name)
             case "count":

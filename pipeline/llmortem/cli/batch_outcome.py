@@ -14,6 +14,7 @@ from llmortem.present.views.coverage import blind_spots, file_outcomes, harmless
 from llmortem.present.views.document import Block, cited
 from llmortem.present.views.standing import outcomes_in
 from llmortem.present.views.summary import covered_incidents, summary_of
+from llmortem.present.views.worth_changing import worth_changing
 
 
 class BatchOutcome:
@@ -44,7 +45,8 @@ class BatchOutcome:
         lake = self._batch.lake
         if not (self.summary or self._batch.ingested.changed):
             return []
-        blocks = harmless_errors(lake, self._covered, names_tables=self._is_kept)
+        blocks = [] if self.alerts else worth_changing(lake, self._covered, names_tables=self._is_kept)
+        blocks += harmless_errors(lake, self._covered, names_tables=self._is_kept)
         blocks += file_outcomes(lake, self._paths, self._sources, names_tables=self._is_kept)
         # Someone who asks why a server died has no use for advice on tracing its answers.
         causes = self._incidents["cause"].unique()

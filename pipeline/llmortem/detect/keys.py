@@ -17,7 +17,7 @@ _WORDING = ("incidents/**/*.py", "detect/**/wording.py", "text/words.py")
 # The keys of the catalogue's files that no rule reads.
 _WORDS = frozenset({
     "title", "mechanism", "rule", "chain", "steps_without_failures", "experiment", "fix", "will_not_help", "wants",
-    "look_alike", "fact", "advice", "known_issue", "never_matches",
+    "look_alike", "fact", "advice", "never_matches",
 })  # fmt: skip
 
 

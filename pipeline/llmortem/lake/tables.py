@@ -3,6 +3,7 @@
 from llmortem.lake import signal_columns
 from llmortem.lake.follow_up_tables import FIXES, INCIDENT_STATES
 from llmortem.lake.request_columns import ANSWERED, ASKED, FEATURES
+from llmortem.lake.review_tables import WORTH_CHANGING
 from llmortem.lake.schema import FLAG, FLOAT, INSTANT, INT, TEXT, Column, Table
 
 SERVER = Column("server", TEXT, "The server or replica.")
@@ -259,8 +260,8 @@ REPLACED_INCIDENTS = Table("replaced_incidents", "One row per id that `incidents
 EVIDENCE = Table("evidence", "One row per fact for or against an incident's cause.", (
     INCIDENT,
     Column("rank", INT, "Its place in the telling, from 1."),
-    Column("role", TEXT, "`for`, `consequence`, `against`, `ruled_out` (a look-alike) or `missing` (data that would "
-           "tell more)."),
+    Column("role", TEXT, "`for`, `consequence`, `against`, `ruled_out` (a look-alike), `missing` (data that would "
+           "tell more) or `known_issue` (an upstream report, with its link)."),
     STATEMENT, PATH, LINE,
 ), key=("incident_id", "rank"))  # fmt: skip
 
@@ -385,6 +386,6 @@ TABLES = {
         FILES, REJECTS, SOURCES, SERVER_RUNS, ROLLOUT_RUNS, MODEL_TOKENS,
         LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS, REQUESTS,
         TIMELINE, SIGNALS, HISTOGRAMS, INCIDENTS, REPLACED_INCIDENTS, EVIDENCE, HARMLESS_ERRORS, OUTCOMES, *ANALYSES,
-        ROLLOUTS, INCIDENT_STATES, FIXES, CHECKS,
+        ROLLOUTS, INCIDENT_STATES, FIXES, WORTH_CHANGING, CHECKS,
     )
 }  # fmt: skip

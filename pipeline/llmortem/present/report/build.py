@@ -30,6 +30,7 @@ from llmortem.present.report.services import describe_services
 from llmortem.present.report.traffic import Tally
 from llmortem.present.report.uptime import Uptime
 from llmortem.present.views.groups import known_sum
+from llmortem.present.views.worth_changing import merged
 from llmortem.settings import Settings
 
 _MOST_CALLERS = 100
@@ -92,6 +93,7 @@ def build_report(connection: duckdb.DuckDBPyConnection, period: Period, settings
         rollouts=[RolloutSummary(**row) for row in scope.rows("rollouts")],
         callers=[Caller(**row) for row in scope.rows("callers", most=_MOST_CALLERS)],
         loads=deployment_loads(scope),
+        worth_changing=merged(scope.rows("worth_changing")),
     )
 
 

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Literal
 
 from llmortem.plan.outlook import Outlook
+from llmortem.present.views.worth_changing import WorthChanging
 
 SCHEMA_VERSION = 2
 """Raised when a field is removed or changes its meaning. Fields may be added without that."""
@@ -360,3 +361,4 @@ class Report:
     rollouts: list[RolloutSummary]
     callers: list[Caller]
     loads: list[Load]
+    worth_changing: list[WorthChanging]

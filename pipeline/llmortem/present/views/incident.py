@@ -123,9 +123,9 @@ class _Account:
             Item(cause.experiment_for(run), "Confirm"),
             Item(cause.will_not_help_for(run), "No use"),
         )
+        reports = (row["statement"].rpartition(" ") for row in evidence if row["role"] == "known_issue")
         known_issues = [
-            Item(f"{issue.advice} ({issue.certainty.capitalize()}.)", source=issue.url, kind="link")
-            for issue in cause.known_issues_for(run)
+            Item(advice, source=url, kind="link") for advice, _, url in reports if url not in incident["next_step"]
         ]
         chain = " → ".join(chain_so_far(cause, incident["affected_requests"]))
         topics = [

@@ -1,0 +1,1 @@
+"""Finds the settings that are worth changing on servers that need have no incident."""
