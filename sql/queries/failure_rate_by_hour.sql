@@ -10,7 +10,8 @@ select
     mode(cause) as top_cause
 from requests
 where
-    ($server::varchar is null or $server::varchar in (server, deployment))
+    is_served is not false
+    and ($server::varchar is null or $server::varchar in (server, deployment))
     and ($since::timestamptz is null or started_at >= $since::timestamptz)
     and ($until::timestamptz is null or started_at < $until::timestamptz)
 group by hour

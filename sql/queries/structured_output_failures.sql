@@ -11,7 +11,8 @@ select
     count(*) filter (fsm_failures > 0) as with_fsm_failure
 from requests
 where
-    ($server::varchar is null or $server::varchar in (server, deployment))
+    is_served is not false
+    and ($server::varchar is null or $server::varchar in (server, deployment))
     and ($since::timestamptz is null or started_at >= $since::timestamptz)
     and ($until::timestamptz is null or started_at < $until::timestamptz)
 group by model, is_structured

@@ -16,6 +16,7 @@ TASK_PAGES = [
     "bad-answers",
     "it-got-slower",
     "did-my-change-help",
+    "diagnosis",
     "every-hour",
     "on-call",
     "assistants",

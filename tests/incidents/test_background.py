@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from llmortem.incidents.background import find_bursts, find_raised_rates
+from llmortem.incidents.background import RISE, find_bursts, find_raised_rates
 
 
 @pytest.mark.parametrize("rate", [0.001, 0.01, 0.02, 0.028])
@@ -38,13 +38,13 @@ def test_a_rate_that_only_follows_the_time_of_day_is_steady(rate):
     for seed in range(20):
         chances = rate * (1 + 0.5 * np.sin(np.arange(60_000) / 3000))
         failures = np.flatnonzero(np.random.default_rng(seed).random(60_000) < chances)
-        assert not find_raised_rates(failures, 60_000, 0.005).any(), seed
+        assert not find_raised_rates(failures, 60_000, RISE).any(), seed
 
 
-@pytest.mark.parametrize("raised", [slice(4000, None), slice(None, 3000), slice(3000, 6000)])
+@pytest.mark.parametrize("raised", [slice(4000, None), slice(None, 3000), slice(3000, 6000), slice(1500, None)])
 def test_a_low_rate_that_begins_or_ends_is_not_steady(raised):
     for seed in range(20):
         chances = np.full(9000, 0.0002)
         chances[raised] = 0.02
         failures = np.flatnonzero(np.random.default_rng(seed).random(9000) < chances)
-        assert find_raised_rates(failures, 9000, 0.005).mean() >= 0.85, seed
+        assert find_raised_rates(failures, 9000, RISE).mean() >= 0.85, seed

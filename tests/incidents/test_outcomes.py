@@ -16,7 +16,7 @@ from llmortem.present.render.terminal import as_text
 from llmortem.settings import Settings
 from llmortem.upkeep.prune import prune
 from tests.lakes import analyse, command, query
-from tests.telemetry import START, Log, exchange, failure, save_scrapes, save_trace
+from tests.telemetry import START, Log, exchange, failure, save_scrapes, save_trace, stream
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory."
 TOO_LONG = "ValueError: This model's maximum context length is 8192 tokens. However, you requested 9000 tokens."
@@ -159,6 +159,8 @@ def lake(tmp_path_factory):
     trace("impatient", [failure(at, TIMED_OUT, took=2) for at in range(20, 30)] + [failure(9, TOO_LONG, status=400)])
     Log().launch(model="impatient").stats(10, 90).save(root / "in/impatient/server.log")
     trace("wordings", [failure(at, f"{words()} {words()} failed", status=500) for at in range(200)])
+    trace("cut-streams", [stream(at, ["It opens", " at"], None if at > 9 else "stop") for at in range(30)])
+    trace("no-reasons", [stream(at, ["It opens", " at"], None) for at in range(30)])
     trace("all-day", [failure(hour * 3600 + at, TOO_LONG, status=400) for hour in (0, 9, 20) for at in range(3)])
     crashing = Log().launch(model="crashing")
     for at in (600, 9000, 20_000):
@@ -183,6 +185,8 @@ def lake(tmp_path_factory):
         ("wordings", [("unknown", 200, 1)]),
         ("all-day", [("context_length_exceeded", 9, 3)]),
         ("crashing", [("gpu_oom", 3, 3)]),
+        ("cut-streams", [("unknown", 20, 1)]),
+        ("no-reasons", []),
         ("idle", []),
         ("benchmark", []),
         ("cut-short", [("max_tokens_truncation", 20, 1)]),
@@ -227,6 +231,13 @@ def test_the_report_counts_timeouts_and_leaves_out_a_data_set(tmp_path):
     arguments = ["report", "--lake", tmp_path / "lake", "--format", "markdown", "--output", tmp_path / "report.md"]
     assert CliRunner().invoke(app, list(map(str, arguments))).exit_code == 0
     assert "Missed the 99% objective: 80" in (tmp_path / "report.md").read_text()
+
+
+def test_the_report_gives_no_all_clear_for_a_server_that_never_got_ready(tmp_path):
+    analyse(tmp_path / "lake", HEADLINES["starting"][0].save(tmp_path / "server.log"))
+    arguments = ["report", "--lake", tmp_path / "lake", "--format", "markdown", "--output", tmp_path / "report.md"]
+    assert CliRunner().invoke(app, list(map(str, arguments))).exit_code == 0
+    assert "a start or a failure that nothing explains" in (tmp_path / "report.md").read_text()
 
 
 def test_an_ascii_terminal_gets_the_summary(tmp_path):

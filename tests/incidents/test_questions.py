@@ -1,8 +1,13 @@
+from datetime import timedelta
+
 import pytest
 
+from llmortem.incidents.analyses.load import load_effects
+from llmortem.lake.tables import REQUESTS, TIMELINE
 from llmortem.measures.change import relative_risk
+from llmortem.settings import Thresholds
 from tests.lakes import analyse
-from tests.telemetry import PROSE, Log, exchange, failure, save_trace
+from tests.telemetry import PROSE, START, Log, exchange, failure, save_trace
 
 
 def test_relative_risk_has_katzs_interval():
@@ -66,3 +71,18 @@ def test_max_tokens_comes_from_the_reasoning_that_finished(tmp_path):
     records += [exchange(9 + n, message=thought, usage={"completion_tokens": 400 + 100 * n}) for n in range(5)]
     sql = analyse(tmp_path / "lake", save_trace(tmp_path / "t.jsonl", records))
     assert sql("select kind, value from capacity_limits") == [("max_tokens", 1000)]
+
+
+@pytest.mark.parametrize(("arrives_at", "follows"), [(0, True), (60, False)])
+def test_long_requests_that_only_outlast_a_peak_do_not_follow_load(arrives_at, follows):
+    """A queue comes for 10 s in every 120. Each loop lasts 100 s, and each other request one."""
+
+    def request(at, took, **columns):
+        times = {"started_at": START + timedelta(seconds=at), "ended_at": START + timedelta(seconds=at + took)}
+        return times | {"peak_waiting": 9 if took > 1 or at % 120 < 10 else 0} | columns
+
+    loops = [request(at + arrives_at, 100, symptom="loop", incident_id="a") for at in range(0, 1200, 120)]
+    requests = REQUESTS.frame(loops + [request(at, 1) for at in range(0, 1200, 5)])
+    steps = [{"started_at": START + timedelta(seconds=at), "waiting": 9 * (at % 120 == 0)} for at in range(0, 1200, 10)]
+    (effect,) = load_effects({"incident_id": "a"}, requests, TIMELINE.frame(steps), Thresholds())
+    assert (effect["verdict"] == "follows_load") == follows

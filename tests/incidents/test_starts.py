@@ -19,6 +19,7 @@ UNCAUGHT = """Traceback (most recent call last):
 torch.OutOfMemoryError: CUDA out of memory."""
 NO_ENGINE = "Waiting for 1 local, 0 remote core engine proc(s) to start."
 WAITING = "No available shared memory broadcast block found in 60 seconds."
+STOPPED = "KeyboardInterrupt: terminated"
 
 
 def iso(seconds):
@@ -87,7 +88,7 @@ def loading(log=None, at=0):
     return (log or Log()).launch(at, comes_up=False).say(at + 20, "Starting to load model org/model...")
 
 
-def starts(count, stop="KeyboardInterrupt: terminated"):
+def starts(count, stop=STOPPED):
     log = Log()
     for at in range(0, 300 * count, 300):
         loading(log, at).bare(at + 280, stop)
@@ -175,6 +176,7 @@ CASES = {
     "stopped-starts": ([starts(3)], (PROBED, "likely", "startupProbe")),
     "one-sigterm": ([starts(1)], None),
     "two-sigterms": ([starts(2)], (PROBED, "suspected")),
+    "twice-by-hand": ([loading(loading().bare(25, STOPPED), 300).bare(550, STOPPED)], None),
     "no-gpus-in-ray": ([waiting_for_ray(150)], ("startup_timeout", "likely", "ray status")),
     "ray-is-placing": ([waiting_for_ray(30)], None),
     "then-came-up": ([starts(2).launch(600).stats(610, 700)], None),

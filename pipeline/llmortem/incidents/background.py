@@ -5,6 +5,7 @@ is a stretch that is far likelier at a raised rate than at the steady one. Each 
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -22,13 +23,22 @@ _BURST_FACTOR, _LOWEST_BURST_RATE = 5, 0.1
 _CAUTION, _TRIES_EXPONENT = 9, 1.4
 # A few loops among hundreds of requests are an incident. In ten times the traffic a low, steady rate is normal.
 _BULK_FACTOR = 10
-# A rate is not steady if this share of the traffic, in one stretch, ran at a fifth of it or less. A shorter clean
-# stretch may be one caller's batch job.
-_QUIET_SHARE = 0.15
-# A rate that begins and stays under this is too low to act on. Callers' own mistakes come and go with the callers.
-_LOWEST_NEW_RATE, _LOWEST_NEW_ROUTINE_RATE = 0.005, 0.01
 _COUNTED_IN_LOGS = ["refusal", "http_refusal", "http_error", "logged_error"]
 _LANE = ("origin", "lane")
+
+
+class Rise(NamedTuple):
+    """What makes a rate under `background_max_rate` an incident all the same."""
+
+    quiet_share: float
+    """The least share of the traffic, in one stretch, that ran at a fifth of the rate or less."""
+    lowest_rate: float
+    """A raised rate under this is too low to act on."""
+
+
+RISE = Rise(0.05, 0.005)
+# Callers' own mistakes come and go with the callers, and one caller's batch job may be a long clean stretch.
+_ROUTINE_RISE = Rise(0.15, 0.01)
 
 
 def with_positions(findings: pl.DataFrame, traffic: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -70,20 +80,21 @@ def mark_background(findings: pl.DataFrame, days: pl.DataFrame, thresholds: Thre
         repeats = failures["weight"].cast(pl.Int64).clip(1, 1000).to_numpy()
         ids, positions, on_day = (np.repeat(failures[name].to_numpy(), repeats) for name in ("id", "position", "day"))
         is_routine = CAUSES[str(cause)].background == "routine"
-        lowest_new_rate = _LOWEST_NEW_ROUTINE_RATE if is_routine else _LOWEST_NEW_RATE
         for day in np.unique(on_day).tolist():
             around = [(offset, total) for other, offset, total in lanes[origin, lane] if abs(other - day) <= 1]
             total, near = sum(total for _, total in around), np.abs(on_day - day) <= 1
             if total >= thresholds.background_min_requests * (1 if is_routine else _BULK_FACTOR):
                 places = positions[near] - around[0][0]
                 is_raised = find_bursts(places, total, thresholds.background_max_rate)
-                is_raised[~is_raised] = find_raised_rates(places[~is_raised], total, lowest_new_rate)
+                is_raised[~is_raised] = find_raised_rates(
+                    places[~is_raised], total, _ROUTINE_RISE if is_routine else RISE
+                )
                 steady.append(ids[near][~is_raised & (on_day[near] == day)])
     is_steady = pl.col("id").is_in(pl.Series(np.concatenate(steady)).implode())
     return findings.with_columns(is_background=(is_steady & may_be_steady).fill_null(False))
 
 
-def find_raised_rates(positions: Positions, total: int, lowest_rate: float) -> Flags:
+def find_raised_rates(positions: Positions, total: int, rise: Rise) -> Flags:
     """Which of these sorted failures came at several times the rate that a good part of the traffic ran at."""
     count, none = len(positions), np.zeros(len(positions), bool)
     if not count:
@@ -94,7 +105,7 @@ def find_raised_rates(positions: Positions, total: int, lowest_rate: float) -> F
     last = int(np.argmax(behind - np.minimum.accumulate(behind)))
     first = int(np.argmin(behind[: last + 1]))
     quiet_requests, quiet_failures = int(edges[last] - edges[first]), max(last - first - 1, 0)
-    if not _QUIET_SHARE * total <= quiet_requests < total:
+    if not rise.quiet_share * total <= quiet_requests < total:
         return none
     quiet_rate = (quiet_failures + 1) / quiet_requests
     rate = min((count - quiet_failures) / (total - quiet_requests), 0.5)
@@ -107,7 +118,7 @@ def find_raised_rates(positions: Positions, total: int, lowest_rate: float) -> F
         return none
     is_raised = none.copy()
     for start, end in _stretches(positions, quiet_rate, rate, _CAUTION):
-        is_raised[start : end + 1] = end - start >= lowest_rate * (positions[end] - positions[start])
+        is_raised[start : end + 1] = end - start >= rise.lowest_rate * (positions[end] - positions[start])
     return is_raised
 
 

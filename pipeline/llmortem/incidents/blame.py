@@ -14,9 +14,8 @@ def is_callers_fault() -> pl.Expr:
     """For rows of `requests` with their `symptom` and `cause`. It is true only on evidence, and null where none failed.
 
     A refusal is its own evidence. A timeout is the caller's only if gauges show that the server had no queue, and the
-    answer was already arriving or was given very little time.
+    caller gave up within seconds. After a longer wait, a slow server would look the same.
     """
-    was_answering = pl.col("ttft_s").is_not_null() | (pl.col("chunks") > 0)
-    was_impatient = (pl.col("peak_waiting") < _SHORTEST_QUEUE) & (was_answering | (pl.col("latency_s") < _IMPATIENT_S))
+    was_impatient = (pl.col("peak_waiting") < _SHORTEST_QUEUE) & (pl.col("latency_s") < _IMPATIENT_S)
     has_evidence = (pl.col("symptom") != "timeout") | was_impatient.fill_null(False)
     return pl.col("cause").is_in(CAUSES.having("is_callers_fault")) & has_evidence

@@ -26,10 +26,13 @@ from llmortem.incidents.rows import Finding, RunRow, StartSign, rows_by
 from llmortem.incidents.spans import DAY, END, SECOND, SPAN_SCHEMA, START
 from llmortem.text.words import count, duration
 
+_QUOTED_CHARS = 120
 _KILLS = ["loss", "death"]
 _POD_SIGNS = ("probe_killed", "probe_failed", "container_exit", "clean_exit", "crash_loop", "cannot_start", "running")
 # Two interrupted starts may be manual stops, so they are not yet a crash loop.
 _STOPPED_STARTS = 3
+# A probe with Kubernetes' defaults fails its third time after this long.
+_SHORTEST_ALLOWANCE_S = 20
 _SAME_TROUBLE_US = 3600 * SECOND
 # Fetching and loading weights may print nothing for a long time.
 _HUNG_S, _HUNG_ON_WEIGHTS_S = 600, 1800
@@ -87,9 +90,11 @@ def _unfinished_start(server: History, run: RunRow, conclusions: list[Conclusion
     )
     after_s = (last["start"] - run["start"]) // SECOND if last["is_dated"] else 0
     after = f", {duration(after_s)} after it began" if after_s else ""
+    seen = signs.get("waiting") or signs.get("progress")
+    statement = f"{ending}{after}." + (f" Its last step: “{seen['statement'][:_QUOTED_CHARS]}”" if seen else "")
     # It lasts until the run was last seen, but is filed under the day on which the run began.
     filed = {"id": None, "start": run["start"], "day": run["start"] // DAY}
-    return [{**last, **filed, "scope": UNFINISHED_START, "statement": f"{ending}{after}.", "failures": 1}]
+    return [{**last, **filed, "scope": UNFINISHED_START, "statement": statement, "failures": 1}]
 
 
 def _follows_from(conclusion: Conclusion) -> pl.Expr:
@@ -181,8 +186,11 @@ def _stopped_starts(whole: History) -> Iterator[Conclusion]:
             continue
         server = whole.around(runs[0]["start"], runs[-1]["last_seen"])
         stops = [stop for run in runs if (stop := server.signs_of(run).get("terminated"))]
-        fewest_stops = 1 if any(sign["symptom"] in _POD_SIGNS for sign in server.signs) else 2
-        was_kept_down = len(stops) >= fewest_stops and all(run["ready"] is None for run in server.runs)
+        # A probe stops each start after the same time, and a person does not.
+        stopped_after_s = [(run["end"] - run["start"]) / SECOND for run in runs if run["end"] is not None]
+        is_timed = len(stops) > 1 and len(stopped_after_s) > 1 and _is_regular(stopped_after_s)
+        is_in_pod = any(sign["symptom"] in _POD_SIGNS for sign in server.signs)
+        was_kept_down = stops and (is_timed or is_in_pod) and all(run["ready"] is None for run in server.runs)
         is_loop = len(runs) >= _STOPPED_STARTS and all(
             later["start"] - run["start"] <= _SAME_TROUBLE_US for run, later in pairwise(runs)
         )
@@ -200,11 +208,16 @@ def _stopped_starts(whole: History) -> Iterator[Conclusion]:
         subject = "A start" if starts == 1 else f"{starts} starts in a row"
         after = f", after about {lived_s:,} s{' each' * (len(runs) > 1)}" if lived_s else ""
         statement = f"{subject} {ending} {server.doing_in(last)}{after}."
-        is_regular = is_loop and max(lives) - min(lives) <= max(lived_s / 4, 30)
+        is_regular = is_loop and _is_regular(lives)
         quotes = stops[-1:] or [sign for sign in (server.signs_of(last).get("progress"),) if sign]
         rule, figures = "starting" if were_told else "vanishing", probe_figures(server.runs, last, "liveness", lived_s)
         confidence: Confidence = "likely" if were_told and is_regular else "suspected"
         yield Conclusion("stopped_by_probe", rule, confidence, statement, ends[0], ends[-1], last, quotes, figures)
+
+
+def _is_regular(lives_s: list[float]) -> bool:
+    typical_s = statistics.median(lives_s)
+    return typical_s >= _SHORTEST_ALLOWANCE_S and max(lives_s) - min(lives_s) <= max(typical_s / 4, 30)
 
 
 def _hung_start(server: History, run: RunRow) -> Conclusion | None:

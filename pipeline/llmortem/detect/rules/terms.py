@@ -40,11 +40,13 @@ HAS_NO_TEXT = HAS_NO_ANSWER & (pl.col("reasoning_chars") == 0)
 # A benchmark's random prompts get gibberish from a healthy server, and are run past their end on purpose.
 IS_REAL_PROMPT = ~pl.col("ignores_eos").fill_null(False)
 IS_SERVED = pl.any_horizontal(
-    pl.col("request_id", "http_status", "finish_reason", "latency_s", "completion_tokens", "error").is_not_null(),
+    pl.col("http_status", "finish_reason", "latency_s", "completion_tokens", "error", "recorded_by").is_not_null(),
+    pl.col("request_id").str.contains("^(?:chatcmpl|cmpl|resp|msg)[-_]"),
     pl.col("chunks") > 0,
-    "is_dated",
+    "has_log_lines",
+    "has_span",
 ).fill_null(False)
-"""Whether anything shows that a server answered it. A data set's answers are bare text."""
+"""Whether anything shows that a server answered it. A data set's answers are text, at most with an id and a date."""
 STOPS_AT_ONCE = HAS_NO_TEXT & HAS_STOPPED & pl.col("stop_string").is_null() & IS_REAL_PROMPT
 TOKENS = pl.coalesce("completion_tokens", "chunks")
 HIDES_REASONING = (pl.col("reasoning_tokens") > 0).fill_null(False) | pl.col("run_reasoning_parser").is_not_null()

@@ -36,6 +36,7 @@ _LOST = (
 # A queue with no known reason must outlast those that have one by this much.
 _UNEXPLAINED_QUEUE_FACTOR = 6
 _DEFERRED_QUEUE_FACTOR, _FEWEST_DEFERRED = 3, 4
+_FEWEST_CUT_STREAMS = 10
 
 
 def more_parameters(found: dict[str, Any]) -> dict[str, Any]:
@@ -58,13 +59,14 @@ def request_rules(_: Thresholds) -> Iterator[RequestRule]:
         "suspected",
         say("answered a prompt of {} tokens with no text (completion_tokens={})", "prompt_tokens", TOKENS),
     )
-    yield RequestRule(
-        "incomplete",
-        FINISH.is_null() & (pl.col("chunks") > 0),
-        "suspected",
-        say("streamed {} deltas and no finish reason", "chunks"),
-        needs_support=True,
-    )
+    is_stream = (pl.col("chunks") > 0).fill_null(False)
+    is_incomplete, statement = FINISH.is_null() & is_stream, say("streamed {} deltas and no finish reason", "chunks")
+    # Some recorders drop every finish reason, and a caller who stops reading leaves none.
+    was_cut = is_incomplete & ~HAS_CLIENT_LEFT & ~HAS_FAILED & IS_REAL_PROMPT & ~pl.col("ends_sentence").fill_null(True)
+    then = ("server", pl.col("started_at").dt.truncate("10m"))
+    is_common = (was_cut.sum() >= _FEWEST_CUT_STREAMS) & (is_stream & FINISH.is_not_null()).any()
+    yield RequestRule("incomplete", was_cut & is_common.over(then), "suspected", statement)
+    yield RequestRule("incomplete", is_incomplete, "suspected", statement, needs_support=True)
 
 
 def window_rule(readings: pl.DataFrame, t: Thresholds) -> pl.DataFrame:

@@ -1,4 +1,7 @@
-"""Is it the load, the model, or both? Each symptom's rate with and without load."""
+"""Is it the load, the model, or both? Each symptom's rate with and without load.
+
+A request met load if the gauge reached its level while it was open. The interval of the relative risk is Katz's.
+"""
 
 from collections.abc import Iterator
 from datetime import timedelta
@@ -19,6 +22,7 @@ _QUEUE = 3
 _STRAY_SHARE = 0.05
 _ONSET = timedelta(minutes=10)
 _BUCKET_S = 10
+_READING_AGE, _ARRIVAL_FACTOR = timedelta(minutes=1), 1.5
 
 
 def load_effects(
@@ -56,7 +60,19 @@ def load_effects(
             shown = requests.filter(fails).select(pl.coalesce("ended_at", "started_at").min()).item()
             lead = None if onset is None else (shown - onset).total_seconds()
             row = {"symptom": symptom, "signal": signal, "load_lead_s": lead, "cache_time_ratio": held, **cells}
-            yield row | _judged(row, words)
+            yield row | _judged(row, words, began_in_load=_began_in_load(requests, timeline, fails, column, level))
+
+
+def _began_in_load(requests: pl.DataFrame, timeline: pl.DataFrame, fails: pl.Expr, column: str, level: float) -> bool:
+    """Whether more of the failures than of the others began under load.
+
+    A long request, such as a loop, meets a peak more often just by lasting. What it met on arrival has no such bias.
+    """
+    gauges = timeline.select("started_at", is_loaded=pl.col(column) >= level).drop_nulls().sort("started_at")
+    arrivals = requests.sort("started_at").join_asof(gauges, on="started_at", tolerance=_READING_AGE)
+    loaded = pl.col("is_loaded")
+    failed, others = arrivals.select(failed=loaded.filter(fails).mean(), others=loaded.filter(~fails).mean()).row(0)
+    return failed is None or others is None or failed > _ARRIVAL_FACTOR * others or failed > (1 + others) / 2
 
 
 def _cache_time(requests: pl.DataFrame, timeline: pl.DataFrame, fails: pl.Expr) -> float | None:
@@ -71,7 +87,7 @@ def _cache_time(requests: pl.DataFrame, timeline: pl.DataFrame, fails: pl.Expr) 
     return own / total * min(seen_s / running_s if running_s else 1, 1) if total else None
 
 
-def _judged(row: dict[str, Any], words: str) -> dict[str, Any]:
+def _judged(row: dict[str, Any], words: str, *, began_in_load: bool) -> dict[str, Any]:
     hit, loaded, calm_hit, calm = (
         row[key] for key in ("loaded_failures", "loaded_requests", "calm_failures", "calm_requests")
     )
@@ -90,13 +106,15 @@ def _judged(row: dict[str, Any], words: str) -> dict[str, Any]:
         )
         shown = (f"{value:,.0f}" if value >= 10 else f"{value:.2g}" for value in risk.values())
         rates += "; relative risk {}, 95% interval {} to {}".format(*shown)
-    is_raised = risk.get("relative_risk_low", 0) > 1
+    is_raised = risk.get("relative_risk_low", 0) > 1 and began_in_load
     if calm_hit >= max(_FEWEST_FAILURES, _STRAY_SHARE * (hit + calm_hit)):
         verdict = "also_without_load" if hit else "independent_of_load"
         says = "also occur without load" if hit else "occur without load"
         says += ", and more often with it" if is_raised else ""
     elif is_raised and hit >= _FEWEST_FAILURES:
         verdict, says = "follows_load", "follow load"
+    elif hit >= _FEWEST_FAILURES and risk.get("relative_risk_low", 0) > 1:
+        verdict, says = "too_few_requests", "met load more often, but were no likelier to arrive during it"
     else:
         verdict, says = (
             "too_few_requests",

@@ -50,7 +50,7 @@ _COLUMNS = (
     *NUMBERS,
     *CATEGORIES,
 )
-# An incident that lasts for days is analysed on its first ones.
+# An incident that lasts for days is analysed on its first one.
 _LONGEST = timedelta(days=1)
 _KEPT = (LOAD_EFFECTS, FAILURE_FACTORS, CAPACITY_LIMITS, REMEDIES)
 

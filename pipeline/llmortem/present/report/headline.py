@@ -82,6 +82,8 @@ def verdict(report: Report) -> tuple[Tone, str]:
         return "bad", f"A rollout made {worse[-1].deployment} worse.{met}"
     if rise := _rise(report):
         return "plain", f"Found {count(len(found), 'incident') if found else 'no incident'}, but {rise}.{met}"
+    if not found and (unsure := [fault.subject for fault in report.coverage.faults if fault.kind == "unexplained"]):
+        return "plain", f"Found no incident, but {unsure[0]} has a start or a failure that nothing explains.{met}"
     if success.achieved is not None:
         return "good", f"Met {goal}{'' if found else ', with no incident'}: {rate}."
     if found:
