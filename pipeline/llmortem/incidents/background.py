@@ -109,7 +109,8 @@ def find_raised_rates(positions: Positions, total: int, rise: Rise) -> Flags:
         return none
     quiet_rate = (quiet_failures + 1) / quiet_requests
     rate = min((count - quiet_failures) / (total - quiet_requests), 0.5)
-    if rate < _BURST_FACTOR * quiet_rate:
+    # The stretch was picked for being quiet, so its true rate is likely higher than it shows.
+    if rate < _BURST_FACTOR * (quiet_rate + 2 * math.sqrt(quiet_failures) / quiet_requests):
         return none
     # The odds for two rates against one. Any of the failures could have been the edge, so the bar rises with them.
     parts = ((quiet_failures, quiet_requests), (count - quiet_failures, total - quiet_requests))
