@@ -25,7 +25,7 @@ def _has_no_cause() -> pl.Expr:
 
 
 def _claim(findings: pl.DataFrame, is_open: pl.Expr, spans: pl.DataFrame, cause: str, slack_s: float) -> pl.DataFrame:
-    """Give the cause those open findings that touch one of its spans."""
+    """Count under the cause those findings for which `is_open` holds and that overlap one of its spans."""
     is_open = is_open & ~pl.col("is_claimed") & ((cause != _CAUSE) | pl.col("needs_support"))
     rows = findings.filter(is_open)
     if rows.is_empty() or spans.is_empty():
@@ -74,7 +74,7 @@ def claim_for_windows(findings: pl.DataFrame) -> pl.DataFrame:
         firm = findings.filter((cause == _CAUSE) & _IS_FIRM & ((_SCOPE == "window") | pl.lit(not entry.is_unexplained)))
         if firm.is_empty():
             continue
-        # Requests in one poisoned batch are neighbours even when a healthy minute lies between them.
+        # NaN stays in reused cache blocks, so bad answers up to a minute apart are one stretch.
         spans = clustered(firm, _NEIGHBOUR_S if entry.may_spoil_answers and not entry.is_unexplained else _READING_S)
         spans = spans.filter(pl.col("findings") >= entry.fewest_to_explain)
         weaker = [other.id for other in CAUSES.values() if cause in other.yields_to]
@@ -89,7 +89,7 @@ def claim_for_windows(findings: pl.DataFrame) -> pl.DataFrame:
 
 
 def _claim_for_logged_errors(findings: pl.DataFrame) -> pl.DataFrame:
-    """A request that fails without a reason, just as the log names the error of one, failed of that error."""
+    """A request that fails with no reason takes the cause of a request's error that the log names at that time."""
     is_servers_error = (_SYMPTOM == "refusal") & ~_CAUSE.is_in(CAUSES.having("is_callers_fault")) & _IS_FIRM
     for (cause,), errors in findings.filter(is_servers_error).sort("cause").partition_by("cause", as_dict=True).items():
         for symptoms, slack_s in ((["server_error", "http_error"], _READING_S), (["logged_error"], _AT_ONCE_S)):
@@ -125,13 +125,15 @@ def name_refusals(findings: pl.DataFrame) -> pl.DataFrame:
 
 
 def _named_after(findings: pl.DataFrame, bare_symptom: str, with_reason: list[str]) -> pl.DataFrame:
+    bare = findings.filter(bare_symptom == _SYMPTOM)
+    if bare.is_empty():
+        return findings
     kept = findings.filter(_SYMPTOM.is_in(with_reason))
     # Refusals agree if they have one cause all day. An undated one may be from any day.
     has_undated = (~pl.col("is_dated")).any().over("place")
     kept = kept.with_columns(day=pl.when(~has_undated).then("day")).filter(
         (_CAUSE.n_unique() == 1).over("place", "day")
     )
-    bare = findings.filter(bare_symptom == _SYMPTOM)
     for (cause,), rows in kept.sort("cause").partition_by("cause", as_dict=True).items():
         is_near = pl.lit(touching(bare, rows, _BORROWED_TIME_S)).is_not_null() & pl.col("place").is_in(
             rows["place"].implode()
@@ -166,10 +168,10 @@ def _confirm_weak_findings(findings: pl.DataFrame, symptom: str, is_failure: pl.
 
 
 def drop_unsupported(findings: pl.DataFrame) -> pl.DataFrame:
-    """Keep a weak finding only beside firm ones of its cause. A request then keeps its most telling finding."""
+    """Keep a weak finding only near firm ones of its cause. A request then keeps the first of its findings."""
     weak, firm = findings.filter("needs_support"), findings.filter(~pl.col("needs_support"))
-    beside = clustered(firm.filter((~_has_no_cause()) & _IS_FIRM), _NEIGHBOUR_S)
+    beside = clustered(firm.filter(_CAUSE.is_in(weak["cause"].implode()), ~_has_no_cause(), _IS_FIRM), _NEIGHBOUR_S)
     weak = weak.filter(touching(weak, beside, _NEIGHBOUR_S, same_cause=True).is_not_null())
-    # A backlog that something explains has nothing to add.
+    # An unexplained queue is dropped once another cause explains it.
     kept = pl.concat([weak, firm]).filter((_SYMPTOM != "backlog") | ~pl.col("is_claimed")).sort("id")
     return kept.filter((_SCOPE != "request") | pl.struct("day", "request_key").is_first_distinct())

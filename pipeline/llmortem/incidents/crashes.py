@@ -99,11 +99,11 @@ def _is_named(row: Finding) -> bool:
 
 
 def _root(chain: list[Finding]) -> Finding | None:
-    """The record that names the cause. None if the chain is only hints, such as the kill of another program."""
+    """The record that names the cause. None if the chain holds only weak signs, such as the kill of another program."""
     firm = [row for row in chain if not row["needs_support"]]
     if not firm:
         return None
-    # A hint counts when the server failed with it, or at any time during a start that failed.
+    # A weak sign counts if it comes with the failure, or at any time during a start that failed.
     near = [
         row
         for row in chain
@@ -123,7 +123,7 @@ def _root(chain: list[Finding]) -> Finding | None:
     named = [row for row in near if row["symptom"] == "fault" and _is_named(row)]
     losses = sorted((row for row in near if row["symptom"] == "loss"), key=lambda row: row["needs_support"])
     if errors and not _follows_a_loss(errors[0], chain):
-        # A warning before a vague error, or another rank's error beside it, may say what it does not.
+        # A vague error takes the cause that a warning before it, or another rank's error beside it, names.
         at_once = [row for row in named if row["start"] <= errors[0]["start"] + _NOTICE_US]
         return (at_once or errors)[0]
     # A rank's own error may surface long after the others have noticed its loss.
@@ -142,7 +142,7 @@ def _is_unexplained(row: Finding) -> bool:
 
 
 def _follows_a_loss(error: Finding, chain: list[Finding]) -> bool:
-    """A process that dies of an exception may be missed in the second before its traceback is printed."""
+    """Whether a process was reported lost before this error. A report in the same second may be of this very error."""
     missed_in_that_second = (error["start"], CAUSES.blamed_for("death"))
     earlier = chain[: chain.index(error)]
     return any(

@@ -42,7 +42,7 @@ def number_episodes(findings: pl.DataFrame, thresholds: Thresholds) -> pl.DataFr
         .otherwise(thresholds.merge_gap_s * SECOND)
     )  # fmt: skip
     rows = rows.with_columns(episode=opens_cluster(gap, *_KEYS).cum_sum())
-    # What a background failure claimed is background too, and gets no id.
+    # The consequences of a background failure are background too, and get no id.
     episodes = (
         rows.filter(~pl.col("is_claimed") | is_crash)
         .group_by(number="episode")
@@ -74,7 +74,7 @@ def _digest(*parts: object) -> str:
 def summarise(findings: pl.DataFrame, sources: pl.LazyFrame) -> pl.DataFrame:
     """One row per incident, with its times, counts and group."""
     is_own, is_request = ~pl.col("is_claimed"), _SCOPE == "request"
-    # A queue lasts as long as its gauges say. An outage lasts until its last victim.
+    # A queue lasts as long as its gauges say. An outage lasts until the last request that it failed.
     is_outage = _SYMPTOM.is_in([*FATAL, "shutdown"]).any()
     has_window = (is_own & (_SCOPE == "window") & (_SYMPTOM != "nan_count")).any()
     is_failed_line = (_SCOPE == "event") & _SYMPTOM.is_in(["http_error", "http_refusal"])
@@ -118,7 +118,7 @@ def _with_groups(incidents: pl.DataFrame, sources: pl.LazyFrame) -> pl.DataFrame
     keys = ("deployment", "cause", "error", "error_place")
     incidents = incidents.sort(*keys, "start", "place")
     group = opens_cluster(_TOGETHER_S * SECOND, *keys).cum_sum()
-    # Two unknown errors on one server are two things.
+    # Two incidents on one server are never in one group.
     incidents = incidents.with_columns(group=group).with_columns(nth=pl.int_range(pl.len()).over("group", "place"))
     incidents = incidents.with_columns(
         group_id=pl.col("incident_id").first().over("group", "nth"), replicas_hit=pl.len().over("group", "nth")

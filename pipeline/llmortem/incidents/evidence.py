@@ -129,7 +129,7 @@ def stop_token_facts(tokens: pl.DataFrame) -> Iterator[EvidenceRow]:
 
 
 def signs_of(tallies: list[Tally]) -> list[Sign]:
-    """The rules that gave an incident its cause, the most telling first."""
+    """The rules that gave an incident its cause, the strongest first."""
     return [Sign(row["rule"], _parameters(row)) for row in tallies if row["rule"] and not row["is_claimed"]]
 
 

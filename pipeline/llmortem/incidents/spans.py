@@ -29,6 +29,8 @@ def clustered(rows: pl.DataFrame, gap_s: float, keys: tuple[str, ...] = ("place"
 
 def touching(rows: pl.DataFrame, spans: pl.DataFrame, slack_s: float, *, same_cause: bool = False) -> pl.Series:
     """For each row, the place of a span that it overlaps, or null. A row of unknown replica may touch any replica's."""
+    if rows.is_empty() or spans.is_empty():
+        return pl.repeat(None, rows.height, dtype=pl.String, eager=True)
     spans = spans.select(SPAN_SCHEMA.names())
     both = pl.concat([spans.with_columns(key="place"), spans.with_columns(key="deployment")])
     by = ["key", "cause"] if same_cause else ["key"]
