@@ -315,7 +315,7 @@ class ServerCoverage:
 
 @dataclass(frozen=True)
 class DataFault:
-    kind: Literal["check", "file", "source", "note"]
+    kind: Literal["check", "file", "source", "note", "unexplained"]
     subject: str
     detail: str
 
