@@ -57,10 +57,13 @@ def test_equal_curves_in_two_folders_prove_nothing(tmp_path):
     assert ends(placed(tmp_path)) == {"llama": ["crash"], "qwen": ["crash"]}
 
 
-def test_overlapping_exports_in_two_folders_are_one_server_by_their_records(tmp_path):
-    for folder, since, until in (("monday", 10, 900), ("tuesday", 300, 1200)):
-        Log(pid=1).stats(since, until, running=varied(0), generated=lambda at: at).save(tmp_path / f"in/{folder}/s.log")
-    assert ends(placed(tmp_path)) == {"monday": [None]}
+@pytest.mark.parametrize("path", ["export-{}/s.log", "export-{}.log"])
+def test_overlapping_exports_are_one_server_by_their_records(tmp_path, path):
+    for n, since, until in ((1, 10, 900), (2, 300, 1200)):
+        Log(pid=1).stats(since, until, running=varied(0), generated=lambda at: at).save(
+            tmp_path / "in" / path.format(n)
+        )
+    assert ends(placed(tmp_path)) == {"export-1": [None]}
 
 
 def test_two_logs_that_begin_alike_both_keep_their_ends(tmp_path):
@@ -216,6 +219,7 @@ POD = {"pod": "chat-0", "instance": "10.0.0.1:8000"}
         ({"namespace": "prod"}, {"namespace": "staging"}, ["prod/chat-0", "staging/chat-0"]),
         ({"cluster": "eu"}, {"cluster": "us"}, ["eu/chat-0", "us/chat-0"]),
         ({"ReplicaId": "a1"}, {"ReplicaId": "b2"}, ["chat-0/a1", "chat-0/b2"]),
+        ({"WorkerId": "0f" * 28}, {"WorkerId": "1e" * 28}, [f"chat-0/WorkerId={id_ * 28}" for id_ in ("0f", "1e")]),
         ({"cell": "red"}, {"cell": "blue"}, ["chat-0/cell=blue", "chat-0/cell=red"]),
         ({"model_name": "llama"}, {"model_name": "qwen"}, ["chat-0/model_name=llama", "chat-0/model_name=qwen"]),
         ({}, {"instance": "10.0.0.2:8000"}, ["chat-0/instance=10.0.0.1:8000", "chat-0/instance=10.0.0.2:8000"]),

@@ -55,7 +55,7 @@ class LogEvidence:
 
     def __init__(self, lake: Lake) -> None:
         self._lake = lake
-        self._shared_messages = lru_cache(maxsize=None)(self._count_shared_messages)
+        self._shared_messages = lru_cache(maxsize=1024)(self._count_shared_messages)
 
     def contradicts(self, log: Stream, other: Stream) -> bool:
         if log.who.contradicts(other.who) or _misses_events(log, other) or _misses_events(other, log):
@@ -70,14 +70,14 @@ class LogEvidence:
         is_beside = log.home == other.home or log.is_fragment
         has_same_name = bool(log.who.name) and log.who.name == other.who.name
         has_other_prefix = PREFIX in log.who.differing_marks(other.who)
-        if not has_same_name and log.stem != other.stem and deployment_of(log.stem) and deployment_of(other.stem):
-            # Pods of one deployment follow each other under new names, and each is a server of its own.
-            return Link.NONE
         if log.root == other.root and not has_other_prefix:
             shared = self._shared_messages(log, other)
             is_plausible = has_same_name or (log.home == other.home and not are_named_apart(log.stem, other.stem))
             if shared >= (1 if is_plausible else _CONCLUSIVE_MESSAGES):
                 return Link.SAME_RECORDS
+        if not has_same_name and log.stem != other.stem and deployment_of(log.stem) and deployment_of(other.stem):
+            # Pods of one deployment follow each other under new names, and each is a server of its own.
+            return Link.NONE
         if has_other_prefix:
             follows = log.path == other.path and (_restarts(log, other) or _carries_on(log, other))
             return Link.NEIGHBOUR if follows else Link.NONE

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from llmortem.align.fleet import Fleet, FleetServer
-from llmortem.align.names import deployment_of, is_distinctive, names_a_server
+from llmortem.align.names import deployment_of, is_distinctive, is_pod_name, names_a_server
 from llmortem.align.streams import Stream
 from llmortem.text.names import short_model
 from llmortem.text.origins import PREFIX, Origin
@@ -46,9 +46,11 @@ def name_servers(fleet: Fleet, earlier: Mapping[str, set[str]]) -> None:
         for is_sure in (True, False):
             for server in (server for server in fleet.servers if not server.name):
                 names = [name for s in server.of_role(*roles) for name in _earlier_names(s, earlier, is_sure=is_sure)]
-                fitting = _fitting_names(server) | {qualified[server]: natural[server][1]} if names else {}
-                if kept := next((n for n in names if n not in taken and _unnumbered(n) in fitting), None):
-                    assign(server, kept, fitting[_unnumbered(kept)])
+                fitting = _fitting_names(server) if names else {}
+                # A name may have been lengthened to tell namesakes apart.
+                fits = ((n, base) for n in names for base in fitting if f"/{base}/" in f"/{_unnumbered(n)}/")
+                if kept := next(((name, fitting[base]) for name, base in fits if name not in taken), None):
+                    assign(server, *kept)
     for server in fleet.servers:
         if not server.name:
             assign(server, qualified[server], natural[server][1])
@@ -111,7 +113,8 @@ def _tell_namesakes_apart(names: dict[FleetServer, str]) -> dict[FleetServer, st
             counts = {key: len({m[key] for m in marks.values() if key in m}) for one in marks.values() for key in one}
             key = max(sorted(counts), key=lambda key: (counts[key], key in ("container", PREFIX)), default="")
             folders = {server: server.streams[0].home.rpartition("/")[2] for server in marks}
-            is_by_folder = counts.get(key, 0) < 2 and len(set(folders.values()) - {name}) == len(marks) > 1
+            has_own_folders = len(set(folders.values()) - {name}) == len(marks) > 1
+            is_by_folder = has_own_folders and is_pod_name(name) and counts.get(key, 0) < 2
             for server, own in marks.items():
                 mark = f"/{key}={own[key]}" if counts.get(key, 0) > 1 and key in own else ""
                 qualified[server] = f"{folders[server]}/{name}" if is_by_folder else f"{scope}{name}{mark}"

@@ -1,7 +1,7 @@
 """Which streams are one server. Logs say most about a server, so each later kind looks for its place among them."""
 
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from functools import cache
 
@@ -16,6 +16,8 @@ from llmortem.text.origins import ROUTER
 
 _SAME_CURVE, _CURVE_LEAD = 0.9, 0.02
 _QUARTER_HOURS = range(-14 * 60, 14 * 60 + 1, 15)
+# A copy under another name is compared with this many logs that began before it, so that cost follows their number.
+_MOST_ORIGINALS = 16
 _EXPORTER_POD = re.compile(r"exporter|dcgm|cadvisor")
 
 
@@ -71,23 +73,20 @@ def _share(fleet: Fleet, stream: Stream, servers: list[FleetServer]) -> None:
 
 def _add_logs(fleet: Fleet, logs: list[Stream], evidence: LogEvidence) -> None:
     """Whole logs come in the order of their starts, and then fragments. Each meets only servers that it could join."""
-    # Servers whose logs have no pod's name: by folder, and those that are still running.
     unnamed: dict[str, set[FleetServer]] = defaultdict(set)
-    running: dict[FleetServer, int] = {}
+    latest: deque[FleetServer] = deque(maxlen=_MOST_ORIGINALS)
     configured = list(fleet.servers)
     for log in logs:
-        running = {server: end for server, end in running.items() if log.span and end > log.span[0]}
-        has_name = bool(log.who.name or deployment_of(log.stem))
-        beside = unnamed[log.home] if has_name and not log.is_fragment else fleet.around(log)
-        links = {
-            server: _link(server, log, evidence)
-            for server in in_order([configured, running, beside, fleet.named(log.who.name or log.stem)])
-        }
+        pod = log.who.name or (log.stem if deployment_of(log.stem) else "")
+        beside = unnamed[log.home] if pod and not log.is_fragment else fleet.around(log)
+        candidates = in_order([configured, latest, beside, fleet.named(pod)])
+        links = {server: _link(server, log, evidence) for server in candidates}
         best = max(links.values(), default=Link.NONE)
         server = fleet.add(log, _only(server for server, link in links.items() if link == best) if best else None)
-        if not has_name:
+        if not pod:
             unnamed[log.home].add(server)
-            running[server] = max(running.get(server, 0), log.span[1] if log.span else 0)
+        if not log.who.name:
+            latest.append(server)
 
 
 def _link(server: FleetServer, log: Stream, evidence: LogEvidence) -> Link:

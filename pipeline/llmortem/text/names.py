@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import lru_cache
 from pathlib import Path
 
 from llmortem.errors import LlmortemError
@@ -42,6 +43,7 @@ def short_model(model: str) -> str:
     return cached[1] if cached else model.rstrip("/").rsplit("/", 1)[-1]
 
 
+@lru_cache(maxsize=4096)
 def is_same_model(one: str, other: str) -> bool:
     first, second = (re.sub(r"[\W_]", "", short_model(name)).lower() for name in (one, other))
     return first in second or second in first
