@@ -1,1 +1,1 @@
-"""Puts every source on one clock and one server. It works on the small index of segments, over the whole lake."""
+"""Puts every source on one clock and one server, and finds runs and rollouts. It works on the index of segments."""
