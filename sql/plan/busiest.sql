@@ -3,6 +3,7 @@
 with windows as (
     select server as busy_server, time_bucket(interval 5 minutes, started_at) as window_at
     from healthy('signals')
+    where started_at >= $since
     group by all
     order by sum(running) desc, busy_server, window_at
     limit 20
@@ -10,3 +11,4 @@ with windows as (
 
 from healthy('signals')
 semi join windows on server is not distinct from busy_server and time_bucket(interval 5 minutes, started_at) = window_at
+where started_at >= $since

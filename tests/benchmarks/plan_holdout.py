@@ -12,9 +12,9 @@ from zoneinfo import ZoneInfo
 from llmortem.lake.catalog import open_views
 from llmortem.lake.notes import Notes
 from llmortem.lake.store import Lake
-from llmortem.plan.forecast import Observed
 from llmortem.plan.history import rows
 from llmortem.plan.planner import Planner, forecaster_of
+from llmortem.plan.tuning import Observed
 from llmortem.settings import Settings
 
 HOUR = timedelta(hours=1)

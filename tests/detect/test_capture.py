@@ -92,11 +92,8 @@ def test_timeouts_follow_load_and_the_loops_do_not_need_it(sql):
 
 def test_the_cache_limit_is_near_what_the_full_server_sustained(sql):
     [(sustained,)] = sql("select avg(running) from engine_stats where kv_usage_ratio >= 0.9 and waiting > 0")
-    limits = {
-        kind: (value, is_advice) for kind, value, is_advice in sql("select kind, value, is_advice from capacity_limits")
-    }
-    assert limits["cache_fit"] == (pytest.approx(sustained, rel=0.25), True)
-    assert limits["deadline"][0] > limits["cache_fit"][0]
+    limits = dict(sql("select kind, value from capacity_limits"))
+    assert limits["deadline"] > limits["cache_fit"] == pytest.approx(sustained, rel=0.25)
 
 
 @pytest.mark.parametrize(

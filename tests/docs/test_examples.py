@@ -16,6 +16,7 @@ TASK_PAGES = [
     "bad-answers",
     "it-got-slower",
     "did-my-change-help",
+    "how-many-replicas",
     "diagnosis",
     "every-hour",
     "on-call",

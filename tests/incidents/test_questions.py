@@ -58,10 +58,7 @@ def test_the_lower_of_the_two_limits_is_the_advice(tmp_path):
     ]
     save_trace(tmp_path / "in/t.jsonl", records)
     sql = analyse(tmp_path / "lake", tmp_path / "in")
-    assert sql("select kind, value, is_advice from capacity_limits order by all") == [
-        ("cache_fit", 50, False),
-        ("deadline", 9, True),
-    ]
+    assert sql("select kind, value from capacity_limits order by all") == [("cache_fit", 50), ("deadline", 9)]
     assert "about 9 requests at once" in sql("select next_step from incidents")[0][0]
 
 

@@ -10,7 +10,7 @@ from tests.model.scheduler import Request, serve
 from tests.report.lakes import at, make_lake, run
 
 MINUTES, CACHE_TOKENS = 30, 400_000
-BOUNDS = {"latency_s": np.arange(0, 2000, 0.5), "ttft_s": np.arange(0, 2000, 0.05)}
+BOUNDS = {"latency_s": np.arange(0, 5000, 0.5), "ttft_s": np.arange(0, 5000, 0.05)}
 BOUNDS |= dict.fromkeys(("prompt_tokens", "output_tokens"), np.array([0, 20, 50, 100, 200, 500, 1000, 2000, 5000]))
 
 
@@ -38,9 +38,9 @@ def truth(traffic=1.0, cap=64):
     }
 
 
-def metrics(server, cap=64, **offset):
+def metrics(server, cap=64, traffic=1.0, **offset):
     """Rows of `signals` and of `histograms`."""
-    requests, steps = served(cap=cap)
+    requests, steps = served(traffic, cap)
     sums, buckets = defaultdict(Counter), Counter()
     for now, took_s, batch, running, cached in steps:
         gauges = {"running": running * took_s / 10, "kv_usage_ratio": cached / CACHE_TOKENS * took_s / 10}
@@ -61,6 +61,9 @@ def metrics(server, cap=64, **offset):
         )  # fmt: skip
         for measure, value in zip(BOUNDS, (latency_s, ttft_s, request.prompt, request.answer), strict=True):
             buckets[request.ended_s // 600, measure, np.searchsorted(BOUNDS[measure], value)] += 1
+    came, left = (np.array([getattr(request, name) for request in requests]) for name in ("at_s", "admitted_s"))
+    for step, row in sums.items():
+        row["waiting"] = int((came <= 10 * step + 10).sum() - (left <= 10 * step + 10).sum())
     place, names = {"server": server, "deployment": server.partition("-")[0]}, set().union(*sums.values())
     signals = [
         place

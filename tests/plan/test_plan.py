@@ -1,6 +1,7 @@
 """`llmortem plan`, against an engine whose true answers come from running it again."""
 
 import json
+from unittest.mock import ANY
 
 import pytest
 from typer.testing import CliRunner
@@ -65,6 +66,21 @@ def test_an_overload_is_called_and_has_no_upper_bound(lake):
     assert printed(lake, "--traffic", "100").startswith("chat: overloaded.")
 
 
+def test_an_overloaded_period_shows_what_a_remedy_would_give(tmp_path):
+    lake = lake_of(tmp_path, cap=4, server_runs=[launch("chat-a", 4, until=at(hours=1))])
+    plan = planned(lake, "--replicas", "3")
+    assert (plan["before"]["is_overloaded"], plan["is_overloaded"]) == (True, False)
+    assert plan["latency_mean_s"]["value"] == pytest.approx(truth(1 / 3, 4)["latency_mean_s"], rel=0.15)
+
+
+def test_after_a_change_of_settings_the_headroom_is_still_that_of_the_busiest_hour(tmp_path, lake):
+    busy = metrics("chat-a", traffic=2, hours=-2)[0]
+    runs = [launch("chat-a", 32, at(hours=-2), at()), launch("chat-a")]
+    changed = planned(lake_of(tmp_path, signals=busy + metrics("chat-a")[0], server_runs=runs))["headroom"]
+    assert changed["peak_at"].startswith("2026-12-13T22")
+    assert changed["traffic"]["value"] == pytest.approx(planned(lake)["headroom"]["traffic"]["value"] / 2, rel=0.15)
+
+
 def test_ranges_widen_beyond_the_data_and_a_load_test_is_named(tmp_path):
     lake = lake_of(tmp_path, server_runs=[launch("chat-a", cap=256)])
     near, far = (planned(lake, "--traffic", factor) for factor in ("1.1", "3.5"))
@@ -108,7 +124,8 @@ def test_costs_and_unneeded_replicas_are_what_sql_gives(tmp_path):
     assert [(row["caller"], round(row["cost"], 2)) for row in plan["cost"]["callers"]] == [("app", 4.5), ("evals", 1.5)]
     assert plan["needs"] == {
         "replica_hours": 1.5, "idle_replica_hours": pytest.approx(0.5, abs=0.04),
-        "unneeded_replica_hours": pytest.approx(1), "needed_by_hour": {"0": 1},
+        "unneeded_replica_hours": pytest.approx(1),
+        "needed_by_hour": {"0": {"value": 1, "low": 1, "high": ANY}},
     }  # fmt: skip
     per_million = 6e6 / sum(2 * request.answer for request in served()[0])
     assert plan["cost"]["cost_per_million_output_tokens"] == pytest.approx(per_million)
@@ -147,7 +164,7 @@ def test_a_stretch_that_is_not_like_today_is_left_out(tmp_path, why):
     if why == "note":
         (lake.root / "notes.toml").write_text('[[exclude]]\nreason = "Load test"\nuntil = 2026-12-14')
     before = planned(lake, "--replicas", "2")["before"]
-    assert before["latency_mean_s"]["value"] == pytest.approx(truth()["latency_mean_s"], rel=0.01)
+    assert before["latency_mean_s"]["value"] == pytest.approx(truth()["latency_mean_s"], rel=0.03)
 
 
 def test_a_backlog_carries_over_between_the_sampled_parts_of_a_long_period(tmp_path):

@@ -333,7 +333,6 @@ CAPACITY_LIMITS = Table("capacity_limits", "One row per incident and limit worke
     INCIDENT,
     Column("kind", TEXT, "`cache_fit` or `deadline` (concurrent requests), or `max_tokens`."),
     Column("value", INT, "The limit."),
-    Column("is_advice", FLAG, "Whether this is the one to use."),
     Column("statement", TEXT, "The arithmetic."),
 ))  # fmt: skip
 

@@ -1,11 +1,14 @@
 """Replica-hours and money. The definitions are the macros of sql/macros.sql, which users can query too."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import astuple, dataclass
 from zoneinfo import ZoneInfo
 
 import duckdb
 import polars as pl
 
+from llmortem.plan.forecast import Range
+from llmortem.plan.headroom import Headroom
 from llmortem.plan.history import History, rows
 from llmortem.settings import Prices
 
@@ -15,7 +18,7 @@ class Replicas:
     replica_hours: float
     idle_replica_hours: float
     unneeded_replica_hours: float | None
-    needed_by_hour: dict[int, int]
+    needed_by_hour: dict[int, Range]
     """For each hour of the day, the fewest that would have met the objectives on its busiest day."""
 
 
@@ -38,16 +41,28 @@ class Cost:
 
 
 def replicas_of(
-    connection: duckdb.DuckDBPyConnection, history: History, prompt_weight: float, replica_load: float, zone: ZoneInfo
+    connection: duckdb.DuckDBPyConnection, history: History, prompt_weight: float, headroom: Headroom, zone: ZoneInfo
 ) -> Replicas | None:
     """None where no server's own data shows when it ran."""
-    hours = rows(connection, "hours", **_period(history), prompt_weight=prompt_weight, replica_load=replica_load)
+    most, low, high = (traffic or 0 for traffic in astuple(headroom.traffic))
+    hours = rows(
+        connection, "hours", **_period(history), prompt_weight=prompt_weight, replica_load=headroom.replica_load
+    )
     if hours.is_empty():
         return None
     hour = pl.col("hour_at").dt.convert_time_zone(zone.key).dt.hour()
-    needed = hours.drop_nulls("needed_replicas").group_by(hour).agg(pl.max("needed_replicas")).sort("hour_at")
+    busiest = (
+        hours.drop_nulls("needed_replicas").group_by(hour).agg(pl.max("needed_replicas", "peak_load").fill_null(0))
+    )
+
+    def needed_if(traffic: float, load: float) -> int | None:
+        return max(math.ceil(load / headroom.replica_load * most / traffic), 1) if traffic else None
+
+    needed = {
+        at: Range(value, needed_if(high, load), needed_if(low, load)) for at, value, load in sorted(busiest.rows())
+    }
     total, idle, unneeded = hours.select(pl.sum("replica_hours", "idle_replica_hours", "unneeded_replica_hours")).row(0)
-    return Replicas(total, idle, unneeded if replica_load else None, dict(needed.iter_rows()))
+    return Replicas(total, idle, unneeded if most else None, needed)
 
 
 def cost_of(

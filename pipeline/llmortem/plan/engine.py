@@ -31,6 +31,9 @@ class Change:
         return replace(engine, **self.settings)  # type: ignore[arg-type]
 
 
+AS_IT_IS = Change()
+
+
 def settings_in(pairs: list[str]) -> dict[str, int | bool]:
     """From `NAME=VALUE`. A name may be written as its flag."""
     settings: dict[str, int | bool] = {}

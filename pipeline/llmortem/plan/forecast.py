@@ -2,24 +2,21 @@
 
 import math
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import NamedTuple, Self
 
 import numpy as np
 import polars as pl
 
-from llmortem.measures.definitions import ANSWER_LENGTH, BY_NAME, LATENCY, STEP_S, TOKEN_TIME, TTFT
-from llmortem.measures.histograms import quantile, share_above
+from llmortem.measures.definitions import ANSWER_LENGTH, STEP_S
 from llmortem.model.queue import Engine
 from llmortem.model.speed import Z90, Floats, SpeedModel, terms
-from llmortem.plan.engine import Change, context_tokens
+from llmortem.plan.engine import AS_IT_IS, Change, context_tokens
 from llmortem.plan.history import History
 from llmortem.plan.replay import Deployment, Replay, replay
 from llmortem.plan.traffic import Traffic
+from llmortem.plan.tuning import Observed, correction_of, tuned
 
 OVERLOADED_WAIT_S = 30
 FIGURES = ("latency_mean_s", "latency_p95_s", "ttft_mean_s", "ttft_p95_s", "token_time_mean_s")
-AS_IT_IS = Change()
 MOST_REQUESTS = 12_000
 # Each figure's relative standard error under work like the fitted one. They are set by the errors in docs/plan.md.
 _LEAST_ERRORS = dict(zip(FIGURES, (0.02, 0.08, 0.1, 0.2, 0.015), strict=True))
@@ -34,15 +31,8 @@ _GAUGE_ERROR_PER_DOUBLING, _GAUGE_ERROR = 0.05, 0.05
 _MOST_OVERRUN, _HOPELESS = 5, 5
 # The rebuilt traffic is this much too heavy or too light. Near a limit, that decides the wait.
 _TRAFFIC_ERROR = 0.02
-# The speed is tuned by at most this factor. A larger miss has another reason.
-_MOST_TUNING = 1.5
-# Mean sizes of a burst, beyond its first request, that are tried until the queue is as long as it was.
-_BURSTS = (0, 0.5, 1.5, 4)
-# In another period they may be larger by the first of these, and by the second as far as its scrapes show bursts.
+# In another period, a burst may hold the first of these more requests, and the second as far as scrapes show bursts.
 _OTHER_BURSTS = (0.5, 6)
-_CACHE_RATIOS = (1, 1.07, 1.15, 1.3)
-_NOTICEABLE_MISS = 0.005
-_NOTICEABLE_QUEUE, _MOST_QUEUE_FACTOR = 0.05, 5
 # Load is counted in generated tokens at a batch of this size, or at the largest that the engine allows.
 _FULL_BATCH = 64
 
@@ -66,59 +56,11 @@ class Prediction:
     """How many times larger or smaller its batch is than any that was seen. 1 inside them."""
 
 
-class Observed(NamedTuple):
-    latency_s: float | None
-    ttft_s: float | None
-    token_time_s: float | None
-    prefill_s: float | None
-    queue_s: float | None
-
-    @classmethod
-    def in_steps(cls, steps: pl.DataFrame) -> Self:
-        measures = (LATENCY, TTFT, TOKEN_TIME, BY_NAME["prefill_mean_s"], BY_NAME["queue_mean_s"])
-        return cls(*steps.select(measure.value.alias(measure.name) for measure in measures).row(0))
-
-    def beyond_intake_s(self, played: Replay) -> float | None:
-        """The time in the queue. Some engines count in it the rest of the step in which a request arrives."""
-        if self.ttft_s is None:
-            return self.queue_s
-        most_s = max(self.ttft_s - (self.prefill_s or played.mean(played.prefill_s)) - played.mean(played.intake_s), 0)
-        return most_s if self.queue_s is None else min(self.queue_s, most_s)
-
-
-@dataclass(frozen=True)
-class _Correction:
-    """What is left between the replay and the history after tuning. All but the times are factors."""
-
-    token_time: float
-    decode: float
-    prefill: float
-    intake_s: float
-    """Added to the wait before a request is queued, for the front end's work."""
-    queue: float
-    queue_s: float
-    """The replay's mean time in the queue. Time beyond that comes from a change, and is not corrected."""
-    unexplained_s: float
-    prompt_tokens: float
-    """Time in the queue that the replay does not have, and the prompt tokens in its steps. It falls with them."""
-    tails: dict[str, float]
-
-    def applied(self, played: Replay) -> Replay:
-        queue = 1 + (self.queue - 1) * min(self.queue_s / max(played.mean(played.queue_s), 1e-9), 1)
-        return replace(
-            played,
-            intake_s=played.intake_s + max(self.intake_s, -played.mean(played.intake_s)),
-            queue_s=played.queue_s * queue + self.unexplained_s * min(played.work[2] / self.prompt_tokens, 1),
-            prefill_s=played.prefill_s * self.prefill,
-            decode_s=played.decode_s * self.decode,
-            output_tokens=played.output_tokens * self.decode / self.token_time,
-        )
-
-
 class Forecaster:
-    """Raises LookupError if the history has no request to replay."""
+    """Tuned to the history since its last change of settings. Raises LookupError if that has no request to replay."""
 
-    def __init__(self, history: History, speed: SpeedModel, engine: Engine, most_requests: int = MOST_REQUESTS) -> None:
+    def __init__(self, period: History, speed: SpeedModel, engine: Engine, most_requests: int = MOST_REQUESTS) -> None:
+        history = period.since_change
         self.history, self.observed = history, Observed.in_steps(history.steps)
         context = max(context_tokens(history), 1)
         tokens_per_step, usual_batch = np.average(
@@ -131,11 +73,13 @@ class Forecaster:
         """The load that an engine gets through with a full batch."""
         self._context = context
         self.traffic = self.traffic_of(history, most_requests)
-        self.deployment, self._played = _tuned(Deployment(speed, engine, tokens_per_step, usual_batch), self.traffic)
+        self.period = self.traffic if history is period else self.traffic_of(period, most_requests)
+        """The traffic that is predicted."""
+        self.deployment, self._played = tuned(Deployment(speed, engine, tokens_per_step, usual_batch), self.traffic)
         # Against the whole period, the correction also makes up for the sample. Other traffic has another sample.
-        self._correction = _correction(self._played, self.observed, history)
-        sampled = _correction(self._played, Observed.in_steps(self.traffic.sampled_steps), history)
-        self._sample_correction = replace(sampled, decode=sampled.token_time * self._decode_ratio(), unexplained_s=0)
+        self._correction = correction_of(self._played, self.observed, history)
+        sampled = correction_of(self._played, Observed.in_steps(self.traffic.sampled_steps), history)
+        self._sample_correction = replace(sampled, decode=sampled.token_time * self._decode_ratio())
         self.errors = self._errors()
 
     def traffic_of(self, history: History, most_requests: int = MOST_REQUESTS, scale: float = 1) -> Traffic:
@@ -145,13 +89,16 @@ class Forecaster:
     def replay(self, traffic: Traffic, change: Change, deployment: Deployment | None = None) -> Replay | None:
         is_known = traffic is self.traffic and change == AS_IT_IS and deployment is None
         played = self._played if is_known else replay(deployment or self.deployment, traffic, change)
-        return played and (self._correction if traffic is self.traffic else self._sample_correction).applied(played)
+        correction = self._correction if traffic is self.traffic else self._sample_correction
+        return played and (
+            correction if traffic.history is self.history else replace(correction, unexplained_s=0)
+        ).applied(played)
 
     def tail_factor(self, name: str) -> float:
         return self._correction.tails.get(name, 1)
 
     def predict(self, change: Change = AS_IT_IS, traffic: Traffic | None = None) -> Prediction:
-        traffic = traffic or self.traffic
+        traffic = traffic or self.period
         if (expected := traffic.per_engine(change.traffic, change.replicas)) > _MOST_OVERRUN * MOST_REQUESTS:
             traffic = self.traffic_of(traffic.history, scale=expected / traffic.per_engine(1, None))
         load = traffic.steps.select((pl.col("load") * traffic.factor(change.traffic, change.replicas)).mean()).item()
@@ -237,83 +184,3 @@ class Forecaster:
         known += ["ttft_mean_s"] if self.observed.ttft_s else []
         known += [name.replace("_s", "_p95_s") for name in self._correction.tails]
         return {name: math.hypot(_LEAST_ERRORS[name], noise) for name in FIGURES if name in known}
-
-
-def _tuned(deployment: Deployment, traffic: Traffic) -> tuple[Deployment, Replay]:
-    """Tunes the speed to the time per token, and then the bursts or the cache to the time in the queue."""
-
-    def played_with(deployment: Deployment) -> Replay:
-        if (played := replay(deployment, traffic, AS_IT_IS)) is None:
-            raise LookupError(traffic.history.deployment)
-        return played
-
-    observed, played = Observed.in_steps(traffic.sampled_steps), played_with(deployment)
-    if observed.token_time_s and abs(observed.token_time_s / played.token_time_s - 1) > _NOTICEABLE_MISS:
-        # A slower engine has larger batches, which slow it further. So the change needed is less than the miss.
-        floor_share = deployment.speed.floor_s / (played.token_time_s * deployment.tokens_per_step)
-        factor = (observed.token_time_s / played.token_time_s) ** float(np.clip(floor_share, 0.3, 1))
-        deployment = deployment.slowed(float(np.clip(factor, 1 / _MOST_TUNING, _MOST_TUNING)))
-        played = played_with(deployment)
-    if (queue_s := observed.queue_s) is None:
-        return deployment, played
-
-    def miss_of(played: Replay) -> float:
-        """Bursts slow every prompt. Where first tokens were quick, a queue came from a few overloads instead."""
-        ttft_miss_s = played.mean(played.ttft_s) - observed.ttft_s if observed.ttft_s else -math.inf
-        return max(played.mean(played.queue_s) - (observed.beyond_intake_s(played) or 0), ttft_miss_s)
-
-    miss_s = miss_of(played)
-    if abs(miss_s) < _NOTICEABLE_QUEUE * played.mean(played.ttft_s):
-        return deployment, played
-    if miss_s < 0:
-        name, values = "burst_gap_s", [burst / traffic.arrivals_per_s for burst in _BURSTS]
-    elif played.limit == "kv_cache_tokens" and played.mean(played.queue_s) > queue_s:
-        name, values = "cache_ratio", list(_CACHE_RATIOS)
-    else:
-        return deployment, played
-    for last, value in pairwise(values):
-        played = played_with(replace(deployment, **{name: value}))  # type: ignore[arg-type]
-        last_miss_s, miss_s = miss_s, miss_of(played)
-        if miss_s * last_miss_s <= 0:
-            between = last + (value - last) * last_miss_s / (last_miss_s - miss_s)
-            deployment = replace(deployment, **{name: between})  # type: ignore[arg-type]
-            return deployment, played_with(deployment)
-    return replace(deployment, **{name: values[-1]}), played  # type: ignore[arg-type]
-
-
-def _correction(played: Replay, observed: Observed, history: History) -> _Correction:
-    intake_s, queue_s, prefill_s = map(played.mean, (played.intake_s, played.queue_s, played.prefill_s))
-    token_time = observed.token_time_s / played.token_time_s if observed.token_time_s else 1
-    ttft_s = observed.ttft_s or intake_s + (observed.queue_s or queue_s) + prefill_s
-    true_queue_s = queue_s if (seen_s := observed.beyond_intake_s(played)) is None else seen_s
-    true_prefill_s = min(observed.prefill_s or prefill_s, ttft_s)
-    queue = min(true_queue_s / max(queue_s, 1e-9), _MOST_QUEUE_FACTOR)
-    decode = token_time
-    if observed.latency_s and observed.latency_s > ttft_s and history.steps["latency_count"].sum() > 0:
-        decode = (observed.latency_s - ttft_s) / played.mean(played.decode_s)
-    correction = _Correction(
-        token_time=token_time,
-        decode=decode,
-        prefill=true_prefill_s / prefill_s,
-        intake_s=ttft_s - true_prefill_s - true_queue_s - intake_s,
-        queue=queue,
-        queue_s=queue_s,
-        unexplained_s=true_queue_s - queue * queue_s,
-        prompt_tokens=max(played.work[2], 1e-9),
-        tails={},
-    )
-    corrected, tails = correction.applied(played), {}
-    for name, times in (("latency_s", corrected.latency_s), ("ttft_s", corrected.ttft_s)):
-        if seen_s := _p95(history.histograms.filter(measure=name)):
-            tails[name] = seen_s / corrected.quantile(times, 0.95)
-    return replace(correction, tails=tails)
-
-
-def _p95(buckets: pl.DataFrame) -> float | None:
-    """Where it can be, taken to fall off exponentially within its bucket, as a tail does."""
-    if (seen := quantile(buckets, 0.95)) is None:
-        return None
-    at_low, at_high = (above.value if (above := share_above(buckets, edge)) else 0 for edge in (seen.low, seen.high))
-    if math.isinf(seen.high) or not 0 < at_high < 0.05 < at_low:
-        return seen.value
-    return seen.low + (seen.high - seen.low) * math.log(at_low / 0.05) / math.log(at_low / at_high)

@@ -1,6 +1,7 @@
 """How much more traffic a deployment's busiest hour could take, what stops it, and which settings would help."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Literal
@@ -10,6 +11,7 @@ import polars as pl
 from llmortem.model.queue import Limit
 from llmortem.plan.engine import UNLIMITED_CACHE, Change
 from llmortem.plan.forecast import Forecaster, Range
+from llmortem.plan.history import History
 from llmortem.plan.replay import Deployment, Replay
 from llmortem.settings import Objectives
 
@@ -26,6 +28,8 @@ _WORTHWHILE = 1.1
 _MOST_SETTINGS = 2
 # A limit comes first if requests spent at least this share of their wait for a first token in the queue.
 _QUEUED_SHARE = 0.2
+# A tail that was longer than this many times the replay's came from congestion, which less traffic would not have.
+_MOST_TAIL_FACTOR = 1.5
 _SMALLEST_BUDGET, _LARGEST_BUDGET = 512, 32_768
 
 
@@ -65,11 +69,12 @@ class Headroom:
 def objectives_of(forecaster: Forecaster, given: Objectives) -> list[Objective]:
     share = given.latency_share
     objectives = [Objective("ttft_s", given.ttft_s, share, is_assumed=False)] if given.ttft_s else []
-    objectives += [Objective("latency_s", given.latency_s, share, is_assumed=False)] if given.latency_s else []
+    if given.latency_s and forecaster.history.has_requests:
+        objectives.append(Objective("latency_s", given.latency_s, share, is_assumed=False))
     if objectives:
         return objectives
     deployment = forecaster.deployment
-    long_prompt = pl.Series(forecaster.traffic.usual_prompts[0]).quantile(share) or 0
+    long_prompt = pl.Series(forecaster.period.usual_prompts[0]).quantile(share) or 0
     idle_ttft_s = float(deployment.speed.prefill_s(long_prompt))
     idle_token_s = float(deployment.speed.step_s(1, 0, 0)) / deployment.tokens_per_step
     return [
@@ -81,16 +86,16 @@ def objectives_of(forecaster: Forecaster, given: Objectives) -> list[Objective]:
     ]
 
 
-def _tuned_to_hour(forecaster: Forecaster, at: datetime) -> Forecaster:
+def _tuned_to_hour(forecaster: Forecaster, at: datetime) -> tuple[Forecaster, History]:
     """A busy hour often has bursts that the others lack. A short period is taken whole."""
-    history, deployment, since = forecaster.history, forecaster.deployment, at.replace(minute=0)
-    hour = history.between(since, since + timedelta(hours=1))
-    if history.until - history.since <= _SHORT_PERIOD or hour.blocks.is_empty():
-        return forecaster
-    try:
-        return Forecaster(hour, deployment.speed, deployment.engine, _PROBE_REQUESTS)
-    except LookupError:
-        return forecaster
+    period, deployment, since = forecaster.period.history, forecaster.deployment, at.replace(minute=0)
+    if period.until - period.since <= _SHORT_PERIOD:
+        return forecaster, period
+    hour = period.between(since, since + timedelta(hours=1))
+    if hour.blocks.height and hour.since_change is hour:
+        with suppress(LookupError):
+            forecaster = Forecaster(hour, deployment.speed, deployment.engine, _PROBE_REQUESTS)
+    return forecaster, hour
 
 
 class BusiestHour:
@@ -98,13 +103,13 @@ class BusiestHour:
 
     def __init__(self, forecaster: Forecaster, objectives: list[Objective]) -> None:
         self.objectives = objectives
-        windows = forecaster.traffic.steps.group_by(pl.col("started_at").dt.truncate(f"{PEAK_S}s")).agg(
+        windows = forecaster.period.steps.group_by(pl.col("started_at").dt.truncate(f"{PEAK_S}s")).agg(
             pl.first("replicas"), load=pl.sum("load") / pl.first("replicas") / PEAK_S, engines=pl.first("engines")
         )
         self.peak_at, self.replicas, self.load, engines = windows.sort("load", "started_at").row(-1)
         self._full = forecaster.full_load * engines / self.replicas / self.load
-        self.forecaster = forecaster = _tuned_to_hour(forecaster, self.peak_at)
-        self.traffic = forecaster.traffic_of(forecaster.history, _PROBE_REQUESTS, scale=_FIRST_GUESS * self._full)
+        self.forecaster, hour = _tuned_to_hour(forecaster, self.peak_at)
+        self.traffic = self.forecaster.traffic_of(hour, _PROBE_REQUESTS, scale=_FIRST_GUESS * self._full)
 
     def headroom(self) -> Headroom:
         most = self._most(Change(), None, _FIRST_GUESS * self._full, _FIRST_STRIDE)
@@ -170,5 +175,5 @@ class BusiestHour:
             # By tokens, or answers of two or three tokens that met another's prompt would decide.
             played = replace(played, weight=played.weight * played.output_tokens)
             return played.quantile(played.decode_s / played.output_tokens, objective.share) / objective.limit_s
-        times = getattr(played, objective.name) * self.forecaster.tail_factor(objective.name)
+        times = getattr(played, objective.name) * min(self.forecaster.tail_factor(objective.name), _MOST_TAIL_FACTOR)
         return played.quantile(times, objective.share) / objective.limit_s

@@ -21,13 +21,14 @@ SIZES_PER_HOUR = 512
 _ENGINE_FAULTS = ["engine_slowdown", "engine_stall", "gpu_throttling"]
 # Runs that differ in one of these are different deployments, as far as speed and the queue go.
 _SHAPING_SETTINGS = (
-    "model", "quantization", "kv_cache_dtype", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size",
-    "speculative_config", "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "gpu_memory_utilization",
+    "model", "version", "quantization", "kv_cache_dtype", "speculative_config",
+    "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size",
+    "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "gpu_memory_utilization",
 )  # fmt: skip
 _SHORTEST_SINCE_CHANGE = timedelta(minutes=10)
 # About 5,000 blocks. More would cost time, and make the fit no better.
 _MOST_FITTED_ROWS = 30_000
-_SHORT_BLOCK_S, _SHORT_PERIOD = 20, timedelta(minutes=20)
+_SHORT_BLOCK_S, _SHORT_PERIOD_S = 20, 1200
 # Recorded requests stand for the traffic if they are at least this share of it.
 _RECORDED_SHARE = 0.8
 
@@ -38,7 +39,7 @@ class History:
     since: datetime
     until: datetime
     steps: pl.DataFrame
-    """sql/plan/steps.sql, with `arrivals`. They are null where nothing counts requests."""
+    """sql/plan/steps.sql, with `arrivals`, and the requests `counted` with its prompt tokens. Both may be null."""
     blocks: pl.DataFrame
     """A fair sample."""
     busiest_blocks: pl.DataFrame
@@ -47,11 +48,17 @@ class History:
     """Empty unless the recorded requests stand for the traffic."""
     run: Run
     """The newest."""
+    changed_at: datetime | None
+    """When the last server with other settings stopped. There are blocks only from then on."""
     remarks: tuple[str, ...]
 
     @cached_property
     def has_requests(self) -> bool:
         return bool(self.steps["arrivals"].sum() > 0)
+
+    @cached_property
+    def since_change(self) -> Self:
+        return self.between(self.changed_at, self.until) if self.changed_at and self.changed_at > self.since else self
 
     def between(self, since: datetime, until: datetime) -> Self:
         is_in = pl.col("started_at").is_between(since, until, "left")
@@ -75,36 +82,44 @@ def rows(connection: duckdb.DuckDBPyConnection, name: str, **parameters: Any) ->
 def read_history(
     connection: duckdb.DuckDBPyConnection, deployment: str, span: Span, excluded: list[tuple[Exclusion, Span]]
 ) -> History:
-    """From the last change of its settings on, and without the engine's faults or what the notes exclude."""
+    """Without the engine's faults or what the notes exclude."""
     since, until = span
     runs = rows(connection, "runs", deployment=deployment, since=since, until=until)
     run, remarks = Run(runs.row(-1, named=True)) if runs.height else Run(), []
-    if changed_at := _last_change(runs, run, since):
-        if until - changed_at >= _SHORTEST_SINCE_CHANGE:
-            since = changed_at
-            remarks.append("The period starts at the last change of the model or its settings.")
-        else:
-            remarks.append("Its servers ran with different settings. The plan takes the newest server's for all.")
+    changed_at = _last_change(runs, run, since)
+    if changed_at and until - changed_at < _SHORTEST_SINCE_CHANGE:
+        changed_at = None
+        remarks.append("Its servers ran with different settings. The plan takes the newest server's for all.")
+    elif changed_at:
+        remarks.append("Speed is fitted since the last change of model, version or settings.")
     faults = rows(connection, "faults", deployment=deployment, causes=_ENGINE_FAULTS, since=since, until=until).rows()
     if faults:
         remarks.append("Times at which an engine was slow or stalled are left out.")
     notes = [(rule.server, times) for rule, times in excluded if rule.deployment in (None, deployment)]
     _select(connection, deployment, (since, until), is_faulty=[(None, fault) for fault in faults], is_excluded=notes)
 
-    steps = rows(connection, "steps").with_columns(computed_tokens=computed_tokens())
+    steps = rows(connection, "steps").with_columns(
+        computed_tokens=computed_tokens(), counted=pl.coalesce("ttft_count", "requests")
+    )
     is_recorded = steps.select(pl.sum("recorded") >= _RECORDED_SHARE * pl.sum("requests").clip(1)).item()
-    every = math.ceil(max(steps["replicas"].sum(), 1) / _MOST_FITTED_ROWS)
-    block_s = BLOCK_S if steps.height * STEP_S > _SHORT_PERIOD.total_seconds() else _SHORT_BLOCK_S
+    fitted_since = changed_at or since
+    every = math.ceil(max(steps.filter(pl.col("started_at") >= fitted_since)["replicas"].sum(), 1) / _MOST_FITTED_ROWS)
+    block_s = (
+        BLOCK_S
+        if min(steps.height * STEP_S, (until - fitted_since).total_seconds()) > _SHORT_PERIOD_S
+        else _SHORT_BLOCK_S
+    )
     return History(
         deployment=deployment,
         since=since,
         until=until,
         steps=steps.with_columns(arrivals=pl.col("recorded").cast(pl.Float64) if is_recorded else _arrivals()),
-        blocks=blocks_of(rows(connection, "fitted", every=every), runs, block_s),
-        busiest_blocks=blocks_of(rows(connection, "busiest"), runs, block_s),
+        blocks=blocks_of(rows(connection, "fitted", since=fitted_since, every=every), runs, block_s),
+        busiest_blocks=blocks_of(rows(connection, "busiest", since=fitted_since), runs, block_s),
         histograms=rows(connection, "histograms"),
         recorded=rows(connection, "recorded", most=SIZES_PER_HOUR).filter(is_recorded),
         run=run,
+        changed_at=changed_at,
         remarks=tuple(remarks),
     )
 
@@ -138,6 +153,6 @@ def _select(
 
 def _arrivals() -> pl.Expr:
     """Requests are counted when they leave the queue, or later. Those that joined it in the step are added back."""
-    counted = pl.coalesce("ttft_count", "requests")
+    counted = pl.col("counted")
     arrived = counted.fill_null(0).cum_sum() + pl.col("waiting").fill_null(0)
     return pl.when(counted.is_not_null()).then(arrived.cum_max().diff().fill_null(arrived))

@@ -36,8 +36,8 @@ class Outlook:
 
 
 def outlook_of(history: History, given: Objectives) -> Outlook | None:
-    """None without a few minutes of counted requests."""
-    if not history.has_requests or (forecaster := forecaster_of(history, _MOST_REQUESTS)) is None:
+    """None without a few minutes of traffic."""
+    if (forecaster := forecaster_of(history, _MOST_REQUESTS)) is None:
         return None
     objectives = objectives_of(forecaster, given)
     hour = BusiestHour(forecaster, objectives)
@@ -45,7 +45,7 @@ def outlook_of(history: History, given: Objectives) -> Outlook | None:
     at = pl.col("started_at").dt
     load = (pl.col("load") / pl.col("replicas")).sum().over(at.truncate(f"{PEAK_S}s")) / PEAK_S
     hours = (
-        forecaster.traffic.steps.with_columns(load=load)
+        forecaster.period.steps.with_columns(load=load)
         .group_by(hour_at=at.truncate("1h"), maintain_order=True)
         .agg(pl.max("load"), ttft_s=TTFT.value, token_time_s=TOKEN_TIME.value)
     )

@@ -1,5 +1,6 @@
 """Each deployment's plan: what it can take as it is, or what a change would do."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
@@ -8,14 +9,14 @@ import duckdb
 import polars as pl
 
 from llmortem.lake.notes import Notes
-from llmortem.measures.definitions import ANSWER_LENGTH, PROMPT_LENGTH
 from llmortem.model.queue import Engine
 from llmortem.model.speed import fit_speed
 from llmortem.plan.cost import Cost, Replicas, cost_of, replicas_of
-from llmortem.plan.engine import Change, engine_of
-from llmortem.plan.forecast import AS_IT_IS, MOST_REQUESTS, Forecaster, Observed, Prediction, Range
+from llmortem.plan.engine import AS_IT_IS, Change, engine_of
+from llmortem.plan.forecast import MOST_REQUESTS, Forecaster, Prediction, Range
 from llmortem.plan.headroom import BusiestHour, Gain, Headroom, Objective, objectives_of
 from llmortem.plan.history import History, read_history, rows
+from llmortem.plan.tuning import Observed
 from llmortem.settings import Settings
 from llmortem.times.typed import Span
 
@@ -24,6 +25,7 @@ _FITTED_SHARE, _SHORTEST_CHECKED = 5 / 7, timedelta(minutes=20)
 # Work this many times past what was seen, or a range this wide, calls for a load test.
 _FAR_BEYOND, _WIDE = 2, 2
 _LOAD_TEST_S = 600
+_FAILED_CHECK = 1.25
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ class LoadTest:
     model: str | None
     concurrency: int
     requests: int
+    prefix_tokens: int
     prompt_tokens: int
+    """Those after the shared prefix."""
     output_tokens: int
     most_batch_seen: float
 
@@ -95,7 +99,7 @@ class Planner:
         plan = Plan(deployment, history.since, history.until, change, remarks=list(history.remarks))
         if (forecaster := forecaster_of(history)) is None:
             return replace(plan, unknown_because="It takes a few minutes of healthy traffic, in metrics or a log.")
-        engine, assumed = engine_of(history)
+        engine, assumed = engine_of(history.since_change)
         replicas = history.steps["replicas"].to_numpy()
         plan = replace(
             plan,
@@ -109,34 +113,41 @@ class Planner:
         return self._as_it_is(plan, forecaster) if change == AS_IT_IS else _what_if(plan, forecaster)
 
     def _as_it_is(self, plan: Plan, forecaster: Forecaster) -> Plan:
-        history, weight = forecaster.history, forecaster.prompt_weight
+        history, weight = forecaster.period.history, forecaster.prompt_weight
         objectives = objectives_of(forecaster, self.settings.objectives)
-        plan = replace(plan, after=plan.before, check=_check(history), objectives=objectives)
+        plan = replace(plan, after=plan.before, check=_check(forecaster.history), objectives=objectives)
         plan = replace(plan, cost=cost_of(self.connection, history, weight, self.settings.prices))
-        if not history.has_requests:
-            return replace(
-                plan, remarks=[*plan.remarks, "Headroom needs a count of requests: metrics, or access lines."]
-            )
         hour = BusiestHour(forecaster, objectives)
         headroom = hour.headroom()
         is_doubtful = headroom.beyond > _FAR_BEYOND or _is_wide(headroom.traffic)
         return replace(
             plan,
+            remarks=[*plan.remarks, *self._doubts(plan, history)],
             headroom=headroom,
             gains=hour.gains(headroom),
-            needs=replicas_of(self.connection, history, weight, headroom.replica_load, self.zone),
+            needs=replicas_of(self.connection, history, weight, headroom, self.zone),
             load_test=_load_test(forecaster, headroom.batch) if is_doubtful else None,
         )
+
+    def _doubts(self, plan: Plan, history: History) -> Iterator[str]:
+        if self.settings.objectives.latency_s and not history.has_requests:
+            yield "The objective for the whole answer is not tested. It takes metrics, or a log with access lines."
+        means = [pair for name, pair in plan.check.figures.items() if name != "ttft_mean_s"] if plan.check else []
+        if any(not 1 / _FAILED_CHECK < predicted / observed < _FAILED_CHECK for predicted, observed in means):
+            yield (
+                "The check failed, so do not rely on these figures. The end of the period is unlike its start: see "
+                "`llmortem incidents`, and choose a steady period with --since and --until."
+            )
 
 
 def forecaster_of(history: History, most_requests: int = MOST_REQUESTS) -> Forecaster | None:
     """None where the history is too short."""
     blocks = pl.concat([history.blocks, history.busiest_blocks]).unique(["server", "started_at"])
     speed = fit_speed(blocks.sort("server", "started_at"))
-    if speed is None or history.blocks.is_empty() or not history.steps["output_tokens"].sum():
+    if speed is None or history.blocks.is_empty() or not history.since_change.steps["output_tokens"].sum():
         return None
     try:
-        return Forecaster(history, speed, engine_of(history)[0], most_requests)
+        return Forecaster(history, speed, engine_of(history.since_change)[0], most_requests)
     except LookupError:
         return None
 
@@ -182,14 +193,16 @@ def _check(history: History) -> Check | None:
 
 def _load_test(forecaster: Forecaster, batch: float) -> LoadTest:
     history, speed = forecaster.history, forecaster.deployment.speed
-    prompt, output = history.steps.select(PROMPT_LENGTH.value.alias("prompt"), ANSWER_LENGTH.value).row(0)
-    prompt, output = max(prompt or speed.prompt_length, 1), max(output or 0, 1)
-    answer_s = output * float(speed.step_s(batch, batch * prompt, batch * prompt / output))
+    arrivals = pl.col("arrivals")
+    sizes = (pl.col("mean_prompt", "mean_computed", "mean_output") * arrivals).sum() / arrivals.sum()
+    prompt, computed, output = forecaster.traffic.steps.select(sizes.clip(1)).row(0)
+    answer_s = output * float(speed.step_s(batch, batch * prompt, batch * computed / output))
     return LoadTest(
         model=history.run.get("model"),
         concurrency=max(round(batch), 1),
         requests=int(float(f"{max(batch * _LOAD_TEST_S / answer_s, 10):.1g}")),
-        prompt_tokens=round(prompt),
+        prefix_tokens=max(round(prompt - computed), 0),
+        prompt_tokens=round(computed),
         output_tokens=round(output),
         most_batch_seen=speed.most_batch,
     )

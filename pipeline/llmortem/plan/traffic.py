@@ -61,6 +61,7 @@ class Traffic:
         arrivals = pl.col("arrivals") if history.has_requests else pl.col("output_tokens") / _ASSUMED_ANSWER_TOKENS
         steps = steps.with_columns(
             arrivals=arrivals.fill_null(0),
+            counted=pl.when(history.has_requests).then("counted"),
             at_s=pl.col("started_at").dt.epoch("s"),
             engines=pl.col("replicas") * engines_per_replica(history),
             load=pl.col("output_tokens") + prompt_weight * pl.col("computed_tokens"),
@@ -240,16 +241,17 @@ def _mean_sizes() -> dict[str, pl.Expr]:
     def mean(figure: pl.Expr) -> pl.Expr:
         return pl.coalesce(figure.fill_nan(None).over(group), figure.fill_nan(None), 1.0)
 
-    def per_arrival(tokens: pl.Expr) -> pl.Expr:
-        return pl.when(arrivals.sum() >= 1).then(tokens.sum() / arrivals.sum())
+    def per_request(tokens: pl.Expr) -> pl.Expr:
+        counted = pl.coalesce("counted", arrivals).sum()
+        return pl.when(counted >= 1).then(tokens.sum() / counted)
 
     misses = 1 - pl.col("reported_hit_ratio").fill_null(0).clip(0, 0.99)
     finished = pl.when(pl.sum("size_count") >= 1).then(pl.sum("output_sum_tokens") / pl.sum("size_count"))
     return {
         "group": group,
-        "mean_prompt": mean(per_arrival(pl.coalesce("prompt_tokens", pl.col("computed_tokens") / misses))),
-        "mean_computed": mean(per_arrival(pl.col("computed_tokens"))),
-        "mean_output": mean(pl.coalesce(finished, per_arrival(pl.col("output_tokens")))),
+        "mean_prompt": mean(per_request(pl.coalesce("prompt_tokens", pl.col("computed_tokens") / misses))),
+        "mean_computed": mean(per_request(pl.col("computed_tokens"))),
+        "mean_output": mean(pl.coalesce(finished, per_request(pl.col("output_tokens")))),
     }
 
 

@@ -8,6 +8,7 @@ import polars as pl
 from llmortem.catalog import CAUSES, Run
 from llmortem.incidents.analyses.overload import DEADLINE_SHARE, Overload
 from llmortem.incidents.analyses.remedies import Remedy, cache_remedy, remedies
+from llmortem.incidents.rows import Incident
 from llmortem.text.words import count
 
 _HEADROOM = 1.25
@@ -19,7 +20,7 @@ _BLIND_FACTOR = 4
 
 
 def concurrency_limits(
-    incident: dict[str, Any], overload: Overload | None, timeline: pl.DataFrame, run: Run
+    incident: Incident, overload: Overload | None, timeline: pl.DataFrame, run: Run
 ) -> tuple[list[dict[str, Any]], list[Remedy]]:
     """The limits, and the remedies that follow from them. `timeline` is the server's during the incident."""
     queued = timeline.filter(pl.col("waiting") > 0, pl.col("running") > 0)
@@ -28,8 +29,6 @@ def concurrency_limits(
     is_capped = cause.limit == "headroom"
     # Where the cache has room, its limit is only headroom.
     is_full = "preemption" in cause.blamed_for or (queued["kv_usage_ratio"] >= _FULL).any()
-    if not is_capped and (binding := [limit for limit in (fit if is_full else None, deadline) if limit]):
-        min(binding, key=lambda limit: limit["value"])["is_advice"] = True
     fits = fit["value"] if fit and (is_full or is_capped) else None
     ranked = remedies(overload, fits, run, is_capped=is_capped) if overload else []
     if overload is None and fits and not is_capped:
@@ -51,7 +50,6 @@ def _cache_fit(queued: pl.DataFrame, run: Run) -> dict[str, Any] | None:
     return {
         "kind": "cache_fit",
         "value": fit,
-        "is_advice": False,
         "statement": f"The cache fits {count(fit, 'request')}: {sums}.",
     }
 
@@ -68,12 +66,11 @@ def _deadline(overload: Overload | None) -> dict[str, Any] | None:
     return {
         "kind": "deadline",
         "value": most,
-        "is_advice": False,
         "statement": f"{count(most, 'request')} can finish within the client's deadline: {sums}.",
     }
 
 
-def token_limit(incident: dict[str, Any], requests: pl.DataFrame) -> list[dict[str, Any]]:
+def token_limit(incident: Incident, requests: pl.DataFrame) -> list[dict[str, Any]]:
     length = pl.col("completion_tokens")
     cut = requests.filter(pl.col("incident_id") == incident["incident_id"])
     limit = cut.select(length.max()).item()
@@ -91,4 +88,4 @@ def token_limit(incident: dict[str, Any], requests: pl.DataFrame) -> list[dict[s
     else:
         value = limit * _BLIND_FACTOR
         sums = f"{_BLIND_FACTOR} × {limit:,}, the longest that was cut. Too few longer answers finished to say more"
-    return [{"kind": "max_tokens", "value": value, "is_advice": True, "statement": f"max_tokens={value}: {sums}."}]
+    return [{"kind": "max_tokens", "value": value, "statement": f"max_tokens={value}: {sums}."}]

@@ -106,9 +106,9 @@ def analyse(
             )
             steps = lake.scan(SIGNALS, days, published=True).filter(is_near, of_run, server=incident["place"]).collect()
             overload = measure_overload(id_, (start, end), steps, server_requests)
-            found[CAPACITY_LIMITS], found[REMEDIES] = concurrency_limits({**incident}, overload, during, run)
+            found[CAPACITY_LIMITS], found[REMEDIES] = concurrency_limits(incident, overload, during, run)
         elif cause.limit:
-            found[CAPACITY_LIMITS] = token_limit({**incident}, requests)
+            found[CAPACITY_LIMITS] = token_limit(incident, requests)
         lived_through = server_requests.filter(
             pl.col("cause").is_null(), pl.col("started_at") <= end, pl.col("ended_at") >= start
         )

@@ -229,10 +229,10 @@ def loads(report: Report, clock: Clock) -> Grid:
             return [MISSING] * 3
         headroom = load.outlook.headroom
         most, low, high = astuple(headroom.traffic)
-        if not (most and low and high):
+        if not (most and high):
             return ["None", "Missed even when idle", MISSING]
         used_up = "Already" if most <= 1 else load.used_up_in or MISSING
-        return [f"{times(most)}× ({times(low)} to {times(high)})", LIMITS[headroom.limit], used_up]
+        return [f"{times(most)}× ({times(low or 0)} to {times(high)})", LIMITS[headroom.limit], used_up]
 
     rows = [
         [

@@ -137,7 +137,7 @@ class _Account:
             _Topic("Is it the load?", "Load", [] if cause.takes_server_down else list(load)),
             _Topic("Which requests?", "Requests", requests),
             _Topic("What changed?", "Changed", list(_change_items(self._rows(t.RUN_CHANGES), zone))),
-            _Topic("How much fits?", "Capacity", _limit_items(self._rows(t.CAPACITY_LIMITS))),
+            _Topic("How much fits?", "Capacity", [Item(row["statement"]) for row in self._rows(t.CAPACITY_LIMITS)]),
             _Topic("What to do", "Fix", advice, is_essential=True),
             _Topic("Known issues that may apply", "See also", known_issues, is_essential=True),
         ]
@@ -149,11 +149,6 @@ class _Account:
 
 def _fact_items(evidence: list[Row], role: str) -> list[Item]:
     return [Item(row["statement"], source=cited(row)) for row in evidence if row["role"] == role]
-
-
-def _limit_items(limits: list[Row]) -> list[Item]:
-    has_choice = len(limits) > 1
-    return [Item(row["statement"] + " Use this one." * (has_choice and row["is_advice"])) for row in limits]
 
 
 def _load_items(effects: list[Row], *, has_victims: bool) -> Iterator[Item]:

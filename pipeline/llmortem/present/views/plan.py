@@ -12,7 +12,7 @@ import msgspec
 
 from llmortem.plan.cost import Cost, Replicas
 from llmortem.plan.engine import UNLIMITED_CACHE
-from llmortem.plan.forecast import AS_IT_IS, FIGURES, OVERLOADED_WAIT_S, Prediction, Range
+from llmortem.plan.forecast import FIGURES, OVERLOADED_WAIT_S, Prediction, Range
 from llmortem.plan.headroom import Headroom, Objective
 from llmortem.plan.planner import Check, LoadTest, Plan
 from llmortem.present.views.document import Block, Item, Tone, stretch, with_text
@@ -51,7 +51,7 @@ def plan_blocks(plan: Plan, zone: ZoneInfo) -> list[Block]:
     if plan.before is None or plan.after is None:
         return [Block(f"{plan.deployment}: no plan. {plan.unknown_because}", [*items, *remarks], "warning")]
     items.append(Item(_setup(plan), "Now"))
-    if plan.change == AS_IT_IS:
+    if plan.headroom:
         heading, tone = _capacity(plan.headroom)
         items += [Item(_time(figure), _LABELS[name]) for name, figure in plan.after.figures.items() if figure.value]
         items += _capacity_items(plan, zone)
@@ -64,7 +64,7 @@ def plan_blocks(plan: Plan, zone: ZoneInfo) -> list[Block]:
 
 
 def times(factor: float) -> str:
-    return f"{factor:,.0f}" if factor >= 10 else f"{factor:.1f}" if factor >= 1 else f"{factor:.2g}"
+    return f"{factor:,.0f}" if factor >= 10 else f"{factor:.1f}" if factor >= 0.995 else f"{factor:.2g}"
 
 
 def objectives_in_words(objectives: list[Objective]) -> str:
@@ -126,16 +126,14 @@ def _side_by_side(before: Prediction, after: Prediction) -> Iterator[Item]:
     return (Item(left.ljust(width) + right, label, kind="verbatim") for label, left, right in rows)
 
 
-def _capacity(headroom: Headroom | None) -> tuple[str, Tone]:
-    if headroom is None:
-        return "its headroom is unknown.", "warning"
+def _capacity(headroom: Headroom) -> tuple[str, Tone]:
     most, low, high = astuple(headroom.traffic)
-    if not (most and low and high):
+    if not (most and high):
         return f"even an idle server misses the objective for the {_OBJECTIVES[headroom.first_missed]}.", "bad"
-    takes = f"{times(most)} times its busiest hour's traffic ({times(low)} to {times(high)})"
+    takes = f"{times(most)} times its busiest hour's traffic ({times(low or 0)} to {times(high)})"
     if high < 1:
         return f"over capacity. It meets its objectives up to {takes}.", "bad"
-    return (f"can take {takes}.", "good") if low >= 1 else (f"near its limit. It can take {takes}.", "warning")
+    return (f"can take {takes}.", "good") if (low or 0) >= 1 else (f"near its limit. It can take {takes}.", "warning")
 
 
 def _capacity_items(plan: Plan, zone: ZoneInfo) -> list[Item]:
@@ -175,14 +173,19 @@ def _check(check: Check | None, zone: ZoneInfo) -> str:
 
 
 def _needed(needs: Replicas, zone: ZoneInfo) -> str:
-    if len(numbers := set(needs.needed_by_hour.values())) < 2:
-        return "".join(f"{number:,}, in every hour." for number in numbers)
+    if not needs.needed_by_hour:
+        return ""
+    most = max(needs.needed_by_hour.values(), key=lambda needed: (needed.value, needed.high))
+    within = f" ({most.low:,} {f'to {most.high:,}' if most.high else 'or more'})" * (most.low != most.high)
+    by_hour = [(hour, needed.value) for hour, needed in needs.needed_by_hour.items()]
+    if all(number == most.value for _, number in by_hour):
+        return f"{most.value:,}{within}, in every hour."
     stretches = []
     # Hours that follow each other keep the same distance from their place in the list.
-    for (number, _), run in groupby(enumerate(needs.needed_by_hour.items()), lambda at: (at[1][1], at[1][0] - at[0])):
+    for (number, _), run in groupby(enumerate(by_hour), lambda at: (at[1][1], at[1][0] - at[0])):
         hours = [hour for _, (hour, _) in run]
-        stretches.append(f"{hours[0]:02}–{hours[-1] + 1:02}\u00a0h:\u00a0{number:,}")
-    return f"{', '.join(stretches)} ({zone.key})."
+        stretches.append(f"{hours[0]:02}–{hours[-1] + 1:02}h={number:,}")
+    return f"{most.value:,}{within} at the most. By hour, in {zone.key}: {', '.join(stretches)}."
 
 
 def _hours(needs: Replicas) -> str:
@@ -216,6 +219,7 @@ def _load_test(test: LoadTest) -> list[Item]:
     )
     command = (
         f"vllm bench serve --model {shlex.quote(test.model or 'MODEL')} --dataset-name random "
+        f"{f'--random-prefix-len {test.prefix_tokens} ' if test.prefix_tokens else ''}"
         f"--random-input-len {test.prompt_tokens} --random-output-len {test.output_tokens} "
         f"--max-concurrency {test.concurrency} --num-prompts {test.requests}"
     )
