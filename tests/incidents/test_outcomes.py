@@ -58,7 +58,7 @@ def summary(folder, *paths):
         batch.ingest()
         batch.find_incidents()
         outcome = BatchOutcome(batch)
-        return as_text([*outcome.summary, *outcome.coverage()])
+        return as_text([*outcome.summary, *outcome.coverage()]) + f"Fails on: {sorted(outcome.conditions())}"
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -113,6 +113,7 @@ def test_the_headline_says_what_is_known(tmp_path, case):
     text = summary(tmp_path, log.save(tmp_path / "server.log"))
     assert text.startswith(headline)
     assert words in text
+    assert ("'unexplained'" in text) == (headline in ("Not ready", "Unexplained"))
 
 
 def test_a_file_that_yields_no_record_is_named(tmp_path):
@@ -134,6 +135,7 @@ def test_data_for_pruned_days_is_refused_loudly(tmp_path):
         text = summary(tmp_path, crash)
         assert text.startswith("Incomplete")
         assert "days that were pruned" in text
+        assert "Fails on: ['unread']" in text
 
 
 def test_an_incident_in_a_paste_without_log_records_is_told(tmp_path):

@@ -1,1 +1,1 @@
-"""What a person is told: a verdict, an incident, a request. `render` decides how it looks."""
+"""What a person is told: a summary, an incident, a request. `render` decides how it looks."""
