@@ -272,7 +272,7 @@ class Thresholds(SettingsTable):
     """The share of the usual per-request speed below which decoding has collapsed."""
     prompt_spike_ratio: Positive = 3
     """How far above its usual rate prompt work must be to explain a collapse."""
-    slowdown_ratio: Positive = 1.3
+    slowdown_ratio: Positive = 1.2
     """How many times its baseline the latency, or the time per token, must be to count as a slowdown."""
     slowdown_load_ratio: Positive = 1.5
     """The same where the work grew. Latency rises and falls with the load in any healthy service."""

@@ -147,7 +147,7 @@ DIAGNOSE = Stage("diagnose", "Applies the rules to a day.", _diagnose, by_day="d
     FINDINGS: (t.LOG_EVENTS, t.METRIC_SAMPLES, t.ENGINE_STATS, t.SIGNALS, JOINED_REQUESTS, t.SERVER_RUNS),
 })  # fmt: skip
 RESOLVE = Stage("resolve", "Searches for slowdowns, groups findings into incidents, and explains them.", _resolve, {
-    t.INCIDENTS: (FINDINGS, t.SIGNALS, t.SERVER_RUNS, t.SOURCES),
+    t.INCIDENTS: (FINDINGS, t.SIGNALS, t.HISTOGRAMS, t.SERVER_RUNS, t.SOURCES),
     t.EVIDENCE: (t.INCIDENTS, FINDINGS, t.MODEL_TOKENS),
     t.REPLACED_INCIDENTS: (t.INCIDENTS,),
     t.HARMLESS_ERRORS: (FINDINGS,),

@@ -1,10 +1,6 @@
-"""A seeded fleet, simulated straight into rows of `signals`, and the figures in docs/slowdowns.md.
-
-python -m tests.slowdowns.simulation
-"""
+"""A seeded fleet, simulated straight into rows of `signals`."""
 
 import json
-from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
@@ -12,8 +8,12 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from llmortem.detect.slowdowns.stage import HISTORY_DAYS, search_day
-from llmortem.lake.tables import SERVER_RUNS, SIGNALS
+from llmortem.detect.slowdowns.blocks import read_blocks, sound
+from llmortem.detect.slowdowns.describe import Describer, overlapping
+from llmortem.detect.slowdowns.period import AT
+from llmortem.detect.slowdowns.watch import Watch
+from llmortem.incidents.slowdowns import explains
+from llmortem.lake.tables import HISTOGRAMS, SERVER_RUNS, SIGNALS
 from llmortem.settings import Thresholds
 
 START = datetime(2026, 3, 2, tzinfo=UTC)
@@ -163,57 +163,22 @@ def _observed(rng, at, rows, source):
 
 
 def search(signals, runs):
-    """The slowdowns, a day at a time, as the lake's stage finds them."""
-    days = signals.with_columns(day=pl.col("started_at").dt.date()).partition_by("day", as_dict=True, include_key=False)
-    found, latest, history, before = [], [], [], signals.clear()
-    for (day,), rows in days.items():
-        hours = pl.concat(history[-HISTORY_DAYS:]) if history else None
-        latest, healthy = search_day(pl.concat([before, rows]), str(day), hours, latest, runs, Thresholds())
-        found, before = found + latest, rows
-        history.append(healthy)
-    return found
+    """The slowdowns that are no remarks, as the lake's stage finds them."""
+    rows = sound(signals.with_columns(at=pl.col("started_at").dt.epoch("s"))).sort("at", "server")
+    watch = Watch()
+    for (hour,), blocks in read_blocks(rows, HISTOGRAMS.frame(), runs).group_by(AT // 3600 * 3600, maintain_order=True):
+        watch.advance(blocks, hour, Thresholds())
+    describer = Describer(
+        "llm", None, lambda times: rows.filter(AT.is_between(*times, "left")), lambda *_: None, runs, Thresholds()
+    )
+    groups = (group for group in overlapping(watch.unsettled()) if group[0].is_alarm)
+    found = [describer.describe(group, watch.memory.slow_times) for group in groups]
+    found = [one for one in found if not one.is_remark]
+    kept = [one for one in found if not any(explains(other, one) for other in found)]
+    return sorted(kept, key=lambda one: one.start)
 
 
 def stretches(slowdowns):
-    """Cause, first step and last step of each, joined across short gaps as incidents are."""
-    joined = []
+    """Cause, first step and last step of each."""
     zero = START.timestamp()
-    spans = [(one.cause, (hit.start - zero) / 10, (hit.end - zero) / 10) for one in slowdowns for hit in one.hits]
-    for cause, start, end in sorted(spans):
-        if joined and joined[-1][0] == cause and start <= joined[-1][2] + 10 * MINUTE:
-            joined[-1] = (cause, joined[-1][1], max(end, joined[-1][2]))
-        else:
-            joined.append((cause, start, end))
-    return joined
-
-
-def planted(seed, source, factor, length):
-    """For a slower engine at four times of the second and third day: how often it was found, and with that cause."""
-    faults = [Fault("step", factor, hour * HOUR, hour * HOUR + length) for hour in (27, 35, 57, 66)]
-    found = stretches(search(*simulate(seed, 3 * DAY, faults, source=source, rollouts=[])))
-    causes = [{cause for cause, start, end in found if start < fault.end and end > fault.start} for fault in faults]
-    return sum(map(bool, causes)), sum(one == {"engine_slowdown"} for one in causes), len(faults)
-
-
-def main():
-    for source in ("metrics", "logs"):
-        seeds = range(3)
-        false = Counter(
-            cause for seed in seeds for cause, _, _ in stretches(search(*simulate(seed, 28 * DAY, source=source)))
-        )
-        print(
-            f"{source}: {false.total()} false slowdowns in {4 * len(seeds)} deployment-weeks {dict(false)}", flush=True
-        )
-        for factor in (1.2, 1.5, 2, 3):
-            totals = [
-                np.sum([planted(seed, source, factor, minutes * MINUTE) for seed in (10, 11)], axis=0)
-                for minutes in (2, 10, 60)
-            ]
-            print(
-                f"| {factor}× | " + " | ".join(f"{found} ({named}) of {all_}" for found, named, all_ in totals) + " |",
-                flush=True,
-            )
-
-
-if __name__ == "__main__":
-    main()
+    return [(one.cause, (one.start - zero) / 10, (one.end - zero) / 10) for one in slowdowns]

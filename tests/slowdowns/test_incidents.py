@@ -137,7 +137,7 @@ def test_too_little_data_is_told_from_no_slowdown(lake):
     assert "only 40 s of traffic" in why_not_comparable(Lake(lake), "brief", *period)
 
 
-def test_days_in_any_order_give_one_incident_whose_id_lasts(tmp_path, monkeypatch):
+def test_days_in_any_order_give_the_same_incidents_whose_ids_last(tmp_path, monkeypatch):
     midnight, day = 14 * 3600, 86_400
     slow = {"output": 160, "prompt": 320, "requests": 4}
     first = serve(
@@ -149,14 +149,13 @@ def test_days_in_any_order_give_one_incident_whose_id_lasts(tmp_path, monkeypatc
         log.save(tmp_path / f"in/alpha/server.log.{number}")
         if number in (0, 2):
             ids |= set(analyse(tmp_path / "lake", tmp_path / "in")("select incident_id, cause from incidents"))
-    searched, search_day = [], stage.search_day
-    monkeypatch.setattr(
-        stage, "search_day", lambda rows, day, *rest: searched.append(day) or search_day(rows, day, *rest)
-    )
+    searched, search_day = [], stage.Search.search_day
+    monkeypatch.setattr(stage.Search, "search_day", lambda search, day: searched.append(day) or search_day(search, day))
     sql = analyse(tmp_path / "lake", tmp_path / "in")
     assert searched == ["2026-05-15"]
-    assert set(sql("select incident_id, cause from incidents")) == ids
-    assert sql("select cause, ended_at::date from incidents") == [("engine_slowdown", date(2026, 5, 15))]
+    assert set(sql("select incident_id, cause from incidents")) > ids
+    assert sql("select cause, count(*) from incidents group by cause") == [("engine_slowdown", 4)]
+    ids = set(sql("select incident_id, cause from incidents"))
 
     for numbers in ((3, 2), (1, 0)):
         for number in numbers:
@@ -166,7 +165,7 @@ def test_days_in_any_order_give_one_incident_whose_id_lasts(tmp_path, monkeypatc
     with (lake := Lake(tmp_path / "lake")).writing():
         prune(lake, date(2026, 5, 15), is_dry_run=False)
     (tmp_path / "lake/slowdowns/2026-05-12.json").write_text("[{")
-    (tmp_path / "lake/slowdowns/2026-05-13.parquet").write_text("")
+    (tmp_path / "lake/slowdowns/2026-05-11.state").write_text("")
     serve(Log(), midnight + 2 * day + 5000, midnight + 2 * day + 5100).save(tmp_path / "in/alpha/server.log.4")
     assert set(analyse(tmp_path / "lake", tmp_path / "in")("select incident_id, cause from incidents")) == ids
 

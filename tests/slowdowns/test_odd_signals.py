@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+from llmortem.incidents.slowdown_words import cause_sentence, evidence, harm_sentence
 from llmortem.lake.signal_columns import GAUGES, SUMS
 from tests.slowdowns.simulation import DAY, HOUR, Fault, search, simulate
 
@@ -33,5 +34,7 @@ def test_damaged_signals_give_sound_slowdowns_or_none(seed):
     shift = pl.duration(seconds=-int(rng.choice([0, steps * 7])))
     for slowdown in search(signals.with_columns(pl.col("started_at") + shift), runs if seed % 3 else runs.clear()):
         assert all(hit.start < hit.end for hit in slowdown.hits)
-        words = " ".join([slowdown.summary, *(text for _, text in slowdown.evidence)])
+        words = " ".join(
+            [harm_sentence([slowdown]), cause_sentence(slowdown), *(text for _, text in evidence(slowdown))]
+        )
         assert not re.search(r"\b(nan|inf|None)\b", words), words

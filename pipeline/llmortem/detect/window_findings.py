@@ -6,7 +6,9 @@ import polars as pl
 
 from llmortem.catalog import CAUSES
 from llmortem.detect.rules import functions_named
+from llmortem.detect.rules.queues import queue_windows
 from llmortem.detect.rules.readings import AT, LONGEST_INTERVAL_S
+from llmortem.detect.rules.runaways import runaway_windows
 from llmortem.detect.run import with_runs
 from llmortem.lake.days import MARGIN
 from llmortem.settings import Thresholds
@@ -16,6 +18,10 @@ _GAUGES = ("running", "waiting", "kv_usage_ratio")
 _ABORT_REACH = timedelta(seconds=25)
 _DEFAULT_INTERVAL_S = 10
 _LAST_GAUGES = timedelta(minutes=2)
+# A queue that stands this long is bad in itself. A shorter one is a burst, once the server has been watched for an
+# hour. In its first hours, reaching the cache's size or the cap at all is news.
+_STANDING_QUEUE_S, _WATCHED_S, _WATCHED_FOR_LIMITS_S = 300, 3600, 6 * 3600
+_WATCHED_READINGS = 30
 
 
 def prepare_readings(stats: pl.LazyFrame, events: pl.LazyFrame, runs: pl.DataFrame) -> pl.DataFrame:
@@ -63,6 +69,9 @@ def prepare_readings(stats: pl.LazyFrame, events: pl.LazyFrame, runs: pl.DataFra
         .fill_null(_DEFAULT_INTERVAL_S)
         .clip(0, LONGEST_INTERVAL_S),
         cap="run_max_num_seqs",
+        watched_s=pl.when(AT - AT.shift(_WATCHED_READINGS).over("lane") < MARGIN).then(
+            (AT - pl.col("run_started_at")).dt.total_seconds()
+        ),
         is_final=(pl.col("source") == "log")
         & (AT.max().over("lane") == AT)
         & (pl.col("run_end_reason").fill_null("unknown") == "unknown")
@@ -108,19 +117,27 @@ def _lines_after(readings: pl.DataFrame, events: pl.LazyFrame) -> pl.DataFrame:
 
 def window_findings(readings: pl.DataFrame, start: datetime, end: datetime, thresholds: Thresholds) -> pl.DataFrame:
     """The windows that touch the day, cut to it. Weighing joins the pieces again."""
-    parts: list[pl.DataFrame] = [
-        window_rule(readings, thresholds).with_columns(cause=pl.lit(cause_id))
-        for cause_id, window_rule in functions_named("window_rule")
-        if not readings.is_empty()
-    ]
-    if not parts:
+    if readings.is_empty():
         return pl.DataFrame()
+    parts = [queue_windows(readings, thresholds), runaway_windows(readings)]
+    parts += [
+        rule(readings, thresholds).with_columns(cause=pl.lit(id_)) for id_, rule in functions_named("window_rule")
+    ]
     found = pl.concat(parts, how="diagonal_relaxed").filter(pl.col("started_at") < end, pl.col("ended_at") >= start)
     return found.with_columns(
         pl.col("started_at", "ended_at").clip(start, end),
         scope=pl.lit("window"),
+        parameters=pl.when(_is_burst()).then(pl.lit('{"is_burst": true}')),
         weight=pl.col("seconds"),
         needs_support=pl.col("needs_support").fill_null(False),
         template=pl.when(pl.col("cause").is_in(CAUSES.having("is_unexplained"))).then("symptom"),
         rule=pl.format("{}.{}", "cause", pl.coalesce("rule", "symptom")),
     )
+
+
+def _is_burst() -> pl.Expr:
+    """Any busy service has short queues. `incidents.slowdowns` keeps them only where they did harm."""
+    is_stall, is_prefill = pl.col("symptom") == "frozen", pl.col("cause").str.starts_with("prefill")
+    is_queue = pl.col("cause").is_in(CAUSES.having("slows_requests")) | (pl.col("symptom") == "backlog")
+    is_long_record = pl.col("watched_s") >= pl.when(is_prefill).then(_WATCHED_S).otherwise(_WATCHED_FOR_LIMITS_S)
+    return is_queue & ~is_stall & is_long_record & (pl.col("seconds") < _STANDING_QUEUE_S)

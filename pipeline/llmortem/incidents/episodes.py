@@ -50,7 +50,7 @@ def number_episodes(findings: pl.DataFrame, thresholds: Thresholds) -> pl.DataFr
             pl.col(_KEYS).first(),
             START.min(),
             END.max(),
-            pl.col("run").first(),
+            pl.col("run", "deployment").first(),
             records=pl.col("weight").sum(),
             is_outage=(_SYMPTOM.is_in([*FATAL, "shutdown"]) | (pl.col("template") == UNREACHABLE)).any(),
             is_window=(_SCOPE == "window").any(),

@@ -15,7 +15,7 @@ from llmortem.detect.exporter_records import FROM_METRICS
 from llmortem.incidents.rows import Incident, Tally
 from llmortem.text.words import count
 
-_ROLES = ("for", "consequence", "against", "ruled_out", "missing")
+ROLES = ("for", "consequence", "against", "ruled_out", "missing")
 _MOST_PER_ROLE = 6
 _OWN_WORDS = ("fsm_rejection", "fsm_desync", "http_refusal", "http_error", "shutdown")
 
@@ -82,7 +82,7 @@ def gather(incident: Incident, tallies: list[Tally], run: Run, tokens: pl.DataFr
     # No scrape or trace can say more about a crash than its traceback does.
     if not (cause.is_unexplained and seen & {"exception", "death"}):
         facts += [EvidenceRow("missing", why) for kind, why in cause.wants.items() if kind not in kinds]
-    by_role = ([fact for fact in facts if fact.role == role][:_MOST_PER_ROLE] for role in _ROLES)
+    by_role = ([fact for fact in facts if fact.role == role][:_MOST_PER_ROLE] for role in ROLES)
     return [fact for chosen in by_role for fact in chosen]
 
 

@@ -9,7 +9,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from llmortem.catalog import CAUSES
-from llmortem.incidents.spans import DAY
+from llmortem.detect.slowdowns.causes import LOAD_CAUSES
+from llmortem.incidents.spans import DAY, HOUR
 
 LONGEST_PAUSE = DAY
 # Two episodes may be two faults, and a third within a day is a pattern. A caller's mistake is there until it is fixed.
@@ -17,11 +18,14 @@ _FEWEST_EPISODES, _FEWEST_BY_CALLERS = 3, 2
 # With more wordings than this in a day, only those that make up a third of the errors stay apart.
 _MOST_WORDINGS = 3
 _FEWEST_WORDS = 5
+# A series of bursts ends after a pause, and within a working day, so that the next day's is news again.
+_BURST_PAUSE, _LONGEST_SERIES = 3 * HOUR, 10 * HOUR
 
 
 class Episode(NamedTuple):
     number: int
     place: str
+    deployment: str | None
     cause: str
     template: str
     start: int
@@ -51,11 +55,28 @@ def first_episodes(episodes: list[Episode]) -> dict[int, Episode]:
     for episode in episodes:
         if not episode.is_window and not CAUSES[episode.cause].slows_requests:
             of_cause[episode.place, episode.cause].append(episode)
+    pairs = list(_slow_again(episodes))
     for alike in of_cause.values():
-        for pair in (*_recurring(alike), *_one_word_apart(alike), *_rarely_worded(alike)):
-            earlier, later = sorted(root(rank[episode.number]) for episode in pair)
-            parents[later] = earlier
+        pairs += [*_recurring(alike), *_one_word_apart(alike), *_rarely_worded(alike)]
+    for pair in pairs:
+        earlier, later = sorted(root(rank[episode.number]) for episode in pair)
+        parents[later] = earlier
     return {episode.number: episodes[root(place)] for place, episode in enumerate(episodes)}
+
+
+def _slow_again(episodes: list[Episode]) -> Iterator[tuple[Episode, Episode]]:
+    """Bursts that keep coming are one problem with a count, and so are answers that keep running away."""
+    series: dict[tuple[str | None, str], list[Episode]] = {}
+    for episode in episodes:
+        is_load = episode.cause in LOAD_CAUSES
+        if not episode.is_window or not (is_load or CAUSES[episode.cause].shows_in_answers):
+            continue
+        earlier = series.setdefault((episode.deployment, episode.cause), [])
+        has_paused = earlier and episode.start - max(other.end for other in earlier) > _BURST_PAUSE
+        if has_paused or (earlier and is_load and episode.end - earlier[0].start > _LONGEST_SERIES):
+            earlier.clear()
+        yield from [(other, episode) for other in earlier if other.place == episode.place][-1:]
+        earlier.append(episode)
 
 
 def _recurring(episodes: list[Episode]) -> Iterator[tuple[Episode, Episode]]:

@@ -11,14 +11,15 @@ import polars as pl
 from llmortem.catalog.symptoms import DEGENERATE
 from llmortem.detect.rules.terms import IS_SERVED
 from llmortem.incidents.blame import is_callers_fault
-from llmortem.lake.days import ROW_GROUP_ROWS, day_bounds, open_day
+from llmortem.incidents.slowed_requests import with_slowed_by
+from llmortem.lake.days import MARGIN, ROW_GROUP_ROWS, day_bounds, open_day
 from llmortem.lake.manifest import Manifest
 from llmortem.lake.parts import day_of
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, REQUESTS, TIMELINE
 
 _CAUSE_COLUMNS = ("symptom", "cause", "incident_id")
-_GIVEN_HERE = (*_CAUSE_COLUMNS, "server_basis", "is_callers_fault", "is_served")
+_GIVEN_HERE = (*_CAUSE_COLUMNS, "server_basis", "is_callers_fault", "is_served", "slowed_by")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class PublishPart:
     source: Path
     """The part's newest requests."""
     causes: pl.DataFrame
+    slow_windows: pl.DataFrame
     tasks: int = 1
 
     def __call__(self) -> tuple[Path, Path] | None:
@@ -54,6 +56,7 @@ class PublishPart:
         rows = requests.drop(_CAUSE_COLUMNS).join(
             self.causes.lazy(), on="request_key", how="left", maintain_order="left"
         )
+        rows = with_slowed_by(rows, self.slow_windows)
         return rows.with_columns(
             server=pl.coalesce("recorded_server", "inferred_server"),
             server_basis=pl.when(is_inferred).then(pl.lit("incident")).when(is_recorded).then("server_basis"),
@@ -77,7 +80,12 @@ def causes_of_requests(findings: pl.DataFrame, incidents: pl.DataFrame) -> pl.Da
 
 
 def publish_causes(
-    lake: Lake, manifest: Manifest, causes: pl.DataFrame, days: Collection[str], executor: Executor
+    lake: Lake,
+    manifest: Manifest,
+    causes: pl.DataFrame,
+    slow_windows: pl.DataFrame,
+    days: Collection[str],
+    executor: Executor,
 ) -> list[str]:
     """Publish those of the days that are pending or whose requests have other causes now, and return them."""
     by_day = {
@@ -87,13 +95,16 @@ def publish_causes(
     changed = {}
     for day in (day for day in lake.days(REQUESTS) if day in days):
         rows = by_day.get(day, causes.drop("date").clear())
-        digest = hashlib.blake2b(rows.write_csv().encode(), digest_size=8).hexdigest()
+        start, end = day_bounds(day)
+        windows = slow_windows.filter(pl.col("slow_from") < end + MARGIN, pl.col("slow_until") >= start)
+        text = rows.write_csv() + windows.write_csv(include_header=False)
+        digest = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
         if manifest.needs_publishing(day, digest):
-            changed[day] = rows
+            changed[day] = rows, windows
             manifest.record_causes(day, digest)
     sources = lake.files(REQUESTS, changed)
     futures = {
-        part: executor.submit(PublishPart(lake, part, path, changed[day_of(part)], len(sources)))
+        part: executor.submit(PublishPart(lake, part, path, *changed[day_of(part)], len(sources)))
         for part, path in sources.items()
     }
     written = {part: paths for part, future in futures.items() if (paths := future.result())}

@@ -9,7 +9,7 @@ import polars as pl
 from llmortem.compare.before_after import judge_rollouts
 from llmortem.detect.errors import HARMLESS
 from llmortem.detect.keys import wording_key
-from llmortem.detect.slowdowns.model import Slowdown
+from llmortem.detect.slowdowns.found import Slowdown
 from llmortem.detect.slowdowns.stage import find_slowdowns
 from llmortem.incidents.analyses.changes import run_changes
 from llmortem.incidents.analyses.stage import analyse
@@ -30,7 +30,8 @@ from llmortem.incidents.outcomes import account_for
 from llmortem.incidents.replacements import replaced_incidents
 from llmortem.incidents.request_causes import causes_of_requests, publish_causes
 from llmortem.incidents.sealing import Reopened, digests
-from llmortem.incidents.slowdowns import describe_slowdowns
+from llmortem.incidents.slowdown_accounts import accounts
+from llmortem.incidents.slowed_requests import slow_windows
 from llmortem.incidents.spans import DAY, SECOND
 from llmortem.incidents.weighing import weigh
 from llmortem.incidents.wording import describe
@@ -69,13 +70,15 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> None:
     causes, sealed_ids = causes_of_requests(findings, incidents), reopened.sealed_ids(incidents)
     causes, findings = (rows.with_columns(_ID.replace(sealed_ids)) for rows in (causes, findings))
     weighed_days = [day for number, day in days.items() if number in reopened.days]
-    republished = publish_causes(lake, manifest, causes, {*weighed_days, *manifest.marked}, executor)
+    republished = publish_causes(
+        lake, manifest, causes, slow_windows(findings), {*weighed_days, *manifest.marked}, executor
+    )
 
     incidents = incidents.filter(~_ID.is_in(list(sealed_ids)))
     fresh = findings.filter(_ID.is_in(incidents["incident_id"].implode()))
     incidents, tables = analyse(lake, incidents, runs, changes, thresholds)
-    worded = describe_slowdowns(*describe(incidents, fresh, runs, tokens, tables), fresh, slowdowns)
-    tables[t.INCIDENTS], tables[t.EVIDENCE] = worded
+    slow = accounts(incidents, fresh, slowdowns, runs)
+    tables[t.INCIDENTS], tables[t.EVIDENCE] = describe(incidents, fresh, runs, tokens, tables, slow)
     tables = {
         table: reopened.with_sealed(lake.read(table), rows).sort("incident_id", maintain_order=True)
         for table, rows in tables.items()
@@ -97,7 +100,7 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> None:
 
 
 def _span_of(slowdown: Slowdown) -> tuple[int, int]:
-    return min(hit.start for hit in slowdown.hits) * SECOND, max(hit.end for hit in slowdown.hits) * SECOND
+    return slowdown.start * SECOND, slowdown.end * SECOND
 
 
 def _influences(

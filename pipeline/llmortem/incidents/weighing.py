@@ -7,7 +7,7 @@ import polars as pl
 
 from llmortem.detect.errors import HARMLESS
 from llmortem.detect.failed_records import UNMATCHED
-from llmortem.detect.slowdowns.model import Slowdown
+from llmortem.detect.slowdowns.found import Slowdown
 from llmortem.incidents.background import mark_background, with_positions
 from llmortem.incidents.claims import (
     claim_for_outages,

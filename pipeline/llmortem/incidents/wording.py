@@ -9,6 +9,7 @@ from llmortem.catalog.model import Sign
 from llmortem.incidents.analyses.remedies import advice_from
 from llmortem.incidents.evidence import gather, signs_of, stop_token_facts, tally
 from llmortem.incidents.rows import Incident, RunRow, Tally, rows_as, rows_by
+from llmortem.incidents.slowdown_accounts import Account
 from llmortem.lake.schema import Table
 from llmortem.lake.tables import CAPACITY_LIMITS, EVIDENCE, INCIDENTS, REMEDIES
 from llmortem.text.words import count
@@ -20,6 +21,7 @@ def describe(
     runs: pl.DataFrame,
     tokens: pl.DataFrame,
     analyses: Mapping[Table, pl.DataFrame],
+    slow: Mapping[str, Account],
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     tallies = rows_by(tally(findings), "incident_id", Tally)
     failing = runs.join(incidents, left_on=["server", "start"], right_on=["place", "run"], how="semi")
@@ -32,7 +34,8 @@ def describe(
         id_, cause = incident["incident_id"], CAUSES[incident["cause"]]
         run = Run({**by_start[key]} if (key := (incident["place"], incident["run"] or 0)) in by_start else {})
         server_tokens = tokens.filter((pl.col("server") == incident["place"]).fill_null(True))
-        evidence = gather(incident, tallies[id_], run, server_tokens)
+        account = slow.get(id_, Account({}))
+        evidence = account.around(gather(incident, tallies[id_], run, server_tokens))
         facts += [{"incident_id": id_, "rank": rank, **fact._asdict()} for rank, fact in enumerate(evidence, 1)]
         if cause.is_settled_by_stop_tokens and any(fact.role == "for" for fact in stop_token_facts(server_tokens)):
             incident["confidence"] = "confirmed"
@@ -46,6 +49,7 @@ def describe(
             "run_started_at": incident["run"],
             "summary": _summary(incident),
             "next_step": " ".join(filter(None, [next_step, None if predicted else limits.get(id_)])),
+            **account.columns,
         })  # fmt: skip
     return INCIDENTS.frame(rows), EVIDENCE.frame(facts)
 

@@ -184,6 +184,7 @@ REQUESTS = Table("requests", "One row per request, with its client record, span 
     *ASKED, *ANSWERED, *FEATURES, PATH, LINE,
     Column("span_path", TEXT, "The file that holds its span."),
     Column("span_line", INT, "The line there."),
+    Column("slowed_by", TEXT, "For a request that succeeded, the id of the incident that slowed it."),
     Column("is_callers_fault", FLAG, "Whether the evidence blames the caller for its failure, which then spends no "
            "error budget. Null for a healthy request."),
     Column("is_served", FLAG, "False for a data set's bare answer, which is examined but enters no rate."),

@@ -25,6 +25,8 @@ _ASSUMED_CACHE_TOKENS = 100_000
 # The requests' sizes count as this many gauge readings, so they decide only on a server that is nearly idle.
 _READINGS_FOR_SIZES = 2
 _MOST_DRAFTED_SHARE = 0.95
+# For engines that give the share of accepted drafts, and not how many they draft in a step.
+_ASSUMED_DRAFTS = 3
 # How much the time per token differs between two requests under the same mean load.
 _REQUEST_NOISE = 0.05
 
@@ -41,6 +43,13 @@ def engines_in(args: pl.Expr) -> pl.Expr:
 def computed_tokens() -> pl.Expr:
     """Prompt tokens computed in a row of `signals`. Logs before vLLM 0.16 give only all tokens and a hit rate."""
     return pl.coalesce("computed_tokens", pl.col("prompt_tokens") * (1 - pl.col("reported_hit_ratio").fill_null(0)))
+
+
+def tokens_per_step() -> pl.Expr:
+    """What a step gives each request, as an aggregate over rows of `signals`."""
+    drafted = _ratio(pl.col("accepted_tokens"), _OUTPUT).clip(0, _MOST_DRAFTED_SHARE)
+    by_acceptance = 1 + _ASSUMED_DRAFTS * pl.col("reported_acceptance_ratio").mean()
+    return pl.coalesce(1 / (1 - drafted), pl.col("reported_tokens_per_step").mean(), by_acceptance, 1.0)
 
 
 def blocks_of(signals: pl.DataFrame, runs: pl.DataFrame, block_s: int = BLOCK_S) -> pl.DataFrame:
@@ -98,9 +107,7 @@ def _ratio(top: pl.Expr, bottom: pl.Expr) -> pl.Expr:
 
 def _figures() -> dict[str, pl.Expr]:
     decoding, arrivals, computed = pl.col("decoding"), pl.col("arrivals"), pl.col("computed")
-    drafted = _ratio(pl.col("accepted_tokens"), _OUTPUT).clip(0, _MOST_DRAFTED_SHARE)
-    tokens_per_step = pl.coalesce(1 / (1 - drafted), pl.col("reported_tokens_per_step").mean(), 1.0)
-    steps = _OUTPUT.sum() / tokens_per_step
+    steps = _OUTPUT.sum() / tokens_per_step()
     batch = ((decoding * decoding.clip(1)).sum() / decoding.sum()).fill_nan(1)
     # A request is not held up by its own prompt. In thin traffic that is the only one computed while it runs.
     together = (arrivals * pl.col("resolution_s") / STEP_S / pl.col("engines")).clip(1)
@@ -114,7 +121,7 @@ def _figures() -> dict[str, pl.Expr]:
         **_contexts(prompt_length),
         "prompt_tokens": (computed * others).sum() / steps,
         "prompt_length": prompt_length,
-        "tokens_per_step": tokens_per_step,
+        "tokens_per_step": tokens_per_step(),
         "computed_length": computed_length,
         "prefill_s": pl.coalesce(
             _ratio(pl.col("prefill_sum_s"), pl.col("phase_count")),

@@ -1,9 +1,10 @@
 """The caller behind a rise in work."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 
 import polars as pl
 
+from llmortem.detect.slowdowns.found import Caller, Change
 from llmortem.lake.days import days_between
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import REQUESTS
@@ -11,19 +12,14 @@ from llmortem.lake.tables import REQUESTS
 _LEAST_SHARE_OF_RISE, _LEAST_GAIN_IN_SHARE = 0.5, 0.1
 
 
-def top_caller(
-    lake: Lake,
-    deployment: str,
-    servers: list[str],
-    before: tuple[datetime, datetime],
-    during: tuple[datetime, datetime],
-) -> tuple[str, str] | None:
-    """The caller that accounts for most of the rise in tokens or requests, if one does, and a sentence that says so."""
+def top_caller(lake: Lake, deployment: str, servers: list[str], *periods: tuple[int, int]) -> Caller | None:
+    """The caller that accounts for most of the rise in tokens or requests from one period to the next, if one does."""
+    before, during = ([datetime.fromtimestamp(at, UTC) for at in period] for period in periods)
     started = pl.col("started_at")
     requests = (
         lake.scan(REQUESTS, days_between(before[0], during[1]))
         .filter(pl.col("deployment") == deployment, pl.col("server").is_in(servers).fill_null(True))
-        .filter(started.is_between(*before) | started.is_between(*during))
+        .filter(started.is_between(before[0], before[1]) | started.is_between(during[0], during[1]))
         .group_by("caller", is_slow=started >= during[0])
         .agg(
             requests=pl.len(),
@@ -56,7 +52,4 @@ def top_caller(
     if callers.is_empty():
         return None
     top = callers.row(0, named=True)
-    return top["caller"], (
-        f"Most of the added work came from the caller {top['caller']}, whose share of {top['unit']} rose from "
-        f"{top['old_share']:.0%} to {top['new_share']:.0%}."
-    )
+    return Caller(top["caller"], top["unit"], Change(top["old_share"], top["new_share"]))

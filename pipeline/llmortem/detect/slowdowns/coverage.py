@@ -4,14 +4,16 @@ from datetime import datetime, timedelta
 
 import polars as pl
 
-from llmortem.detect.slowdowns.scan import FEWEST_REQUESTS, SHORTEST_BASELINE
-from llmortem.detect.slowdowns.steps import STEP_S
+from llmortem.detect.slowdowns.baseline import FEWEST_REQUESTS
+from llmortem.detect.slowdowns.blocks import BLOCK_S
 from llmortem.lake.days import days_between
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import SIGNALS
+from llmortem.measures.definitions import STEP_S
+from llmortem.model.speed import FEWEST_BLOCKS
 from llmortem.text.words import duration
 
-_LEAST_TRAFFIC_S = 2 * SHORTEST_BASELINE * STEP_S
+_LEAST_TRAFFIC_S = 2 * FEWEST_BLOCKS * BLOCK_S
 
 
 def why_not_comparable(lake: Lake, deployment: str, since: datetime, until: datetime) -> str | None:

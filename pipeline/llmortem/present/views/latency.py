@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 import polars as pl
 
 from llmortem.detect.slowdowns.coverage import why_not_comparable
-from llmortem.detect.slowdowns.stage import HISTORY_DAYS
+from llmortem.detect.slowdowns.watch import HISTORY_S
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import SIGNALS, SOURCES
 from llmortem.measures.definitions import LATENCY, STEP_S, TOKEN_TIME, known_sums
@@ -25,7 +25,7 @@ def latency_items(lake: Lake, covered: pl.DataFrame) -> Iterator[Item]:
     rows = _seen(lake, covered["deployment"], first, last)
     if not rows:
         yield Item("This data does not show how long requests took, so a slowdown would go unnoticed.", "Latency")
-    is_earlier = (pl.col("first_at") < first - SLACK) & (pl.col("last_at") >= first - timedelta(days=HISTORY_DAYS))
+    is_earlier = (pl.col("first_at") < first - SLACK) & (pl.col("last_at") >= first - timedelta(seconds=HISTORY_S))
     with_past = set(lake.read(SOURCES).filter(is_earlier)["deployment"])
     for place, row in enumerate(rows[:_MOST_DEPLOYMENTS]):
         name = f"{row['deployment']}: " * (len(rows) > 1)

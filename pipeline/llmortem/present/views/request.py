@@ -111,6 +111,9 @@ def _life(lake: Lake, request: Row) -> Iterator[tuple[datetime, Item]]:
 
 def _verdict(lake: Lake, request: Row) -> Iterator[Item]:
     if request["cause"] is None:
+        is_behind = pl.col("incident_id") == pl.lit(request["slowed_by"], pl.String)
+        for incident in rows_of(lake, t.INCIDENTS, is_behind).collect().to_dicts():
+            yield Item(f"{incident['summary']} See `llmortem explain {incident['incident_id']}`.", "Slowed by")
         if request["features_version"] is None:
             yield Item(
                 "No source holds its answer, so a malformed one cannot be ruled out. A client trace would show it."

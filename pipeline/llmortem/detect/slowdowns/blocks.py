@@ -1,0 +1,97 @@
+"""One row for each server and 20 s: the engine's work, the time that requests spent, and their slow tail."""
+
+import polars as pl
+
+from llmortem.lake.signal_columns import GAUGES, SUMS
+from llmortem.measures.definitions import (
+    ANSWER_LENGTH,
+    BY_NAME,
+    CLIENT_LATENCY,
+    DRAFT_ACCEPTANCE,
+    LATENCY,
+    PREFIX_HITS,
+    STEP_S,
+)
+from llmortem.model.work import blocks_of, computed_tokens
+
+BLOCK_S = 20
+TAIL_MEASURES = ["token_time_s", "latency_s", "output_tokens", "prompt_tokens"]
+# A value is in the tail when it is this many times its block's median.
+_TAIL_RATIO = 4
+_KEYS = ["server", "started_at"]
+_BLOCK = pl.col("started_at").dt.truncate(f"{BLOCK_S}s")
+
+IS_BUSY = pl.max_horizontal("requests", "output_tokens", "running", "client_count", "draft_tokens").fill_null(0) > 0
+
+
+def sound(signals: pl.DataFrame) -> pl.DataFrame:
+    """Rows of `signals` without impossible values. The server is empty where a trace cannot name the replica."""
+    figures = pl.col(column.name for column in (*SUMS, *GAUGES))
+    return signals.with_columns(pl.col("server").fill_null(""), pl.when(figures.is_between(0, 1e11)).then(figures))
+
+
+def read_blocks(signals: pl.DataFrame, histograms: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
+    """The columns of `model.work.BLOCK_COLUMNS` and of `_figures`, `tail_share`, and `at` in Unix seconds."""
+    timed = signals.lazy().group_by("server", _BLOCK).agg(IS_BUSY.any().alias("is_busy"), **_figures())
+    return (
+        timed.filter("is_busy")
+        .join(blocks_of(signals, runs, BLOCK_S).lazy(), on=_KEYS, how="left")
+        .join(_tails(histograms), on=_KEYS, how="left")
+        .with_columns(at=pl.col("started_at").dt.epoch("s"))
+        .drop("is_busy", "started_at")
+        .sort("at", "server")
+        .collect()
+    )
+
+
+def _total(amount: pl.Expr) -> pl.Expr:
+    return pl.when(amount.count() > 0).then(amount.sum())
+
+
+def _figures() -> dict[str, pl.Expr]:
+    first_tokens_s, decoding_s = _total(pl.col("ttft_sum_s")), _total(pl.col("decoding_s"))
+    # These two are booked as a request goes along, and its latency only when it ends.
+    measured_s = pl.coalesce(first_tokens_s + decoding_s, decoding_s, _total(pl.col("latency_sum_s")))
+    gauged_s = _total((pl.col("running") + pl.col("waiting").fill_null(0)) * STEP_S)
+    outside_s = (CLIENT_LATENCY.value - LATENCY.value) * pl.col("client_count").sum()
+    return {
+        "arrivals": _total(pl.coalesce("ttft_count", "requests", "latency_count")),
+        "finished": _total(pl.coalesce("size_count", "requests")),
+        "output": _total(pl.col("output_tokens")),
+        "computed": _total(computed_tokens()),
+        "spent_s": pl.coalesce(measured_s, gauged_s),
+        "is_measured": measured_s.is_not_null(),
+        "outside_s": pl.when(pl.col("latency_count").sum() > 0).then(outside_s),
+        "first_tokens_s": first_tokens_s,
+        "queue_s": BY_NAME["queue_mean_s"].value,
+        "answer_length": ANSWER_LENGTH.value,
+        "hit_ratio": PREFIX_HITS.value,
+        "acceptance": DRAFT_ACCEPTANCE.value,
+        "drafted": _total(pl.col("draft_tokens")),
+        "waiting": pl.col("waiting").max(),
+        "kv_usage": pl.col("kv_usage_ratio").max(),
+        "resolution_s": pl.col("resolution_s").max().clip(STEP_S).fill_null(STEP_S),
+    }
+
+
+def _tails(histograms: pl.DataFrame) -> pl.LazyFrame:
+    """The share of the time that went into slow tokens. Where tokens are not timed, into slow requests of one size."""
+    count, middle = pl.col("count"), (pl.col("lower") + pl.coalesce("upper", "lower")) / 2
+    median = middle.filter(count.cum_sum() * 2 >= count.sum()).first()
+    share = (count * middle).filter(pl.col("lower") >= _TAIL_RATIO * median).sum() / (count * middle).sum()
+
+    def of(*measures: str) -> pl.Expr:
+        return pl.col("share").filter(pl.col("measure").is_in(measures)).max()
+
+    has_even_sizes = of("output_tokens", "prompt_tokens") == 0
+    return (
+        histograms.lazy()
+        .sort("lower", "upper", "started_at")
+        .group_by(pl.col("server").fill_null(""), _BLOCK, "measure")
+        .agg(share=share.fill_nan(None), is_traced=(pl.col("source") == "traces").any())
+        .group_by(_KEYS)
+        .agg(
+            tail_share=pl.coalesce(of("token_time_s"), pl.when(has_even_sizes).then(of("latency_s"))),
+            is_tail_of_requests=of("token_time_s").is_null() | pl.col("is_traced").any(),
+        )
+    )
