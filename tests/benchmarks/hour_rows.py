@@ -1,14 +1,15 @@
 """The rows for one new hour of a fleet: into a lake with a long past, of many replicas, and on several workers.
 
-Times are CPU seconds but for Dask's, so that they hold on a busy machine. `--scale` shortens the past and shrinks the
-fleets, and leaves each replica's traffic as it is.
+Times are CPU seconds but for Dask's, so that they hold on a busy machine. `--scale` shrinks the fleets, and leaves
+ each replica's traffic as it is.
 """
 
 import shutil
 import sys
 from collections.abc import Iterator
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from tests.benchmarks.bench import Bench
@@ -29,14 +30,9 @@ def increment(bench: Bench) -> Iterator[Result]:
     replicas, folder = _replicas(bench, REPLICAS), _emptied(bench.scratch / "increment")
     source, before, lake = folder / "in", folder / "before", folder / "lake"
     print(f"Generating {HISTORY_DAYS} days of {replicas} replicas", file=sys.stderr)
-    for day in range(HISTORY_DAYS):
-        for number in range(replicas):
-            start = START + day * DAY + 12 * HOUR
-            planted = [Incident("kv_cache_exhaustion", start + timedelta(minutes=2))] * (number == day % replicas)
-            scenario = Scenario(start, planted, name=f"vllm-{number}", requests_per_s=0.5)
-            Server(scenario).write(source, timedelta(minutes=5), sources=("server",))
-    servers = _fleet(replicas, HISTORY_DAYS)
-    for name, hours in (("the day's first", 0), ("the last of a full day", 22)):
+    _write_past(source, replicas)
+    servers = _fleet(replicas, START - HOUR)
+    for name, hours in (("the day's first", 1), ("the last of a full day", 22)):
         for server in servers:
             server.write(source, hours * HOUR, rotate="hour")
         bench.llmortem("run", source, "--lake", before)
@@ -84,15 +80,23 @@ def _replicas(bench: Bench, count: int) -> int:
     return max(round(count * bench.scale), 2)
 
 
-def _fleet(replicas: int, day: int) -> list[Server]:
-    return [Server(Scenario(START + day * DAY, name=f"vllm-{number}")) for number in range(replicas)]
+def _write_past(folder: Path, replicas: int) -> None:
+    for day, number in product(range(HISTORY_DAYS), range(replicas)):
+        start = START - (day + 1) * DAY + 12 * HOUR
+        planted = [Incident("gpu_oom", start + timedelta(minutes=2))] * (number == day % replicas)
+        scenario = Scenario(start, planted, name=f"vllm-{number}", requests_per_s=0.1)
+        Server(scenario).write(folder, timedelta(minutes=5), sources=("server",))
+
+
+def _fleet(replicas: int, start: datetime = START) -> list[Server]:
+    return [Server(Scenario(start, name=f"vllm-{number}")) for number in range(replicas)]
 
 
 def _hour_of(bench: Bench, replicas: int) -> Path:
     folder = bench.data.folder / f"hour-of-{replicas}"
     if not folder.exists():
         partial_folder = _emptied(bench.data.folder / "partial")
-        for server in _fleet(replicas, 0):
+        for server in _fleet(replicas):
             server.write(partial_folder, HOUR)
         partial_folder.rename(folder)
     return folder

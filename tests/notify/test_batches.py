@@ -89,6 +89,10 @@ def test_dagster_s_jobs_send_the_incident_the_week_a_quiet_source_and_a_failure(
     def messages(job):
         with dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}}) as instance:
             defs.resolve_job_def(job).execute_in_process(instance=instance, raise_on_error=False)
+            check = instance.get_latest_asset_check_evaluation_record(
+                dg.AssetCheckKey(dg.AssetKey("incidents"), "alerts_delivered")
+            )
+        assert check.status.value == ("SUCCEEDED" if hook.status == 200 else "FAILED")
         return hook.take()
 
     assert [message["title"].split()[0] for message in messages("intake")] == ["numerical_corruption"]
@@ -107,6 +111,18 @@ def test_dagster_s_jobs_send_the_incident_the_week_a_quiet_source_and_a_failure(
     (failure,) = messages("intake")
     assert "batch failed (intake)" in failure["title"]
     assert "The step align failed" in failure["message"]
+
+
+def test_a_dagster_run_that_was_killed_is_told_of_by_a_sensor(folder, hook):
+    defs = importlib.import_module("llmortem.definitions").defs
+    with dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}}) as instance:
+        run = instance.create_run_for_job(defs.resolve_job_def("intake"), status=dg.DagsterRunStatus.STARTED)
+        event = instance.report_run_failed(run, "Its process is gone.")
+        context = dg.build_run_status_sensor_context("run_died", event, instance, run).for_run_failure()
+        defs.resolve_sensor_def("run_died")(context)
+    (failure,) = hook.take()
+    assert "batch failed (intake)" in failure["title"]
+    assert "died before its end" in failure["message"]
 
 
 @pytest.mark.parametrize(("hour", "week"), [(4, "2026-W18"), (5, "2026-W19")])

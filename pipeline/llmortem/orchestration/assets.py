@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from pathlib import Path
 
 import dagster as dg
 import polars as pl
@@ -14,9 +15,14 @@ from llmortem.lake import tables as t
 from llmortem.lake.engine import sql_type
 from llmortem.lake.schema import Table
 from llmortem.lake.staged import FINDINGS, PLACEMENTS
+from llmortem.lake.store import Lake
+from llmortem.notify.after_batch import notify_after_batch
+from llmortem.notify.situation import BatchEnd
 from llmortem.orchestration import summary
 from llmortem.orchestration.history import LAKE_TAG
+from llmortem.orchestration.notifications import DELIVERY_CHECK
 from llmortem.orchestration.partitions import CATCH_UP_TAG, DAYS, ranges_to_catch_up, register_days
+from llmortem.orchestration.resource import find_settings
 from llmortem.present.render.report_files import write_weekly_report
 from llmortem.quality.freshness import quiet_sources
 from llmortem.quality.suites import SUITES
@@ -151,6 +157,17 @@ def freshness(batch: dg.ResourceParam[Batch]) -> dg.AssetCheckResult:
     return dg.AssetCheckResult(passed=not quiet, metadata={"quiet": dg.MetadataValue.text("\n".join(quiet))})
 
 
+@dg.asset_check(asset=t.INCIDENTS.name, name=DELIVERY_CHECK)
+def delivery() -> dg.AssetCheckResult:
+    """Fails when an alert could not be delivered. Every run reports it, and to execute it tries again."""
+    settings = find_settings()
+    batch = BatchEnd(checks_sources=False)
+    undelivered = notify_after_batch(Lake(Path(settings.lake)), settings, batch, info=dg.get_dagster_logger().info)
+    return dg.AssetCheckResult(
+        passed=not undelivered, metadata={"undelivered": dg.MetadataValue.text("\n".join(undelivered))}
+    )
+
+
 _REPORTED = [table.name for table in (t.INCIDENTS, t.EVIDENCE, t.REQUESTS, t.SIGNALS, t.ROLLOUTS, t.CHECKS)]
 
 
@@ -167,4 +184,4 @@ def weekly_report(batch: dg.ResourceParam[Batch], config: Week) -> dg.Materializ
 
 
 ASSETS = [*STEPS.values(), caught_up_days, weekly_report]
-CHECKS = [quality, freshness]
+CHECKS = [quality, freshness, delivery]

@@ -29,7 +29,13 @@ DAYS = assets.DAYS_JOB
 VERDICTS = _job(
     "verdicts", "Group findings into incidents, and check the tables.", *_CONCLUDING, checks=[assets.quality]
 )
-BATCH = _job("batch", "Everything, from new files to checked tables.", *_READING, *_CONCLUDING, checks=assets.CHECKS)
+BATCH = _job(
+    "batch",
+    "Everything, from new files to checked tables.",
+    *_READING,
+    *_CONCLUDING,
+    checks=[assets.quality, assets.freshness],
+)
 REPORT = _job("report", "Write a week's report.", assets.weekly_report)
 FRESHNESS = dg.define_asset_job("source_freshness", dg.AssetSelection.checks(assets.freshness))
 

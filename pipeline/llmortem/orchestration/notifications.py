@@ -1,19 +1,24 @@
 """Notifications at the end of every Dagster run.
 
 They are no step of a job: a step would hold the lake's lock while it waits for a service, and would be skipped in the
-very runs that fail.
+very runs that fail. A run that dies without sending any is told of by a sensor.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from logging import Logger
 from pathlib import Path
 
 import dagster as dg
 
 from llmortem.lake.store import Lake
+from llmortem.lake.tables import INCIDENTS
 from llmortem.notify.after_batch import failure_reason, notify_after_batch
 from llmortem.notify.situation import BatchEnd
 from llmortem.settings import Settings
+
+DELIVERY_CHECK = "alerts_delivered"
+_TOLD_TAG = "llmortem/notified"
 
 
 @contextmanager
@@ -26,19 +31,44 @@ def notifying(context: dg.InitResourceContext, lake: Lake, settings: Settings) -
         problems.append(failure_reason(error))
         raise
     finally:
-        if (settings.notify or settings.textfile) and context.instance and context.run and context.log:
-            batch = _batch_end(context.instance, context.run, problems)
-            for problem in notify_after_batch(lake, settings, batch, info=context.log.info):
-                context.log.error(problem)
+        if context.instance and context.run and context.log:
+            _notify(context.instance, context.run, context.log, lake, settings, problems)
 
 
-def _batch_end(instance: dg.DagsterInstance, run: dg.DagsterRun, problems: list[str]) -> BatchEnd:
-    kinds = {dg.DagsterEventType.STEP_FAILURE, dg.DagsterEventType.ASSET_MATERIALIZATION}
-    failures, week = [], None
-    for entry in instance.all_logs(run.run_id, of_type=kinds):
-        made = entry.asset_materialization
-        if made is None:
-            failures.append(f"The step {entry.step_key} failed in Dagster's run {run.run_id[:8]}.")
-        elif made.asset_key == dg.AssetKey("weekly_report"):
-            week = Path(str(made.metadata["html"].value)).stem
-    return BatchEnd(run.job_name, " ".join([*failures, *problems]) or None, week=week)
+def failure_sensor(load_settings: Callable[[], Settings]) -> dg.SensorDefinition:
+    @dg.run_failure_sensor(default_status=dg.DefaultSensorStatus.RUNNING)
+    def run_died(context: dg.RunFailureSensorContext) -> None:
+        """Notifies of a run that was killed or could not start, and so could not tell of its own failure."""
+        run, settings = context.dagster_run, load_settings()
+        if _TOLD_TAG not in run.tags:
+            problem = f"Dagster's run {run.run_id[:8]} died before its end."
+            _notify(context.instance, run, context.log, Lake(Path(settings.lake)), settings, [problem])
+
+    return run_died
+
+
+def _notify(
+    instance: dg.DagsterInstance, run: dg.DagsterRun, log: Logger, lake: Lake, settings: Settings, problems: list[str]
+) -> None:
+    if not (settings.notify or settings.textfile):
+        return
+    steps = instance.get_run_step_stats(run.run_id)
+    failed = [step.step_key for step in steps if step.status and step.status.value == "FAILURE"]
+    failures = [f"The step {name} failed in Dagster's run {run.run_id[:8]}." for name in failed]
+    batch = BatchEnd(run.job_name, " ".join([*failures, *problems]) or None, week=_reported_week(instance, run))
+    undelivered = notify_after_batch(lake, settings, batch, info=log.info)
+    instance.add_run_tags(run.run_id, {_TOLD_TAG: "true"})
+    for problem in undelivered:
+        log.error(problem)
+    if settings.notify:
+        # The run's steps have ended, so the check is reported beside the run.
+        facts = {"undelivered": dg.MetadataValue.text("\n".join(undelivered))}
+        result = dg.AssetCheckEvaluation(dg.AssetKey(INCIDENTS.name), DELIVERY_CHECK, not undelivered, facts)
+        instance.report_runless_asset_event(result)
+
+
+def _reported_week(instance: dg.DagsterInstance, run: dg.DagsterRun) -> str | None:
+    for record in instance.fetch_materializations(dg.AssetKey("weekly_report"), limit=1).records:
+        if record.run_id == run.run_id and record.asset_materialization:
+            return Path(str(record.asset_materialization.metadata["html"].value)).stem
+    return None
