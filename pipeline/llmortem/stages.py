@@ -119,7 +119,7 @@ def _check(work: Work, _: list[str]) -> None:
         # The summary does not need the catalog file, so it waits until now.
         export_catalog(work.lake)
         work.progress("Checking quality")
-        work.checked = pl.concat([work.checked, run_checks(work.lake, work.validator)])
+        work.checked = pl.concat([work.checked, run_checks(work.lake, work.validator, work.executor)])
 
 
 _PLACED = (STAGED_RECORDS, PLACEMENTS)

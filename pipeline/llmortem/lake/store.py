@@ -389,6 +389,7 @@ class Lake:
         for folder in _FOLDERS:
             (self.root / folder).mkdir(exist_ok=True)
         self._empty_scratch()
+        (self.root / locks.TABLES_LOCK_NAME).open("a").close()
         if (self.root / "publishing").exists():
             self._finish_publishing()
         is_new = not self.manifest_path.exists()

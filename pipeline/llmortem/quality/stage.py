@@ -5,6 +5,7 @@ tests those figures: one row per input file and day, and one column per check.
 """
 
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from datetime import date, timedelta
 
 import polars as pl
@@ -21,7 +22,7 @@ from llmortem.quality.validator import Validator
 _FIGURES = pl.Schema({"day": pl.String, "path": pl.String, "check_name": pl.String, "observed": pl.Float64})
 
 
-def run_checks(lake: Lake, validator: Validator) -> pl.DataFrame:
+def run_checks(lake: Lake, validator: Validator, executor: Executor | None = None) -> pl.DataFrame:
     """Check the days that changed since the last time, and the whole-lake tables. Returns those results."""
     manifest = lake.manifest()
     due = manifest.due_checks()
@@ -30,6 +31,8 @@ def run_checks(lake: Lake, validator: Validator) -> pl.DataFrame:
     days = [day for day in due if day != WHOLE_FILES]
     results = [CHECKS.frame()]
     for suite in SUITES.values():
+        for day in days if suite.table.is_daily else []:
+            renew_summary(lake, suite, day, executor)
         figures = [_FIGURES.to_frame(), *_figures(lake, suite, days)]
         if suite.table is REQUESTS and (lost := records_unaccounted(lake, manifest)) is not None:
             figures.append(pl.DataFrame([{"check_name": ROWS_ADD_UP.name, "observed": lost}], _FIGURES))
@@ -71,7 +74,6 @@ def _summaries(lake: Lake, suite: Suite, days: list[str]) -> Iterator[tuple[str 
 
     known = lake.days(REQUESTS)
     for day in days:
-        renew_summary(lake, suite, day)
         since = str(date.fromisoformat(day) - timedelta(days=EARLIER_DAYS))
         yield day, Day(read([day]), read([other for other in known if since <= other < day]), runs)
 

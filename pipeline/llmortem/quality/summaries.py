@@ -1,7 +1,9 @@
 """Each day's summaries, kept in the lake's summaries/, so that a check reads only the parts that are new."""
 
 import hashlib
+from concurrent.futures import Executor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -19,13 +21,13 @@ def summary_path(lake: Lake, suite: Suite, day: str) -> Path:
     return lake.root / "summaries" / f"{suite.table.name}.{day}.v{_VERSION}.parquet"
 
 
-def renew_summary(lake: Lake, suite: Suite, day: str) -> None:
+def renew_summary(lake: Lake, suite: Suite, day: str, executor: Executor | None = None) -> None:
     path, stamps = summary_path(lake, suite, day), {_stamp(file): file for file in _files(lake, suite, day)}
     parts = [_summary(suite, [], "")]
     with suppress(FileNotFoundError, pl.exceptions.ComputeError):
         parts.append(pl.read_parquet(path, glob=False).filter(pl.col("stamp").is_in(list(stamps))))
-    known = set(parts[-1]["stamp"])
-    parts += [_summary(suite, [file], stamp) for stamp, file in stamps.items() if stamp not in known]
+    new = sorted(stamps.keys() - set(parts[-1]["stamp"].unique()))
+    parts += (executor.map if executor else map)(partial(_summary, suite), [[stamps[stamp]] for stamp in new], new)
     rows = pl.concat(parts)
     rows.sort(rows.columns).write_parquet(scratch := lake.scratch())
     path.parent.mkdir(exist_ok=True)
