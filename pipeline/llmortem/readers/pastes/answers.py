@@ -26,7 +26,7 @@ _LABELLED = re.compile(
 _IS_OF_RESPONSE = re.compile(r"""finish_reason|role\W+assistant|\b(?:reasoning(?:_content)?|tool_calls)["']? ?[:=]""")
 _HAS_QUOTED_FIELD = re.compile(r"""\b(?:content|finish_reason|reasoning)["']? ?[:=] ?["']""")
 _IS_OF_REQUEST = re.compile(r"\bmessages\W? ?[:=]")
-_TABLE = re.compile(r"(?m)^\s*[+|=-][+|= -]{20}|^\S.{0,60}: {4,}[\d.]+\s*$")
+_TABLE = re.compile(r"(?m)^ {0,40}[+|=-][+|= -]{20}|^\S.{0,60}: {4,}[\d.]+ *$")
 # Longer JSON is mostly a tokenizer's or a model's configuration, which lists every marker.
 _MOST_LINES_OF_PIECE = 3
 _MOST_CHARS = 100_000
