@@ -175,6 +175,8 @@ CALL = '{"name": "ls", "parameters": {}}'
          "distributed_failure", "likely", "NCCL"),
         ("vLLM 0.11.2 fails. Error info:\nKeyError: 'layers.0.mlp.w1'", "bad_checkpoint", "likely", "config.json"),
         ("vLLM 0.24.0 worked, v0.25.1 raises CUDA_ERROR_ILLEGAL_ADDRESS.", "kernel_fault", "likely", "back to 0.24.0"),
+        ("vLLM, JSON schema, output:\n" + fenced('{"a": 1,', *[" "] * 9), "grammar_whitespace_runaway", "suspected",
+         "disable_any_whitespace"),
         ("WARNING 05-05 10:00:00 [a.py:1] No module named 'timm'", "missing_dependency", "suspected", "timm"),
     ],
 )  # fmt: skip
