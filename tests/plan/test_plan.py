@@ -63,6 +63,7 @@ def test_an_overload_is_called_and_has_no_upper_bound(lake):
     assert truth(cap=4)["ttft_mean_s"] > 30
     plan = planned(lake, "--set", "max_num_seqs=4")
     assert (plan["is_overloaded"], plan["latency_mean_s"]["high"]) == (True, None)
+    assert plan["ttft_p95_s"]["value"] < plan["latency_p95_s"]["value"]
     assert printed(lake, "--traffic", "100").startswith("chat: overloaded.")
 
 

@@ -130,11 +130,17 @@ class Forecaster:
         return Prediction(figures, is_overloaded, is_unbounded, float(played.work[0]), beyond)
 
     def figures(self, played: Replay) -> dict[str, float]:
+        added_s = max(played.mean(played.queue_s) - (self.observed.queue_s or 0), 0)
+
+        def p95(name: str, times: Floats) -> float:
+            """The history's tail says nothing about a queue that it did not have."""
+            return float(played.quantile(times, 0.95) * self.tail_factor(name) ** (1 - added_s / played.mean(times)))
+
         return {
             "latency_mean_s": played.mean(played.latency_s),
-            "latency_p95_s": played.quantile(played.latency_s, 0.95) * self.tail_factor("latency_s"),
+            "latency_p95_s": p95("latency_s", played.latency_s),
             "ttft_mean_s": played.mean(played.ttft_s),
-            "ttft_p95_s": played.quantile(played.ttft_s, 0.95) * self.tail_factor("ttft_s"),
+            "ttft_p95_s": p95("ttft_s", played.ttft_s),
             "token_time_mean_s": played.token_time_s,
         }
 
