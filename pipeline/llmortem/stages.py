@@ -148,7 +148,7 @@ DIAGNOSE = Stage("diagnose", "Applies the rules to a day.", _diagnose, by_day="d
 })  # fmt: skip
 RESOLVE = Stage("resolve", "Searches for slowdowns, groups findings into incidents, and explains them.", _resolve, {
     t.INCIDENTS: (FINDINGS, t.SIGNALS, t.HISTOGRAMS, t.SERVER_RUNS, t.SOURCES),
-    t.EVIDENCE: (t.INCIDENTS, FINDINGS, t.MODEL_TOKENS),
+    t.EVIDENCE: (t.INCIDENTS, FINDINGS, t.MODEL_TOKENS, t.LOG_EVENTS),
     t.REPLACED_INCIDENTS: (t.INCIDENTS,),
     t.HARMLESS_ERRORS: (FINDINGS,),
     t.OUTCOMES: (FINDINGS, t.INCIDENTS),

@@ -51,6 +51,11 @@ class Resemblance(NamedTuple):
     is_match: bool
     """Whether the error's text fits, and so does the release, model or hardware. Anything less is a hint."""
 
+    @property
+    def as_fix(self) -> str:
+        """Stands before the cause's own advice."""
+        return f"This fits a known bug ({self.url}). {self.advice} Otherwise:"
+
 
 @cache
 def issues_of(engine: str) -> _File:

@@ -111,6 +111,7 @@ class Tally(TypedDict):
     rule: str | None
     parameters: str | None
     has_text: bool | None
+    start: int
     weight: float
     path: str | None
     line: int | None

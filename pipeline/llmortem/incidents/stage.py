@@ -78,7 +78,7 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> None:
     fresh = findings.filter(_ID.is_in(incidents["incident_id"].implode()))
     incidents, tables = analyse(lake, incidents, runs, changes, thresholds)
     slow = accounts(incidents, fresh, slowdowns, runs)
-    tables[t.INCIDENTS], tables[t.EVIDENCE] = describe(incidents, fresh, runs, tokens, tables, slow)
+    tables[t.INCIDENTS], tables[t.EVIDENCE] = describe(lake, incidents, fresh, runs, tokens, tables, slow)
     tables = {
         table: reopened.with_sealed(lake.read(table), rows).sort("incident_id", maintain_order=True)
         for table, rows in tables.items()

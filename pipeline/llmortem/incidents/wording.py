@@ -7,15 +7,18 @@ import polars as pl
 from llmortem.catalog import CAUSES, Run
 from llmortem.catalog.model import Sign
 from llmortem.incidents.analyses.remedies import advice_from
-from llmortem.incidents.evidence import gather, signs_of, stop_token_facts, tally
+from llmortem.incidents.evidence import EvidenceRow, gather, signs_of, stop_token_facts, tally
+from llmortem.incidents.known_issues import cited_records, known_issues
 from llmortem.incidents.rows import Incident, RunRow, Tally, rows_as, rows_by
 from llmortem.incidents.slowdown_accounts import Account
 from llmortem.lake.schema import Table
+from llmortem.lake.store import Lake
 from llmortem.lake.tables import CAPACITY_LIMITS, EVIDENCE, INCIDENTS, REMEDIES
 from llmortem.text.words import count
 
 
 def describe(
+    lake: Lake,
     incidents: pl.DataFrame,
     findings: pl.DataFrame,
     runs: pl.DataFrame,
@@ -24,6 +27,7 @@ def describe(
     slow: Mapping[str, Account],
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     tallies = rows_by(tally(findings), "incident_id", Tally)
+    records = cited_records(lake, tallies)
     failing = runs.join(incidents, left_on=["server", "start"], right_on=["place", "run"], how="semi")
     by_start = {(run["server"], run["start"]): run for run in rows_as(failing, RunRow)}
     advised = analyses[CAPACITY_LIMITS].filter(kind="max_tokens").select("incident_id", "value")
@@ -36,6 +40,9 @@ def describe(
         server_tokens = tokens.filter((pl.col("server") == incident["place"]).fill_null(True))
         account = slow.get(id_, Account({}))
         evidence = account.around(gather(incident, tallies[id_], run, server_tokens))
+        reports = known_issues(cause.id, run, tallies[id_], records)
+        evidence += [EvidenceRow("known_issue", f"{report.advice} {report.url}") for report in reports]
+        known_fix = next((report.as_fix for report in reports if report.is_match), None)
         facts += [{"incident_id": id_, "rank": rank, **fact._asdict()} for rank, fact in enumerate(evidence, 1)]
         if cause.is_settled_by_stop_tokens and any(fact.role == "for" for fact in stop_token_facts(server_tokens)):
             incident["confidence"] = "confirmed"
@@ -48,7 +55,7 @@ def describe(
             "ended_at": incident["end"],
             "run_started_at": incident["run"],
             "summary": _summary(incident),
-            "next_step": " ".join(filter(None, [next_step, None if predicted else limits.get(id_)])),
+            "next_step": " ".join(filter(None, [known_fix, next_step, None if predicted else limits.get(id_)])),
             **account.columns,
         })  # fmt: skip
     return INCIDENTS.frame(rows), EVIDENCE.frame(facts)
