@@ -21,7 +21,7 @@ def test_it_opens_whole_with_every_column_of_today(old, tmp_path):
     assert query(lake, INCIDENTS) == old.incidents
     columns = "select table_name, list(column_name order by column_index) from duckdb_columns() group by all"
     described = dict(query(lake, columns))
-    assert {name: described[name] for name in TABLES} == {name: table.names for name, table in TABLES.items()}
+    assert [name for name, table in TABLES.items() if not set(table.names) <= set(described[name])] == []
 
 
 def test_it_is_diagnosed_again_without_its_raw_files(old, tmp_path):

@@ -115,10 +115,10 @@ def test_partitions_are_the_days_with_data_in_order_and_each_has_its_own_count(d
 
 
 def test_every_table_is_an_asset_with_its_columns_and_is_written_after_what_it_reads(defs):
-    written = [table.name for stage in STAGES for table in stage.writes]
-    assert sorted(set(written) & set(TABLES)) == sorted(TABLES), "Declare each new table in stages.py."
+    written = {table.name: number for number, stage in enumerate(STAGES) for table in stage.writes}
+    assert set(written) >= set(TABLES), "Declare each new table in stages.py."
     for table, reads in (pair for stage in STAGES for pair in stage.writes.items()):
-        assert all(written.index(read.name) < written.index(table.name) for read in reads), table.name
+        assert all(written[read.name] <= written[table.name] for read in reads), table.name
     graph = defs.resolve_asset_graph()
     assert dg.AssetKey("incidents") in graph.get(dg.AssetKey("signals")).child_keys
     columns = graph.get(dg.AssetKey("requests")).metadata["dagster/column_schema"].columns

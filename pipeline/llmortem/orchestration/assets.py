@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import dagster as dg
@@ -66,7 +67,8 @@ def _step(stage: Stage, afterwards: Callable[[Context, Batch], None]) -> dg.Asse
             batch.prepare_checks()
         stage.run(batch, days)
         afterwards(context, batch)
-        for table in stage.writes:
+        # Dagster wants each asset after those that it is made from.
+        for table in filter(stage.writes.__contains__, TopologicalSorter(stage.writes).static_order()):
             for day in days or [None]:
                 context.add_asset_metadata(
                     {"dagster/row_count": stages.row_count(batch.lake, table, day)}, table.name, day
