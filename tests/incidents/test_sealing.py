@@ -56,6 +56,23 @@ def test_any_order_of_arrival_gives_the_same_tables(days, tmp_path, monkeypatch)
     assert read[-1][0] >= f"{START + timedelta(days=5):%F}"
 
 
+def test_a_sealed_incident_keeps_its_requests_on_a_day_that_is_weighed_again(tmp_path):
+    """An outage ends just after midnight, on the first day of refusals that go on until near the new data."""
+    midnight = 14 * HOUR
+    Log().launch().crash(midnight - 60, OOM).launch(midnight + 300).save(tmp_path / "in/server.log")
+    records = [failure(midnight + at, "Connection refused") for at in (30, 60)]
+    records += [failure(midnight + hours * HOUR, TOO_LONG, status=400) for hours in (12, 32, 52)]
+    save_trace(tmp_path / "in/1.jsonl", records)
+    causes = "select cause, incident_id, started_at from requests where cause is not null order by started_at"
+    before = analyse(tmp_path / "lake", tmp_path / "in")(causes)
+    assert [cause for cause, _, _ in before[:2]] == ["gpu_oom"] * 2
+    save_trace(tmp_path / "in/2.jsonl", [exchange(midnight + 100 * HOUR)])
+    ask = analyse(tmp_path / "lake", tmp_path / "in")
+    assert ask(causes) == before
+    assert ask("select distinct outcome from outcomes") == [("incident",)]
+    assert ask("select count(*) from incidents") == [(2,)]
+
+
 def test_new_advice_is_worded_without_a_new_diagnosis(tmp_path, monkeypatch):
     (folder := tmp_path / "causes").mkdir()
     settings, log = Settings(cause_folders=[str(folder)]), Log().launch().crash(100, OOM).save(tmp_path / "server.log")

@@ -66,7 +66,7 @@ class Reopened:
         outside = incidents.join(_touching(incidents, self.near_changes), on="incident_id", how="anti")
         sealed = self.sealed.select("cause", place="server", id="incident_id", since="start", until="end")
         pairs = outside.join(
-            sealed.filter((pl.col("until") // DAY + 1) >= min(self.days, default=0)), on=["place", "cause"]
+            sealed.filter((pl.col("until") // DAY + 2) >= min(self.days, default=0)), on=["place", "cause"]
         )
         best = (
             pairs.filter((pl.col("id") == _ID) | ((pl.col("since") <= END) & (pl.col("until") >= START)))

@@ -32,7 +32,7 @@ from llmortem.incidents.request_causes import causes_of_requests, publish_causes
 from llmortem.incidents.sealing import Reopened, digests
 from llmortem.incidents.slowdown_accounts import accounts
 from llmortem.incidents.slowed_requests import slow_windows
-from llmortem.incidents.spans import DAY, SECOND
+from llmortem.incidents.spans import DAY, SECOND, START
 from llmortem.incidents.weighing import weigh
 from llmortem.incidents.wording import describe
 from llmortem.lake import tables as t
@@ -74,7 +74,7 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> None:
         lake, manifest, causes, slow_windows(findings), {*weighed_days, *manifest.marked}, executor
     )
 
-    incidents = incidents.filter(~_ID.is_in(list(sealed_ids)))
+    incidents = incidents.filter(~_ID.is_in(list(sealed_ids)), (START // DAY).is_in(list(reopened.days)))
     fresh = findings.filter(_ID.is_in(incidents["incident_id"].implode()))
     incidents, tables = analyse(lake, incidents, runs, changes, thresholds)
     slow = accounts(incidents, fresh, slowdowns, runs)

@@ -22,7 +22,7 @@ from llmortem.incidents.crashes import explain_crashes, shutdowns
 from llmortem.incidents.episodes import number_episodes
 from llmortem.incidents.outcomes import UNFINISHED_START
 from llmortem.incidents.slowdowns import add_slowdowns
-from llmortem.incidents.spans import DAY, END, START
+from llmortem.incidents.spans import DAY, END, HOUR, START
 from llmortem.incidents.starts import explain_starts
 from llmortem.settings import Thresholds
 
@@ -59,5 +59,11 @@ def weigh(
     findings = drop_unsupported(claim_for_windows(apply_controls(corroborate(findings), controls)))
     findings = name_refusals(claim_undated(findings))
     findings = add_slowdowns(findings, slowdowns, runs)
-    findings = mark_background(findings, lanes, thresholds).filter(is_in_days)
+    # On the days of context the background is judged on too little, so their failures must not join an incident. What
+    # may have consequences within `days` stays.
+    is_close = pl.any_horizontal(
+        ((edge + shift) // DAY).is_in(list(days)) for edge, shift in ((END, HOUR), (START, -HOUR))
+    )
+    may_explain = ~pl.col("scope").is_in(["request", "event"]) | pl.col("is_root") | pl.col("is_claimed") | is_close
+    findings = mark_background(findings, lanes, thresholds).filter(is_in_days | may_explain)
     return Weighed(found.filter(is_in_days), number_episodes(findings, thresholds), stop_spans)
