@@ -13,7 +13,7 @@ import polars as pl
 from llmortem.align.stage import align
 from llmortem.correlate.signals import SIGNAL_TABLES
 from llmortem.correlate.stage import correlate, correlate_key
-from llmortem.detect.keys import rules_key
+from llmortem.detect.keys import rules_key, wording_key
 from llmortem.detect.review.stage import review_settings
 from llmortem.detect.stage import diagnose
 from llmortem.incidents.stage import resolve
@@ -107,10 +107,12 @@ def _diagnose(work: Work, days: list[str]) -> None:
 
 def _resolve(work: Work, _: list[str]) -> None:
     work.progress("Grouping findings into incidents")
-    if not (manifest := work.lake.manifest()).is_resolved:
-        review_settings(work.lake, manifest.days_at("publish"))
+    manifest = work.lake.manifest()
+    changed_days = manifest.days_at("publish")
+    if not manifest.is_resolved or manifest.worded not in (None, wording_key(work.settings)):
+        review_settings(work.lake, changed_days)
     resolve(work.lake, work.settings, work.executor)
-    follow_incidents(work.lake, work.settings.thresholds)
+    follow_incidents(work.lake, work.settings.thresholds, changed_days)
     work.lake.clear_pending(work.lake.manifest())
 
 

@@ -1,6 +1,6 @@
 """Did the fix work? After a rollout that follows an incident, watches for the same fault."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
 from datetime import datetime, timedelta
 from itertools import zip_longest
@@ -64,12 +64,14 @@ def read_fixes(lake: Lake) -> list[Fix]:
     return [Fix(**row) for row in lake.read(FIXES).iter_rows(named=True)]
 
 
-def watch_fixes(lake: Lake, groups: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
+def watch_fixes(
+    lake: Lake, groups: pl.DataFrame, thresholds: Thresholds, changed_days: Collection[str]
+) -> pl.DataFrame:
     """`groups` has a row for each group of incidents, in order of time."""
     rollouts = [_Rollout(*row) for row in lake.read(t.ROLLOUTS).sort("started_at").select(_Rollout._fields).rows()]
     if not rollouts:
         return FIXES.frame()
-    watch = _Watch(lake, rollouts, timedelta(seconds=thresholds.merge_gap_s))
+    watch = _Watch(lake, rollouts, timedelta(seconds=thresholds.merge_gap_s), changed_days)
     problems = groups.filter("is_dated").select(_Group._fields).partition_by("problem_id")
     return FIXES.frame([asdict(fix) for rows in problems for fix in watch.of([_Group(*row) for row in rows.rows()])])
 
@@ -86,7 +88,10 @@ def _outlasts(group: _Group, rollout: _Rollout) -> bool:
 
 
 class _Watch:
-    def __init__(self, lake: Lake, rollouts: list[_Rollout], merge_gap: timedelta) -> None:
+    def __init__(
+        self, lake: Lake, rollouts: list[_Rollout], merge_gap: timedelta, changed_days: Collection[str]
+    ) -> None:
+        self._changed_days = set(changed_days)
         self._lake, self._rollouts, self._merge_gap = lake, rollouts, merge_gap
         self._known = {(fix.incident_id, fix.rollout_id, fix.came_back_at): fix for fix in read_fixes(lake)}
         self._first_data = dict(lake.read(t.SOURCES).group_by("deployment").agg(pl.min("first_at")).iter_rows())
@@ -114,9 +119,10 @@ class _Watch:
     def _judge(self, earlier: list[_Group], rollout: _Rollout, came_back_at: datetime | None) -> Fix:
         group, until = earlier[-1], came_back_at or rollout.ended_at + _WATCHED_FOR
         known = self._known.get((group.group_id, rollout.rollout_id, came_back_at))
-        if known and (self._judged_until.get(group.group_id) or rollout.ended_at) > until + timedelta(days=1):
-            return known
-        served_s = self._served_s(group.deployment, rollout.ended_at, min(until, rollout.ended_at + _WATCHED_FOR))
+        watched = rollout.ended_at, min(until, rollout.ended_at + _WATCHED_FOR)
+        is_over = (self._judged_until.get(group.group_id) or rollout.ended_at) > until + timedelta(days=1)
+        is_settled = is_over and self._changed_days.isdisjoint(days_between(*watched))
+        served_s = known.served_s if known and is_settled else self._served_s(group.deployment, *watched)
         strikes, watched_s = self._earlier_rate(earlier, rollout)
         # The chance of no strike, where the rate itself is known only from those few.
         luck = (watched_s / (watched_s + served_s)) ** strikes

@@ -1,6 +1,7 @@
 """Whether each incident is still open, and which incidents are one problem that keeps coming back."""
 
 import hashlib
+from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
 
 import polars as pl
@@ -17,10 +18,12 @@ _TOLD_APART_BY_ERROR = ("unknown", "engine_bug", "request_handler_bug")
 _FORGOTTEN_AFTER = timedelta(days=30)
 
 
-def follow_incidents(lake: Lake, thresholds: Thresholds) -> None:
+def follow_incidents(lake: Lake, thresholds: Thresholds, changed_days: Collection[str] = ()) -> None:
     """Publish `incident_states` and `fixes`."""
     groups = _groups(lake, thresholds)
-    lake.publish_tables({INCIDENT_STATES: _by_incident(groups), FIXES: watch_fixes(lake, groups, thresholds)})
+    lake.publish_tables(
+        {INCIDENT_STATES: _by_incident(groups), FIXES: watch_fixes(lake, groups, thresholds, changed_days)}
+    )
 
 
 def read_states(lake: Lake, thresholds: Thresholds) -> pl.DataFrame:
