@@ -1,6 +1,10 @@
 telemetry:
   enabled: false
 
+# The web page would open with a newsletter form.
+nux:
+  enabled: false
+
 # One run writes to the lake at a time, so the others may as well wait in the queue.
 concurrency:
   runs:

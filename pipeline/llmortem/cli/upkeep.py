@@ -16,6 +16,10 @@ from llmortem.text.words import count
 DAGSTER_YAML = """telemetry:
   enabled: false
 
+# The web page would open with a newsletter form.
+nux:
+  enabled: false
+
 # One run writes to the lake at a time, so the others may as well wait in the queue.
 concurrency:
   runs:
