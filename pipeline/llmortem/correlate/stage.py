@@ -18,7 +18,6 @@ from llmortem.lake.staged import PLACEMENTS, REQUEST_BODIES, SEGMENTS, SERIES
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import REQUESTS, SERVER_RUNS
 
-_FIRST, _LAST = pl.col("first_at"), pl.col("last_at")
 # Raise this when a change to sql/models must reach the days of existing lakes.
 _MODELS_VERSION = 3
 
@@ -82,38 +81,17 @@ def _plan(lake: Lake, manifest: Manifest, days: list[str]) -> dict[str, list[Cor
     )
     body_files = segments.filter(pl.col("kind") == REQUEST_BODIES.name).select("segment", "source", "path", "file")
     files = segments.select("segment", "file", "rows", "address", "version")
-    placements = lake.read_staged(PLACEMENTS, manifest.placements).join(files, on="segment").sort("first_at", "path")
+    placements = (
+        lake.read_staged(PLACEMENTS, manifest.placements)
+        .drop("^match_.*$")
+        .join(files, on="segment")
+        .sort("first_at", "path")
+    )
     series = described_series(lake, [name for name, kind in manifest.staged.items() if kind == SERIES.name])
     runs = lake.read_staged(SERVER_RUNS, manifest.runs)
     planned = {}
     for day in days:
         start, end = day_bounds(day)
         around = within(placements, (start - MARGIN, end + MARGIN)).filter(pl.col("kind") != "lifecycle")
-        parts = (part._replace(placed=_with_overlaps(part.placed)) for part in cut(day, around))
-        planned[day] = [CorrelatePart(lake, part, series, runs, body_files) for part in parts]
+        planned[day] = [CorrelatePart(lake, part, series, runs, body_files) for part in cut(day, around)]
     return planned
-
-
-def _with_overlaps(placed: pl.DataFrame) -> pl.DataFrame:
-    """Only segments that overlap another source of their kind are searched for copies."""
-    # One request may be in files that were placed on different servers, or at times a moment apart.
-    is_request = pl.col("kind") == "requests"
-    slack = pl.when(is_request).then(pl.duration(minutes=1)).otherwise(pl.duration(minutes=0))
-    sources = (
-        placed.group_by("kind", "server", "source")
-        .agg(first_at=_FIRST.min(), last_at=_LAST.max(), is_dated=pl.col("is_dated").all())
-        .with_columns(lane=pl.when(~is_request).then("server"), first_at=_FIRST - slack)
-        .sort("first_at", "last_at")
-    )
-    # A rotated log shares its last second with the next one, which is no overlap. A scrape is one instant.
-    shared = pl.when(pl.col("kind") == "logs").then(pl.duration(seconds=1)).otherwise(pl.duration(seconds=0))
-    lane = ("kind", "lane")
-    meets_earlier = _LAST.cum_max().shift().over(lane) - _FIRST >= shared
-    meets_later = _LAST - _FIRST.shift(-1).over(lane) >= shared
-    has_undated = is_request & (~pl.col("is_dated")).any().over(lane) & (pl.len().over(lane) > 1)
-    sources = sources.select(
-        "kind", "server", "source", is_overlapped=(meets_earlier | meets_later | has_undated).fill_null(False)
-    )
-    return placed.drop("^match_.*$").join(
-        sources, on=["kind", "server", "source"], nulls_equal=True, maintain_order="left"
-    )

@@ -21,6 +21,7 @@ from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, METRIC_SAMPLES, REQUE
 
 _ROW_TABLES = (LOG_EVENTS, METRIC_SAMPLES, ENGINE_STATS)
 WRITTEN = (*_ROW_TABLES, *SIGNAL_TABLES, REQUESTS)
+_FIRST, _LAST = pl.col("first_at"), pl.col("last_at")
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class CorrelatePart:
         is_whole_day = (start, end) == (midnight, day_end)
         reach = Reach() if is_whole_day else reach_of(lake, self.part)
         window = (start - reach.back, end + reach.ahead)
-        placed = within(self.part.placed, window)
+        placed = _with_overlaps(within(self.part.placed, window))
         with open_day(lake, (start, end), self.tasks) as database:
             self._attach(database, placed, window)
             database.run("placed", "logs", "samples", "measures", "readings")
@@ -104,3 +105,26 @@ class CorrelatePart:
         rows.collect().write_parquet(own, compression_level=1, row_group_size=ROW_GROUP_ROWS)
         path.unlink()
         return own
+
+
+def _with_overlaps(placed: pl.DataFrame) -> pl.DataFrame:
+    """Only segments that overlap another source of their kind are searched for copies."""
+    # One request may be in files that were placed on different servers, or at times a moment apart.
+    is_request = pl.col("kind") == "requests"
+    slack = pl.when(is_request).then(pl.duration(minutes=1)).otherwise(pl.duration(minutes=0))
+    sources = (
+        placed.group_by("kind", "server", "source")
+        .agg(first_at=_FIRST.min(), last_at=_LAST.max(), is_dated=pl.col("is_dated").all())
+        .with_columns(lane=pl.when(~is_request).then("server"), first_at=_FIRST - slack)
+        .sort("first_at", "last_at")
+    )
+    # A rotated log shares its last second with the next one, which is no overlap. A scrape is one instant.
+    shared = pl.when(pl.col("kind") == "logs").then(pl.duration(seconds=1)).otherwise(pl.duration(seconds=0))
+    lane = ("kind", "lane")
+    meets_earlier = _LAST.cum_max().shift().over(lane) - _FIRST >= shared
+    meets_later = _LAST - _FIRST.shift(-1).over(lane) >= shared
+    has_undated = is_request & (~pl.col("is_dated")).any().over(lane) & (pl.len().over(lane) > 1)
+    sources = sources.select(
+        "kind", "server", "source", is_overlapped=(meets_earlier | meets_later | has_undated).fill_null(False)
+    )
+    return placed.join(sources, on=["kind", "server", "source"], nulls_equal=True, maintain_order="left")
