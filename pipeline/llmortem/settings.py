@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from zoneinfo import ZoneInfo
 
 import regex
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 
 from llmortem.catalog import CAUSES
 from llmortem.errors import LlmortemError
@@ -221,6 +221,20 @@ class Objectives(SettingsTable):
     """The total time that requests should stay within."""
     latency_share: Annotated[float, Field(gt=0, lt=1)] = 0.95
     """The share of requests that should meet each of the two time objectives."""
+    by_deployment: dict[str, dict[Literal["success_rate", "ttft_s", "latency_s", "latency_share"], float]] = {}
+    """Other objectives for some deployments. What an entry leaves out is as above."""
+
+    def of(self, deployment: str | None) -> "Objectives":
+        own = self.by_deployment.get(deployment or "")
+        return (
+            Objectives.model_validate(self.model_dump(exclude={"by_deployment"}) | dict(own.items())) if own else self
+        )
+
+    @model_validator(mode="after")
+    def _are_in_range(self) -> "Objectives":
+        for name in self.by_deployment:
+            self.of(name)
+        return self
 
 
 class Prices(SettingsTable):

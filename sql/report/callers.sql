@@ -6,12 +6,12 @@ with tallied as (
         count(*) as requests,
         sum(coalesce(prompt_tokens, 0) + coalesce(completion_tokens, 0)) as tokens,
         count(cause) as failed_requests,
-        quantile_disc(latency_s, [0.5, 0.95]) filter (caller is not null and is_timed(http_status, symptom, true))
+        quantile_disc(latency_s, [0.5, 0.95]) filter (caller is not null and _is_timed(http_status, symptom, true))
             as latencies
     from requests
     where
         started_at >= getvariable('previous_since') and started_at < getvariable('until')
-        and exclusion(started_at, server, deployment, caller, incident_id) is null
+        and _exclusion(started_at, server, deployment, caller, incident_id) is null
     group by all
 ),
 

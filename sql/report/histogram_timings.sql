@@ -11,7 +11,7 @@ with edges as (
         if(step >= 0, 0, epoch(sampled_at) // 600) as earlier_slice,
         arg_min(value, sampled_at) as first_value,
         arg_max(value, sampled_at) as last_value,
-        bool_or(exclusion(sampled_at, server, deployment, null::varchar, null::varchar) is not null) as is_excluded
+        bool_or(_exclusion(sampled_at, server, deployment, null::varchar, null::varchar) is not null) as is_excluded
     from metric_samples
     inner join members using (server)
     where

@@ -9,7 +9,7 @@ select
 from signals
 where
     started_at >= $since and started_at < getvariable('until') and output_tokens is not null
-    and exclusion(started_at, server, deployment, null::varchar, null::varchar) is null
+    and _exclusion(started_at, server, deployment, null::varchar, null::varchar) is null
 group by all
 having covered_s >= 3000
 order by deployment, hour_at

@@ -18,7 +18,9 @@ select
     occurrences,
     replicas,
     summary,
-    next_step
+    next_step,
+    coalesce(is_open, false) as is_open
 from incidents
+left join incident_states using (incident_id)
 where started_at < $until::timestamptz + interval 1 day and coalesce(ended_at, started_at) >= $since
 order by started_at, incident_id

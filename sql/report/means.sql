@@ -8,5 +8,5 @@ select
     latency_mean_s(noted_signals) as latency_s,
     time_per_token_s(noted_signals) as token_s
 from noted_signals
-group by is_current, grouping sets ((), (step), (step, deployment, server))
+group by is_current, grouping sets ((), (deployment), (step), (step, deployment, server))
 order by step, deployment, server

@@ -1,13 +1,14 @@
--- over_limit: one row per measure and period, with the requests that histograms show to have passed its objective.
+-- over_limit: one row per measure, deployment and period, with the requests that histograms show to have passed its objective.
 -- Those in the bucket that holds the limit may have: the estimate spreads them evenly over it.
 with limited as (
-    select *, if(measure = 'ttft', getvariable('ttft_limit_s'), getvariable('latency_limit_s')) as limit_s
+    select *, if(measure = 'ttft', _limit_s('ttft', deployment), _limit_s('latency', deployment)) as limit_s
     from timings
     where source = 'histograms'
 )
 
 select
     measure,
+    deployment,
     step >= 0 as is_current,
     sum(requests) as timed,
     sum(if(low_s >= limit_s, requests, 0)) as fewest,

@@ -11,8 +11,8 @@ with timed as (
     from requests
     where
         started_at >= getvariable('previous_since') and started_at < getvariable('until')
-        and is_timed(http_status, symptom, has_client_record or has_span or features_version is not null)
-        and exclusion(started_at, server, deployment, caller, incident_id) is null
+        and _is_timed(http_status, symptom, has_client_record or has_span or features_version is not null)
+        and _exclusion(started_at, server, deployment, caller, incident_id) is null
 )
 
 select

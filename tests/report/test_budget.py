@@ -24,7 +24,7 @@ def test_client_errors_spend_no_budget_and_refused_connections_do(tmp_path):
     report = report_on(make_lake(tmp_path, **tables))
     assert (report.current.traffic.client_errors, report.current.traffic.success_rate) == (50, 0.99)
     assert report.current.objectives[0].budget_spent == 1
-    assert headline.verdict(report)[0] == "good"
+    assert headline.headline(report)[0] == "good"
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_an_outage_that_no_trace_saw_spends_budget_at_the_usual_rate(tmp_path):
         20,
     )
     assert report.current.objectives[0].budget_spent == pytest.approx(20)
-    assert "through downtime" in headline.verdict(report)[1]
+    assert "through downtime" in headline.headline(report)[1]
 
 
 FIRST = {"since": at(), "until": at(hours=1)}

@@ -69,7 +69,7 @@ def test_an_objective_is_judged_from_histograms_with_bounds(scraped, limit_s, bo
     report = report_on(scraped, since=at(days=1), objectives={"latency_s": limit_s})
     objective = report.current.objectives[1]
     assert (objective.achieved_low, objective.achieved_high) == pytest.approx(bounds), "one trace is no sample"
-    assert headline.verdict(report)[0] == tone
+    assert headline.headline(report)[0] == tone
     assert words in text_of(report)
     assert report.previous.latency.p50_s == 0.5
 
@@ -87,7 +87,7 @@ def test_a_log_alone_gives_a_mean_and_no_tile_that_cannot_be_measured(tmp_path):
 
 def test_a_rise_that_no_incident_explains_is_still_in_the_headline(tmp_path):
     signals = steady("a", 0, 50, **timed(2, requests=50)) + steady("a", 50, 60, **timed(6, requests=50))
-    tone, words = headline.verdict(report_on(lake_of(tmp_path, signals)))
+    tone, words = headline.headline(report_on(lake_of(tmp_path, signals)))
     assert (tone, words) == ("plain", "Found no incident, but mean latency peaked at 6.0\xa0s, from a usual 2.0\xa0s.")
 
 
@@ -119,7 +119,7 @@ def slowed(tmp_path_factory):
 
 
 def test_a_met_objective_does_not_head_a_slow_period(slowed):
-    assert headline.verdict(slowed) == (
+    assert headline.headline(slowed) == (
         "bad",
         "Answers were slow for 21 min. Still, 100% of requests got a well-formed answer.",
     )

@@ -7,7 +7,7 @@ import pytest
 from llmortem.cli.sql import sql
 from llmortem.cli.sql_library import ready_queries
 from tests.report.commands import invoke
-from tests.report.lakes import at, make_lake, request, run
+from tests.report.lakes import at, incident, make_lake, request, run
 
 LOOP = {"cause": "repetition_loop", "symptom": "loop", "finish_reason": "length", "is_structured": True}
 USUAL = {"caller": "app", "finish_reason": "stop", "max_tokens": 256, "is_structured": False, "prompt_tokens": 100}
@@ -29,6 +29,8 @@ LOGS = [
         (2, "ERROR", "Rejected 0 for chatcmpl-ffee2c3d4e5f60799", FSM | {"request_id": "y", "repeats": 3}),
         (3, "ERROR", "Traceback:\n  File a.py\nValueError: 12.5 GiB\n", {}),
         (4, "INFO", "All is well", {}),
+        (0, "INFO", "Model loading took 15.0 GiB and 12.5 seconds", {}),
+        (0, "INFO", "Graph capturing finished in 20 secs, took 0.5 GiB", {}),
     ]
 ]  # fmt: skip
 SAMPLES = [
@@ -64,6 +66,8 @@ ANSWERS = {
     "latency_by_version": ("version requests failed latency_p95_s", [("0.11.2", 4, 1, 40)]),
     "noisiest_errors": ("pattern records", [("Rejected N for chatcmpl-N", 4), ("ValueError: N GiB", 1)]),
     "prefix_cache_hit_rate": ("queried hit_rate", [(400, 0.25)]),
+    "startup_by_phase until=2026-12-14T01:00": ("total_s weights_s graphs_s other_s", [(60, 12.5, 20, 27.5)]),
+    "time_to_recover": ("cause incidents longest_s", [("gpu_oom", 1, 300)]),
     "rejected_tokens": ("token_id rejections requests", [(0, 4, 2)]),
     "restarts": ("server end_reason down_s", [("a", "crash", 300)]),
     "slowest_requests limit=3": ("latency_s mostly", [(40, "queue"), (9, "outside the engine"), (8, "decode")]),
@@ -77,8 +81,9 @@ ANSWERS = {
 @pytest.fixture(scope="module")
 def lake(tmp_path_factory):
     runs = [run(at(), at(hours=1), "crash"), run(at(minutes=64), at(hours=2))]
+    crash = incident("i", "gpu_oom", at(hours=1), at(hours=1))
     tables = {"requests": REQUESTS, "log_events": LOGS, "metric_samples": SAMPLES, "timeline": TIMELINE}
-    return make_lake(tmp_path_factory.mktemp("lake"), server_runs=runs, signals=SIGNALS, **tables)
+    return make_lake(tmp_path_factory.mktemp("lake"), server_runs=runs, signals=SIGNALS, incidents=[crash], **tables)
 
 
 @pytest.mark.parametrize("call", ANSWERS)

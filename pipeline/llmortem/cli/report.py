@@ -31,6 +31,7 @@ def report(
     until: Annotated[
         str | None, typer.Option("--until", metavar="TIME", help="End just before this date or time.")
     ] = None,
+    deployment: Annotated[str | None, typer.Option("--deployment", metavar="NAME", help="Only this one.")] = None,
     timezone: Annotated[
         str | None,
         typer.Option("--timezone", metavar="ZONE", help="The zone of weeks and times. Default: `report_timezone`."),
@@ -75,11 +76,11 @@ def report(
 
     named = output.suffix.lower() if output else None
     suffix = _SUFFIXES[format] if format else named if named in files.RENDERERS else ".html"
-    text = files.RENDERERS[suffix](measure(store, settings, period))
+    text = files.RENDERERS[suffix](measure(store, settings, period, deployment))
     if output == Path("-") or (output is None and suffix != ".html"):
         sys.stdout.write(text)
     else:
-        print(files.save(output or files.report_path(store, period, suffix), text))
+        print(files.save(output or files.report_path(store, period, suffix, deployment), text))
 
 
 def _zone(name: str) -> ZoneInfo:

@@ -23,6 +23,7 @@ _EXAMPLES: dict[str, Any] = {
     "report_url": "https://reports.example.com/llm", "notify.report_url": "https://reports.example.com/llm",
     "notify.url_env": "SLACK_URL", "notify.name": "on-call", "notify.labels": {"team": "inference"},
     "objectives.ttft_s": 2, "objectives.latency_s": 30, "retention.days": 90,
+    "objectives.by_deployment": {"batch": {"success_rate": 0.95, "latency_s": 120}},
     "prices.gpu_hour": 2.5, "prices.gpu_hour_by_deployment": {"chat": 4.0}, "prices.gpus_by_deployment": {"chat": 2},
 }  # fmt: skip
 _HEADER = (

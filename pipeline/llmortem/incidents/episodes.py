@@ -124,10 +124,12 @@ def _with_groups(incidents: pl.DataFrame, sources: pl.LazyFrame) -> pl.DataFrame
         group_id=pl.col("incident_id").first().over("group", "nth"), replicas_hit=pl.len().over("group", "nth")
     )
     kind_on_server = pl.col("kind").filter((pl.col("server") == pl.col("place")).fill_null(True))
+    # Pods that later replace these are no further replicas.
+    at_its_start = pl.col("server").filter(pl.col("start_span") <= START)
     seen = (
         _covering(incidents, sources)
         .group_by("incident_id")
-        .agg(replicas=pl.col("server").drop_nulls().n_unique(), kinds=kind_on_server.unique())
+        .agg(replicas=at_its_start.drop_nulls().n_unique(), kinds=kind_on_server.unique())
     )
     incidents = incidents.join(seen, on="incident_id", how="left").with_columns(pl.col("kinds").fill_null([]))
     shows_requests = pl.col("kinds").list.contains("requests") | (pl.col("failed") + pl.col("logged") > 0)

@@ -5,12 +5,14 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from datetime import UTC, tzinfo
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import duckdb
 
 from llmortem.lake.engine import all_macros, glob_escaped, literal, no_rows, open_database, parquet_rows
-from llmortem.lake.noted_views import NOTES_NAME, with_notes
+from llmortem.lake.noted_views import NOTES_NAME, exclusion_macros, with_notes
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import TABLES
@@ -23,13 +25,17 @@ _closers: weakref.WeakKeyDictionary[duckdb.DuckDBPyConnection, Callable[[], obje
 """For each snapshot, what closes its files."""
 
 
-def _noted(lake: Lake) -> list[dict[str, Any]]:
+def _noted(lake: Lake, zone: tzinfo | None = None) -> tuple[list[dict[str, Any]], str]:
+    """The incidents with their notes, and the macros for what the notes exclude."""
     if not (lake.root / NOTES_NAME).exists():
-        return []
+        return [], exclusion_macros([], UTC, [])
     # Notes need polars and the catalogue, which a query otherwise starts without.
-    from llmortem.lake.notes import noted_incidents
+    from llmortem.lake.notes import load_notes, noted_incidents
+    from llmortem.settings import load_settings
 
-    return noted_incidents(lake)
+    rules, noted = load_notes(lake).exclude, noted_incidents(lake)
+    zone = zone or (ZoneInfo(load_settings(None).report_timezone) if rules else UTC)
+    return noted, exclusion_macros(rules, zone, noted)
 
 
 def _view(table: Table, files: str | None, noted: list[dict[str, Any]]) -> list[str]:
@@ -41,20 +47,23 @@ def _view(table: Table, files: str | None, noted: list[dict[str, Any]]) -> list[
     ]
 
 
-def open_views(lake: Lake, *, snapshot: bool = True) -> duckdb.DuckDBPyConnection:
+def open_views(lake: Lake, *, snapshot: bool = True, zone: tzinfo | None = None) -> duckdb.DuckDBPyConnection:
     """The views read the files that are there now, whatever a run does meanwhile. Without `snapshot` they follow it."""
     lake.require()
     connection = open_database()
     # Files are replaced under the same name, so nothing read from them may be remembered.
     connection.execute("set enable_external_file_cache = false")
-    renew_views(connection, lake, snapshot=snapshot)
+    renew_views(connection, lake, snapshot=snapshot, zone=zone)
     connection.execute(all_macros()).fetchall()
     return connection
 
 
-def renew_views(connection: duckdb.DuckDBPyConnection, lake: Lake, *, snapshot: bool = True) -> None:
+def renew_views(
+    connection: duckdb.DuckDBPyConnection, lake: Lake, *, snapshot: bool = True, zone: tzinfo | None = None
+) -> None:
     lake.require_tables()
-    noted = _noted(lake)
+    noted, exclusions = _noted(lake, zone)
+    connection.execute(exclusions).fetchall()
     with ExitStack() as stack:
         pinned = stack.enter_context(lake.pinned(TABLES.values()))
         if snapshot:
@@ -71,6 +80,17 @@ def renew_views(connection: duckdb.DuckDBPyConnection, lake: Lake, *, snapshot: 
             _closers[connection] = weakref.finalize(connection, stack.pop_all().close)
 
 
+def keep_to_deployment(connection: duckdb.DuckDBPyConnection, name: str) -> None:
+    """Hide every other deployment's rows, behind temporary views of the tables' names."""
+    own = f"select server from memory.main.sources where deployment = {literal(name)} union select {literal(name)}"
+    for table in TABLES.values():
+        if {"deployment", "server"} & set(table.names):
+            is_own = f"deployment = {literal(name)}" if "deployment" in table.names else f"server in ({own})"
+            connection.execute(
+                f"create temp view {table.name} as from memory.main.{table.name} where {is_own}"
+            ).fetchall()
+
+
 def export_catalog(lake: Lake, *, keeps_replaced: bool = True) -> None:
     """Write the catalog file, unless it already describes these files at this location.
 
@@ -82,7 +102,7 @@ def export_catalog(lake: Lake, *, keeps_replaced: bool = True) -> None:
         return
     folder = f"coalesce(getvariable('llmortem_lake'), {_OWN_FOLDER}, {literal(lake.root)})"
     root = rf"regexp_replace({folder}, '[*?\[]', '[\0]', 'g')"
-    noted = _noted(lake)
+    noted, exclusions = _noted(lake)
     links = {table: _link_version(lake, table) for table in TABLES.values()}
     statements = [f"create macro live(name) as table from read_parquet({root} || '/tables/' || name || '/*.parquet')"]
     for table, names in links.items():
@@ -92,7 +112,7 @@ def export_catalog(lake: Lake, *, keeps_replaced: bool = True) -> None:
             f'comment on column {table.name}."{column.name}" is {literal(column.description)}'
             for column in table.columns
         ]
-    script = ";".join(["begin", *statements, all_macros(), "commit"])
+    script = ";".join(["begin", *statements, exclusions, all_macros(), "commit"])
     digest = hashlib.sha256(script.encode()).hexdigest()
     target, stamp = lake.root / CATALOG_NAME, lake.root / ".catalog"
     if not (target.exists() and stamp.exists() and stamp.read_text() == digest):

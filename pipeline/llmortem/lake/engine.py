@@ -28,7 +28,7 @@ def sql_text(name: str) -> str:
 
 
 def all_macros() -> str:
-    return signal_macros() + sql_text("macros")
+    return signal_macros() + sql_text("macros") + sql_text("reliability")
 
 
 def one_macro(name: str) -> str:

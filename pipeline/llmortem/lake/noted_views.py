@@ -1,6 +1,8 @@
 """Lays the operator's notes over the views `incidents` and `requests`. The Parquet files stay as diagnosed."""
 
-from typing import Any
+from collections.abc import Sequence
+from datetime import datetime, tzinfo
+from typing import Any, Protocol
 
 from llmortem.lake.engine import literal
 from llmortem.lake.schema import FLAG, TEXT, Column, Table
@@ -17,6 +19,17 @@ NOTE_COLUMNS = (
 )
 NOTE_NAMES = [column.name for column in NOTE_COLUMNS]
 _CORRECTED = ("cause", "confidence", "summary", "next_step")
+
+
+class Excluding(Protocol):
+    """An `[[exclude]]` of the notes."""
+
+    reason: str
+    server: str | None
+    deployment: str | None
+    caller: str | None
+
+    def span(self, zone: tzinfo) -> tuple[datetime, datetime]: ...
 
 
 def with_notes(table: Table, rows: str, noted: list[dict[str, Any]]) -> str:
@@ -38,6 +51,34 @@ def with_notes(table: Table, rows: str, noted: list[dict[str, Any]]) -> str:
             f"if(cause is null, null, {blame}) as is_callers_fault) from {rows}"
         )
     return f"from {rows}"
+
+
+def exclusion_macros(rules: Sequence[Excluding], zone: tzinfo, noted: list[dict[str, Any]]) -> str:
+    """`_exclusion` gives the reason why the notes leave something out, or null.
+
+    It is a macro and no join: without notes it folds to a constant, and `caller` is never read.
+    """
+    tests, edges = [], []
+    for rule in rules:
+        since, until = (f"timestamptz {literal(edge.isoformat())}" for edge in rule.span(zone))
+        names = {"_server": rule.server, "_deployment": rule.deployment, "_caller": rule.caller}
+        equal = "".join(f" and {column} = {literal(name)}" for column, name in names.items() if name is not None)
+        tests.append(f"when _at >= {since} and _at < {until}{equal} then {literal(rule.reason)}")
+        edges += [since, until]
+    tests += [
+        f"when _incident = {literal(row['incident_id'])} then {literal(why)}"
+        for row in noted
+        if (why := excluded_because(row))
+    ]
+    reason = f"case {' '.join(tests)} end" if tests else "null::varchar"
+    return (
+        f"create or replace macro _exclusion(_at, _server, _deployment, _caller, _incident) as {reason};"
+        f"create or replace macro _exclusion_edges() as [{', '.join(edges)}]::timestamptz[]"
+    )
+
+
+def excluded_because(incident: dict[str, Any]) -> str | None:
+    return (incident["note"] or f"Incident {incident['group_id']}") if incident["is_excluded"] else None
 
 
 def _by_id(column: str, noted: list[dict[str, Any]], otherwise: str) -> str:

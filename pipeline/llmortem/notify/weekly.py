@@ -11,6 +11,7 @@ from llmortem.notify.situation import Situation
 from llmortem.present.render.report_files import write_weekly_report
 from llmortem.present.report import headline, summary
 from llmortem.present.report.build import measure
+from llmortem.present.report.clock import Clock
 from llmortem.present.report.period import iso_week, week_of
 from llmortem.present.report.tiles import tiles
 from llmortem.present.views.document import Block, Item
@@ -36,14 +37,16 @@ def weekly_notices(situation: Situation, entry: Notify, ledger: Ledger) -> Itera
     if not week or ledger.get(f"week:{week}"):
         return
     report = measure(situation.lake, situation.settings, iso_week(week, ZoneInfo(situation.settings.report_timezone)))
-    tone, verdict = headline.verdict(report)
-    items = [Item(". ".join([tile.value, *tile.notes]) + ".", tile.label) for tile in tiles(report)]
+    tone, first_line = headline.headline(report)
+    clock = Clock(ZoneInfo(report.timezone), has_seconds=False)
+    items = [Item(line) for line in headline.lead_lines(report, clock)]
+    items += [Item(". ".join([tile.value, *tile.notes]) + ".", tile.label) for tile in tiles(report)]
     items += [
         Item(f"{priority.total.cause}: {priority.harm}. {priority.total.fix}", f"Fix {number}")
         for number, priority in enumerate(summary.priorities(report), 1)
     ]
     yield Notice(
-        [Block(f"Week {week}. {verdict}", items, "warning" if tone == "bad" else "plain")],
+        [Block(f"Week {week}. {first_line}", items, "warning" if tone == "bad" else "plain")],
         {"alertname": "LlmortemWeeklySummary", "week": week, "severity": "info"},
         is_silent=not (report.coverage.servers or report.causes),
         report_link=partial(_link, situation, entry, week),

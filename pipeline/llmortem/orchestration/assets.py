@@ -88,7 +88,7 @@ def _show_what_was_read(context: Context, batch: Batch) -> None:
 
 def _show_incidents(context: Context, batch: Batch) -> None:
     summary.log_new_incidents(batch, context.log.warning)
-    context.add_asset_metadata({"verdict": dg.MetadataValue.md(summary.latest_verdict(batch))}, t.INCIDENTS.name)
+    context.add_asset_metadata({"verdict": dg.MetadataValue.md(summary.latest_summary(batch))}, t.INCIDENTS.name)
 
 
 _AFTERWARDS: dict[Stage, Callable[[Context, Batch], None]] = {

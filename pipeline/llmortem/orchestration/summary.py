@@ -16,7 +16,7 @@ _SHOWN_PERIOD = timedelta(hours=24)
 _NEW_INCIDENT = "New incident {incident_id} on {server}: {cause} ({confidence}). {summary}"
 
 
-def latest_verdict(batch: Batch) -> str:
+def latest_summary(batch: Batch) -> str:
     """As Markdown, on the last 24 hours that the lake has data for. Under the sensor, another run has read them."""
     lake, start = batch.lake, pl.col("last_at").max() - _SHOWN_PERIOD
     covered = lake.read(SOURCES).filter(pl.col("last_at") >= start).with_columns(pl.col("first_at").clip(start))

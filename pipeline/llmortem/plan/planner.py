@@ -114,7 +114,7 @@ class Planner:
 
     def _as_it_is(self, plan: Plan, forecaster: Forecaster) -> Plan:
         history, weight = forecaster.period.history, forecaster.prompt_weight
-        objectives = objectives_of(forecaster, self.settings.objectives)
+        objectives = objectives_of(forecaster, self.settings.objectives.of(plan.deployment))
         plan = replace(plan, after=plan.before, check=_check(forecaster.history), objectives=objectives)
         plan = replace(plan, cost=cost_of(self.connection, history, weight, self.settings.prices))
         hour = BusiestHour(forecaster, objectives)

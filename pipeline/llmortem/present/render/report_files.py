@@ -3,6 +3,7 @@
 import uuid
 from datetime import UTC, datetime
 from pathlib import Path
+from urllib.parse import quote
 from zoneinfo import ZoneInfo
 
 from llmortem.errors import LlmortemError
@@ -32,8 +33,9 @@ def write_weekly_report(lake: Lake, settings: Settings, week: str | None) -> lis
     return [save(report_path(lake, period, suffix), render(report)) for suffix, render in RENDERERS.items()]
 
 
-def report_path(lake: Lake, period: Period, suffix: str) -> Path:
-    return lake.root / "reports" / f"{period.name}{suffix}"
+def report_path(lake: Lake, period: Period, suffix: str, deployment: str | None = None) -> Path:
+    own = f"-{quote(deployment, safe='')}" if deployment else ""
+    return lake.root / "reports" / f"{period.name}{own}{suffix}"
 
 
 def save(path: Path, text: str) -> Path:

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import duckdb
 
-from llmortem.lake.catalog import open_views
+from llmortem.errors import LlmortemError
+from llmortem.lake.catalog import keep_to_deployment, open_views
 from llmortem.lake.engine import literal
 from llmortem.lake.noted_views import NOTES_NAME
 from llmortem.lake.notes import Notes, load_notes
 from llmortem.lake.store import Lake
 from llmortem.present.report.causes import Failures, background_rates, rank_causes
+from llmortem.present.report.deployments import deployment_periods
 from llmortem.present.report.latency import Latency
 from llmortem.present.report.load import deployment_loads
 from llmortem.present.report.model import (
@@ -32,6 +34,7 @@ from llmortem.present.report.uptime import Uptime
 from llmortem.present.views.groups import known_sum
 from llmortem.present.views.worth_changing import merged
 from llmortem.settings import Settings
+from llmortem.text.words import some
 
 _MOST_CALLERS = 100
 
@@ -51,9 +54,18 @@ def lake_extent(lake: Lake) -> Extent | None:
     return Extent(Span(row["first_at"], row["last_at"]).in_whole_buckets(), row["last_dated_at"] or row["last_at"])
 
 
-def measure(lake: Lake, settings: Settings, period: Period) -> Report:
-    with tempfile.TemporaryDirectory(prefix="llmortem-") as spill, open_views(lake) as connection:
+def measure(lake: Lake, settings: Settings, period: Period, deployment: str | None = None) -> Report:
+    with tempfile.TemporaryDirectory(prefix="llmortem-") as spill, open_views(lake, zone=period.zone) as connection:
         connection.execute(f"set temp_directory = {literal(spill)}")
+        if deployment is not None:
+            names = [
+                name
+                for (name,) in connection.execute("select distinct deployment from sources order by 1").fetchall()
+                if name
+            ]
+            if deployment not in names:
+                raise LlmortemError(f"The lake has no deployment {deployment!r}. It has {some(names, 10) or 'none'}.")
+            keep_to_deployment(connection, deployment)
         return build_report(connection, period, settings, load_notes(lake))
 
 
@@ -67,7 +79,7 @@ def build_report(connection: duckdb.DuckDBPyConnection, period: Period, settings
     earlier: Failures | None = Failures(scope, period.previous, [])
     if not (tally.previous or (earlier and earlier.causes) or scope.rows("has_data", **period.previous._asdict())):
         earlier = None
-    coverage = _coverage(scope)
+    coverage, extents = _coverage(scope), scope.rows("deployments")
     # Without data, last period's causes are not gone: they are unobserved.
     causes = rank_causes(failures, earlier) if coverage.servers or failures.causes else []
     return Report(
@@ -77,8 +89,10 @@ def build_report(connection: duckdb.DuckDBPyConnection, period: Period, settings
         until=period.span.until,
         previous_since=period.previous.since,
         timezone=period.zone.key,
-        current=tally.reliability(period.span, uptime.outages(period.span)),
-        previous=tally.reliability(period.previous, uptime.outages(period.previous)) if earlier else None,
+        current=tally.reliability(),
+        previous=tally.reliability(is_current=False) if earlier else None,
+        previous_covered_s=max((row["covered_s"] for row in extents if not row["is_current"]), default=None),
+        deployments=deployment_periods(scope, tally, failures, extents, coverage.logged_requests or 0),
         step_s=scope.step_s,
         steps=tally.steps(),
         causes=causes,

@@ -4,12 +4,15 @@ from collections import Counter, defaultdict
 from datetime import timedelta
 
 from llmortem.catalog import CAUSES
-from llmortem.present.report.model import Background, CauseTotal, Episode, Excluded, Stop, Trend
+from llmortem.incidents.fixes import Fix
+from llmortem.lake.noted_views import excluded_because
+from llmortem.present.report.model import Background, BudgetShare, CauseTotal, Episode, Excluded, Stop, Trend
 from llmortem.present.report.period import Span
-from llmortem.present.report.scope import Row, Scope, noted_exclusion
+from llmortem.present.report.scope import Row, Scope
 from llmortem.present.report.traffic import Tally
 from llmortem.present.views.groups import IncidentGroup, known_sum, merge_replicas, worst_first
 from llmortem.present.views.harm import harm
+from llmortem.present.views.life import fix_in_words
 
 # A dying server goes on logging for a while after the last sign of the cause.
 _STOP_SLACK = timedelta(minutes=2)
@@ -26,7 +29,9 @@ class Failures:
         self._excluded_incidents: dict[str, set[str]] = defaultdict(set)
         self._untraced: Counter[str] = Counter()
         """For each cause, the failures that incidents count and no row of `requests` shows."""
-        self.episodes = [_episode(group) for group in worst_first(merge_replicas(self._incidents(stops), scope.notes))]
+        fixes = {row["incident_id"]: Fix(**row) for row in scope.rows("fixes")}
+        groups = worst_first(merge_replicas(self._incidents(stops), scope.notes))
+        self.episodes = [_episode(group, fixes.get(group.lead["group_id"]), scope.period.zone.key) for group in groups]
 
     @property
     def causes(self) -> set[str]:
@@ -36,6 +41,21 @@ class Failures:
         traced = [row["requests"] for row in self._kept if row["cause"] == cause]
         untraced = [self._untraced[cause]] if cause in self._untraced else []
         return known_sum(traced + untraced) if cause in self.causes else 0
+
+    def spending(self, deployment: str) -> list[BudgetShare]:
+        """The causes that spent a deployment's error budget, the largest first."""
+        failed: Counter[str] = Counter()
+        for row in self._kept:
+            if row["deployment"] == deployment and not row["is_callers_fault"]:
+                failed[row["cause"]] += row["requests"]
+        own = [one for one in self.episodes if one.deployment == deployment and not CAUSES[one.cause].is_callers_fault]
+        shares = []
+        for cause in {*failed, *(one.cause for one in own)}:
+            episodes = [one for one in own if one.cause == cause]
+            requests = failed[cause] or sum(one.failed_requests or 0 for one in episodes)
+            shares.append(BudgetShare(cause, CAUSES[cause].title, requests, sum(one.downtime_s for one in episodes)))
+        spent = (share for share in shares if share.failed_requests or share.downtime_s)
+        return sorted(spent, key=lambda share: (-share.failed_requests, -share.downtime_s, share.cause))
 
     def background(self) -> Counter[tuple[str, str]]:
         counts: Counter[tuple[str, str]] = Counter()
@@ -62,7 +82,7 @@ class Failures:
             downtime_s=sum(episode.downtime_s for episode in episodes),
             previous_failed_requests=previous.failed(cause) if previous else None,
             trend=trend,
-            fix=episodes[0].fix if episodes else CAUSES[cause].fix,
+            fix=_still_to_do(episodes) if episodes else CAUSES[cause].fix,
         )
 
     def excluded(self) -> list[Excluded]:
@@ -105,10 +125,10 @@ class Failures:
             return rows[0]["exclusion"] if all(row["exclusion"] for row in rows) else None
         spans = self._scope.excluded_spans(incident["server"], incident["deployment"])
         reasons = (reason for span, reason in spans if span.since <= incident["started_at"] < span.until)
-        return noted_exclusion(incident) or next(reasons, None)
+        return excluded_because(incident) or next(reasons, None)
 
 
-def _episode(group: IncidentGroup) -> Episode:
+def _episode(group: IncidentGroup, fix: Fix | None, zone: str) -> Episode:
     lead = group.lead
     return Episode(
         incident_id=lead["incident_id"],
@@ -131,7 +151,22 @@ def _episode(group: IncidentGroup) -> Episode:
         fix=lead["next_step"] or CAUSES[group.cause].fix,
         ticket=group.ticket,
         note=group.note,
+        is_open=lead["is_open"] and group.status != "fixed",
+        status=group.status,
+        owner=group.owner,
+        fix_outcome=fix.outcome if fix else None,
+        fix_result=fix_in_words(fix, zone) if fix else None,
     )
+
+
+def _still_to_do(episodes: list[Episode]) -> str:
+    """The advice for the worst deployment that still needs it, or else what became of the fix."""
+    latest = {episode.deployment: episode for episode in sorted(episodes, key=lambda episode: episode.ended_at)}
+    for episode in episodes:
+        last = latest[episode.deployment]
+        if last.fix_outcome in (None, "came_back") and last.status != "fixed":
+            return episode.fix
+    return latest[episodes[0].deployment].fix_result or "It is marked as fixed."
 
 
 def _led_to(incident: Row, stop: Stop) -> bool:

@@ -6,7 +6,9 @@ from dataclasses import astuple, dataclass, field
 from pathlib import PurePosixPath
 
 from llmortem.present.report.clock import Clock
-from llmortem.present.report.model import Episode, Load, Percentiles, Problem, Report, Service
+from llmortem.present.report.headline import episodes, is_met, is_missed
+from llmortem.present.report.model import DeploymentPeriod, Episode, Load, Percentiles, Problem, Report, Service
+from llmortem.present.report.tiles import spent_in_words
 from llmortem.present.views.plan import LIMITS, objectives_in_words, times
 from llmortem.text.words import MISSING, count, duration, number, percent, points, seconds, share, some, timing
 
@@ -36,6 +38,35 @@ def _grid(headings: str, rows: list[list[str]], note: str = "", most: int | None
     names, shown = headings.split("|"), rows[:most]
     kept = [index for index in range(len(names)) if any(row[index] != MISSING for row in shown)]
     return Grid([names[index] for index in kept], [[row[index] for index in kept] for row in shown], note)
+
+
+def deployments(report: Report, clock: Clock) -> Grid:
+    """Empty for a single deployment, which has tiles."""
+    found, rows = episodes(report), []
+    for period in report.deployments if len(report.deployments) > 1 else []:
+        now, own = period.current, [one for one in found if one.deployment == period.deployment]
+        still_open = sum(one.is_open for one in own)
+        rows.append([
+            period.deployment,
+            _standing(period, clock),
+            number(period.requests or None),
+            percent(now.traffic.success_rate),
+            points(now.traffic.success_rate, period.previous.traffic.success_rate if period.previous else None),
+            spent_in_words(now.objectives[0]) or MISSING,
+            "≈ " * (now.latency.source == "histograms") + timing(now.latency.p95_s) if now.latency else MISSING,
+            duration(now.outage_s) if now.outage_s else MISSING,
+            f"{len(own):,}" + f" ({still_open} open)" * bool(still_open),
+        ])  # fmt: skip
+    headings = (
+        "Deployment|Objectives|>Requests|>Well-formed|>Change, points|>Budget spent|>p95 latency|>Downtime|>Incidents"
+    )
+    return _grid(headings, rows)
+
+
+def _standing(period: DeploymentPeriod, clock: Clock) -> str:
+    objectives = period.current.objectives
+    standing = "Missed" if any(map(is_missed, objectives)) else "Met" if all(map(is_met, objectives)) else "Not known"
+    return f"{standing}; silent since {clock.moment(period.silent_since)}" if period.silent_since else standing
 
 
 def causes(report: Report) -> Grid:
@@ -69,6 +100,8 @@ def background(report: Report) -> Grid:
 
 
 def when(episode: Episode, clock: Clock) -> str:
+    if episode.is_open and episode.is_dated:
+        return f"Since {clock.moment(episode.started_at)}"
     return clock.stretch(episode.started_at, episode.ended_at) if episode.is_dated else "Time unknown"
 
 

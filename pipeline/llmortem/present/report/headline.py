@@ -1,13 +1,13 @@
-"""The report's verdict, and what a reader must know before trusting it."""
+"""The report's first sentence, and what a reader must know before trusting it."""
 
 from statistics import median
 from typing import Literal, NamedTuple
 
 from llmortem.catalog import CAUSES
 from llmortem.present.report.clock import Clock
-from llmortem.present.report.model import Episode, Objective, Report, RolloutSummary
+from llmortem.present.report.model import DeploymentPeriod, Episode, Objective, Reliability, Report, RolloutSummary
 from llmortem.present.report.period import Span
-from llmortem.text.words import count, duration, percent, share, target, timing
+from llmortem.text.words import count, duration, percent, share, some, target, timing
 
 Tone = Literal["good", "bad", "plain"]
 _PARTLY_COVERED = 0.9
@@ -16,6 +16,7 @@ _FEWEST_TIMED = 100
 _SPIKE = 2
 """How many times its usual value a step's latency must reach to be named."""
 _RISE = 1.5
+_MOST_LEAD_LINES = 3
 _MEASURED = {"ttft_s": "first tokens", "latency_s": "answers"}
 
 
@@ -59,22 +60,25 @@ def spike(report: Report, measure: Literal["ttft", "latency"] = "latency") -> Sp
     return Spike(peak_s, usual_s, statistic) if peak_s >= _SPIKE * usual_s > 0 else None
 
 
-def verdict(report: Report) -> tuple[Tone, str]:
+def headline(report: Report) -> tuple[Tone, str]:
     """The worst thing that can be shown comes first. An objective that was met never hides a slow stretch."""
     if not (report.coverage.servers or report.causes):
         return "plain", "There is no data for this period, so nothing can be said about it."
-    success, *times = report.current.objectives
+    missed = [period for period in report.deployments if any(map(is_missed, period.current.objectives))]
+    if len(report.deployments) > 1 and missed:
+        names = some([period.deployment for period in missed], 4)
+        return "bad", f"{len(missed)} of {len(report.deployments)} deployments missed an objective: {names}."
+    if missed:
+        return "bad", miss_in_words(missed[0].current)
+    if silent := [period.deployment for period in report.deployments if period.silent_since]:
+        return "bad", f"The data of {some(silent)} stops while the rest goes on, so a fault there would not show."
+    success = (report.deployments[0].current if len(report.deployments) == 1 else report.current).objectives[0]
+    judged = [period.current.traffic.success_rate is not None for period in report.deployments]
     goal = f"the {target(success.target)} objective"
+    if len(judged) > 1:
+        goal = "the objective in each deployment" + ("" if all(judged) else " whose answers were seen")
     rate = f"{percent(success.achieved)} of requests got a well-formed answer"
-    if success.achieved is not None and success.achieved < success.target:
-        return "bad", f"Missed {goal}: {rate}."
-    if is_missed(success):
-        how = "on errors and downtime alone" if success.achieved is None else f"through downtime, although {rate}"
-        return "bad", f"Missed {goal} {how}."
     met = "" if success.achieved is None else f" Still, {rate}."
-    if late := next(filter(is_missed, times), None):
-        within = f"{achieved(late)} of {_MEASURED[late.name]} came within {late.limit_s:g} s"
-        return "bad", f"Missed the {target(late.target)} latency objective: {within}.{met}"
     if slow_s := _slow_seconds(report):
         return "bad", f"Answers were slow for {duration(slow_s if slow_s < 600 else round(slow_s / 60) * 60)}.{met}"
     found = episodes(report)
@@ -98,6 +102,22 @@ def verdict(report: Report) -> tuple[Tone, str]:
     return "plain", "Found no incident."
 
 
+def miss_in_words(reliability: Reliability) -> str:
+    success, *times = reliability.objectives
+    goal = f"the {target(success.target)} objective"
+    rate = f"{percent(success.achieved)} of requests got a well-formed answer"
+    if success.achieved is not None and success.achieved < success.target:
+        return f"Missed {goal}: {rate}."
+    if is_missed(success):
+        how = "on errors and downtime alone" if success.achieved is None else f"through downtime, although {rate}"
+        return f"Missed {goal} {how}."
+    late = next(filter(is_missed, times))
+    within = f"{achieved(late)} of {_MEASURED[late.name]} came within {late.limit_s:g} s"
+    return f"Missed the {target(late.target)} latency objective: {within}." + f" Still, {rate}." * (
+        success.achieved is not None
+    )
+
+
 def _worse_rollouts(report: Report) -> list[RolloutSummary]:
     return [rollout for rollout in report.rollouts if rollout.verdict == "worse"]
 
@@ -117,8 +137,39 @@ def earlier_period(report: Report) -> str:
     return "the week before" if report.week else "the period before"
 
 
-def worst_event(report: Report, clock: Clock) -> str:
-    """A line under the verdict, on the worst incident or else the last rollout that did harm."""
+def lead_lines(report: Report, clock: Clock) -> list[str]:
+    """Under the headline: what spent each missed budget, and what is still open. With neither, the worst event."""
+    lines = []
+    for period in report.deployments[:_MOST_LEAD_LINES]:
+        if any(map(is_missed, period.current.objectives)):
+            own = f"{period.deployment}: {miss_in_words(period.current)} " * (len(report.deployments) > 1)
+            lines.append((own + _spent_by(report, period)).strip())
+    for episode in [episode for episode in episodes(report) if episode.is_open and episode.is_dated][:_MOST_LEAD_LINES]:
+        marks = "".join(f", {mark}" for mark in (episode.status, episode.owner) if mark)
+        lines.append(
+            f"Still open on {episode.deployment} since {clock.moment(episode.started_at)}{marks}. {episode.summary}"
+        )
+    return list(filter(None, lines)) or list(filter(None, [_worst_event(report, clock)]))
+
+
+def _spent_by(report: Report, period: DeploymentPeriod) -> str:
+    if not is_missed(period.current.objectives[0]):
+        slow = [one for one in episodes(report) if one.deployment == period.deployment and one.slowed_requests]
+        return max(slow, key=lambda one: one.slowed_requests or 0).summary if slow else "No incident explains that."
+    parts = []
+    for spent in period.spent_by[:_MOST_LEAD_LINES]:
+        harm = [f"{spent.failed_requests:,} failed"] * bool(spent.failed_requests)
+        harm += [f"down {duration(spent.downtime_s)}"] * bool(spent.downtime_s)
+        parts.append(f"{spent.title} ({', '.join(harm)})")
+    return f"The budget went to: {'; '.join(parts)}." if parts else "The data names no cause for that."
+
+
+def request_count(report: Report) -> int:
+    return sum(period.requests for period in report.deployments)
+
+
+def _worst_event(report: Report, clock: Clock) -> str:
+    """On the worst incident or else the last rollout that did harm."""
     if not report.problems:
         worse = _worse_rollouts(report)
         return f"{clock.moment(worse[-1].started_at)}. {worse[-1].summary}" if worse else ""
@@ -148,7 +199,10 @@ def caveats(report: Report, clock: Clock) -> list[str]:
             found.append(f"The data covers only {clock.stretch(coverage.first_at, coverage.last_at)}.")
         elif covered < _PARTLY_COVERED and any(server.gaps for server in coverage.servers):
             found.append(f"The data has gaps: no server is covered for more than {share(covered)} of the time.")
-    requests = max(traffic.requests, coverage.logged_requests or 0)
+    covered_s = report.previous_covered_s if report.previous else None
+    if covered_s and covered_s < _PARTLY_COVERED * (report.since - report.previous_since).total_seconds():
+        found.append(f"{earlier_period(report).capitalize()} has only {duration(covered_s)} of data.")
+    requests = request_count(report)
     if traffic.judged_requests and traffic.judged_requests + traffic.client_errors < requests * _PARTLY_COVERED:
         found.append(
             f"The success rate rests on {traffic.judged_requests:,} of {requests:,} requests; the rest are untraced."

@@ -21,7 +21,7 @@ class Latency:
             (row["measure"], row["is_current"], row["deployment"], row["server"], row["step"]): row
             for row in scope.rows("percentiles")
         }
-        self._over_limit = {(row["measure"], row["is_current"]): row for row in scope.rows("over_limit")}
+        self._over_limit = scope.rows("over_limit")
         self._means = scope.rows("means")
 
     def percentiles(
@@ -40,13 +40,15 @@ class Latency:
     def uses_histograms(self, measure: str, deployment: str, *, is_current: bool) -> bool:
         return (measure, deployment, is_current) in self._from_histograms
 
-    def over_limit(self, measure: str, *, is_current: bool) -> Row | None:
+    def over_limit(self, measure: str, deployment: str | None, *, is_current: bool) -> Row | None:
         """What the histograms say of the objective: `timed`, and of those the `fewest`, `most` and `estimate` over."""
-        return self._over_limit.get((measure, is_current))
+        rows = [row for row in self._over_limit if (row["measure"], row["is_current"]) == (measure, is_current)]
+        rows = [row for row in rows if deployment in (None, row["deployment"])]
+        return {key: sum(row[key] for row in rows) for key in ("timed", "fewest", "most", "estimate")} if rows else None
 
-    def means(self, *, is_current: bool) -> Row:
+    def means(self, deployment: str | None, *, is_current: bool) -> Row:
         totals = (row for row in self._means if row["step"] is None and row["is_current"] == is_current)
-        return next(totals, {})
+        return next((row for row in totals if row["deployment"] == deployment), {})
 
     def steps(self) -> list[LatencyStep]:
         means = {row["step"]: row for row in self._means if row["deployment"] is None}

@@ -28,7 +28,11 @@ def deployment_loads(scope: Scope) -> list[Load]:
         if not in_period or deployment not in planned:
             continue
         served, is_split = planned[deployment]
-        outlook = None if is_split else outlook_of(planner.history(deployment, served), scope.settings.objectives)
+        outlook = (
+            None
+            if is_split
+            else outlook_of(planner.history(deployment, served), scope.settings.objectives.of(deployment))
+        )
         peak_hour_at = outlook and outlook.headroom.peak_at.replace(minute=0)
         busiest = max(in_period, key=lambda hour: (hour["hour_at"] == peak_hour_at, _tokens_per_s(hour)))
         by_week = groupby(hours, lambda hour: week_of(hour["hour_at"], zone))

@@ -66,6 +66,30 @@ class Reliability:
 
 
 @dataclass(frozen=True)
+class BudgetShare:
+    cause: str
+    title: str
+    failed_requests: int
+    downtime_s: float
+
+
+@dataclass(frozen=True)
+class DeploymentPeriod:
+    """One deployment, judged against its own objectives."""
+
+    deployment: str
+    requests: int
+    """The most that any source counts."""
+    replicas: int | None
+    """How many it usually had."""
+    current: Reliability
+    previous: Reliability | None
+    spent_by: list[BudgetShare]
+    silent_since: datetime | None
+    """Its last record, if the other deployments' data goes on for hours after it."""
+
+
+@dataclass(frozen=True)
 class Step:
     started_at: datetime
     requests: int
@@ -156,6 +180,13 @@ class Episode:
     fix: str
     ticket: str | None
     note: str | None
+    is_open: bool
+    status: str | None
+    owner: str | None
+    fix_outcome: str | None
+    """`held`, `too_early` or `came_back`, if a rollout followed it."""
+    fix_result: str | None
+    """The same, in words."""
 
 
 @dataclass(frozen=True)
@@ -347,6 +378,9 @@ class Report:
     timezone: str
     current: Reliability
     previous: Reliability | None
+    """These two are of all deployments together."""
+    previous_covered_s: float | None
+    deployments: list[DeploymentPeriod]
     step_s: int
     steps: list[Step]
     causes: list[CauseTotal]

@@ -7,9 +7,8 @@ from typing import Any
 
 import duckdb
 
-from llmortem.detect.rules.terms import OVERLOAD_STATUSES
-from llmortem.lake.engine import literal, sql_text
-from llmortem.lake.notes import Exclusion, Notes
+from llmortem.lake.engine import sql_text
+from llmortem.lake.notes import Notes
 from llmortem.present.report.period import Period, Span
 from llmortem.settings import Settings
 
@@ -32,22 +31,20 @@ class Scope:
     notes: Notes
 
     def __post_init__(self) -> None:
-        variables = {
+        variables: dict[str, Any] = {
             "since": self.period.span.since,
             "until": self.period.span.until,
             "previous_since": self.period.previous.since,
             "step_us": self.step_s * 1_000_000,
-            "ttft_limit_s": self.settings.objectives.ttft_s or float("inf"),
-            "latency_limit_s": self.settings.objectives.latency_s or float("inf"),
-            "overload_statuses": list(OVERLOAD_STATUSES),
         }
+        objectives = self.settings.objectives
+        for measure in ("ttft", "latency"):
+            own = {name: getattr(objectives.of(name), f"{measure}_s") for name in objectives.by_deployment}
+            variables |= {f"{measure}_limit_s": getattr(objectives, f"{measure}_s"), f"{measure}_limits_s": own or None}
         for name, value in variables.items():
-            self.connection.execute(f"set variable {name} = $value", {"value": value}).fetchall()
-        # A macro rather than a join: without notes it folds to a constant, and `caller` is never read.
-        self.connection.execute(
-            "create temp macro exclusion(_at, _server, _deployment, _caller, _incident) as "
-            + _case(self._exclusion_tests(), "null::varchar")
-        ).fetchall()
+            is_map = isinstance(value, dict)
+            term, values = ("map($1, $2)", [list(value), list(value.values())]) if is_map else ("$1", [value])
+            self.connection.execute(f"set variable {name} = {term}", values).fetchall()
         self.rows("counts")
 
     def start_of(self, step: int) -> datetime:
@@ -65,9 +62,9 @@ class Scope:
 
     @cached_property
     def incidents(self) -> list[Row]:
-        """The incidents of both periods, each with its `note`."""
+        """The incidents of both periods, with their notes applied."""
         rows = self.rows("incidents", since=self.period.previous.since, until=self.period.span.until)
-        return [row | {"note": self.notes.for_incident(row["incident_id"], row["group_id"])} for row in rows]
+        return [self.notes.applied_to(row) for row in rows]
 
     def excluded_spans(self, server: str, deployment: str) -> list[tuple[Span, str]]:
         """When everything on a server is left out, and why."""
@@ -76,25 +73,3 @@ class Scope:
             for rule in self.notes.exclude
             if rule.caller is None and rule.server in (None, server) and rule.deployment in (None, deployment)
         ]
-
-    def _exclusion_tests(self) -> list[str]:
-        tests = [f"when {self._matches(rule)} then {literal(rule.reason)}" for rule in self.notes.exclude]
-        for row in self.incidents:
-            if reason := noted_exclusion(row):
-                tests.append(f"when _incident = {literal(row['incident_id'])} then {literal(reason)}")
-        return tests
-
-    def _matches(self, rule: Exclusion) -> str:
-        since, until = (f"timestamptz {literal(edge.isoformat())}" for edge in rule.span(self.period.zone))
-        names = {"_server": rule.server, "_deployment": rule.deployment, "_caller": rule.caller}
-        equal = (f"{column} = {literal(name)}" for column, name in names.items() if name is not None)
-        return " and ".join([f"_at >= {since}", f"_at < {until}", *equal])
-
-
-def noted_exclusion(incident: Row) -> str | None:
-    note = incident["note"]
-    return (note.note or f"Incident {note.id}") if note and note.exclude else None
-
-
-def _case(tests: list[str], otherwise: str) -> str:
-    return f"case {' '.join(tests)} else {otherwise} end" if tests else otherwise

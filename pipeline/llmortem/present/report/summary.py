@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from llmortem.present.report.clock import Clock
 from llmortem.present.report.grids import when
-from llmortem.present.report.headline import verdict
+from llmortem.present.report.headline import headline, request_count
 from llmortem.present.report.model import CauseTotal, Detail, Episode, Evidence, Problem, Report
 from llmortem.text.words import count, duration, number, some
 
@@ -27,14 +27,13 @@ class Priority:
 
 def subtitle(report: Report, clock: Clock) -> list[str]:
     parts = [f"{clock.period(report.since, report.until)} ({report.timezone})"]
-    # In a fleet, a deployment's own name stands for the requests whose replica is unknown.
-    fleets = {service.deployment for service in report.services if service.server not in (None, service.deployment)}
-    if replicas := [server.server for server in report.coverage.servers if server.server not in fleets]:
-        parts.append(replicas[0] if len(replicas) == 1 else count(len(replicas), "server"))
-    # Without traces, the servers' own counts may show more requests than their access lines do.
-    served = 0 if report.current.traffic.judged_requests else sum(step.requests for step in report.latency_steps)
-    if traffic := max(report.current.traffic.requests, served):
-        parts.append(count(traffic, "request"))
+    if len(report.deployments) == 1:
+        (only,) = report.deployments
+        parts.append(only.deployment + (f", {only.replicas} replicas" if (only.replicas or 0) > 1 else ""))
+    elif report.deployments:
+        parts.append(count(len(report.deployments), "deployment"))
+    if requests := request_count(report):
+        parts.append(count(requests, "request"))
     if errors := report.current.traffic.client_errors:
         parts[-1] += f", including {count(errors, 'client error')}"
     if report.week and report.previous is None:
@@ -52,7 +51,7 @@ def all_clear(report: Report) -> str:
     traffic = report.current.traffic
     if traffic.failed_requests or traffic.http_failures or report.current.outage_s:
         return "No incident was found, and the data does not name a cause for the HTTP errors or downtime above."
-    if verdict(report)[0] != "good":
+    if headline(report)[0] != "good":
         return "No incident was found, so there is no cause to name. `llmortem explain TIME` looks into any moment."
     if traffic.success_rate is None:
         return "No incident was found, and this data shows nothing to change."
@@ -74,7 +73,8 @@ def episode_facts(problem: Problem, clock: Clock) -> list[str]:
         facts[0] = f"The worst of {episodes:,} incidents: {facts[0]}"
     harm = ", ".join(_harm_words(worst.failed_requests, worst.slowed_requests, worst.downtime_s))
     harm += f" by {duration(worst.added_latency_s)} in all" if worst.added_latency_s and not worst.downtime_s else ""
-    return [*facts, harm] if harm else facts
+    state = ["still open" * worst.is_open, worst.status or "", worst.owner or ""]
+    return list(filter(None, [*facts, harm, *state]))
 
 
 def key_evidence(detail: Detail) -> list[Evidence]:

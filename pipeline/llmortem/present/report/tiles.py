@@ -1,7 +1,7 @@
 """The report's headline figures. What cannot be measured gets no tile."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from llmortem.present.report.headline import Tone, achieved, earlier_period, is_met, is_missed, spike
@@ -23,6 +23,10 @@ class Tile:
 
 
 def tiles(report: Report) -> list[Tile]:
+    """None for several deployments, whose blend would hide the worst. They get a table."""
+    if len(report.deployments) > 1:
+        return []
+    report = replace(report, current=report.deployments[0].current) if report.deployments else report
     found = [
         _well_formed(report),
         _latency(report, "latency") or _mean_latency(report),
@@ -128,19 +132,19 @@ def _http(report: Report) -> Tile | None:
 
 def _budget(report: Report) -> Tile | None:
     now, success = report.current, report.current.objectives[0]
-    if not (spent := _spent(success)):
+    if not (spent := spent_in_words(success)):
         return None
     notes = [f"Objective: {target(success.target)}"]
     if (success.budget_spent or 0) >= 10:
         notes = [f"A multiple of what the {target(success.target)} objective allows"]
     if now.missed_requests:
         notes.append(f"Includes about {count(now.missed_requests, 'request')} missed in downtime")
-    if report.previous and (earlier := _spent(report.previous.objectives[0])):
+    if report.previous and (earlier := spent_in_words(report.previous.objectives[0])):
         notes.append(f"{earlier.capitalize()} {earlier_period(report)}")
     return Tile("Error budget spent", spent, notes, _tone(success))
 
 
-def _spent(objective: Objective) -> str | None:
+def spent_in_words(objective: Objective) -> str | None:
     """A floor of nothing says nothing."""
     spent = objective.budget_spent
     if spent is None or (objective.is_lower_bound and not spent):

@@ -6,7 +6,6 @@ from typing import Literal
 
 from llmortem.present.report.latency import Latency
 from llmortem.present.report.model import Objective, Reliability, Step, Traffic
-from llmortem.present.report.period import Span
 from llmortem.present.report.scope import Row, Scope
 
 _KEYS = {"step", "server", "deployment"}
@@ -20,6 +19,8 @@ class Tally:
         rows = scope.rows("traffic")
         self.current = [row for row in rows if row["step"] >= 0]
         self.previous = [row for row in rows if row["step"] < 0]
+        periods = {True: scope.period.span, False: scope.period.previous}
+        self._budgets = {now: scope.rows("budget", is_current=now, **span._asdict()) for now, span in periods.items()}
 
     def steps(self) -> list[Step]:
         by_step = defaultdict(list)
@@ -31,74 +32,63 @@ class Tally:
             for step, total in totals.items()
         ]
 
-    def reliability(self, span: Span, outages: dict[str, list[Span]]) -> Reliability:
-        is_current = span == self._scope.period.span
-        rows = self.current if is_current else self.previous
-        traffic, wanted = traffic_of(rows), self._scope.settings.objectives
-        is_judged = traffic.success_rate is not None
-        missed = sum(
-            self._missed(span, name, spans, _outcomes([row for row in rows if row["deployment"] == name], is_judged)[1])
-            for name, spans in outages.items()
+    def deployments(self, *, is_current: bool) -> set[str]:
+        return {row["deployment"] for row in self._budgets[is_current]}
+
+    def reliability(self, deployment: str | None = None, *, is_current: bool = True) -> Reliability:
+        """Of one deployment, or of all together."""
+        rows, budgets = (
+            [row for row in all_rows if deployment in (None, row["deployment"])]
+            for all_rows in (self.current if is_current else self.previous, self._budgets[is_current])
         )
-        failed, counted = _outcomes(rows, is_judged)
-        spent = _spent(failed + missed, counted + missed, wanted.success_rate)
+        traffic, wanted = traffic_of(rows), self._scope.settings.objectives.of(deployment)
+        spending, counted, missed = (
+            sum(row[f"{name}_requests"] for row in budgets) for name in ("spending", "counted", "missed")
+        )
+        spent, is_judged = _spent(spending, counted, wanted.success_rate), traffic.success_rate is not None
         objectives = [Objective("success_rate", wanted.success_rate, None, traffic.success_rate, spent, not is_judged)]
         for name in ("ttft_s", "latency_s"):
             if limit_s := getattr(wanted, name):
-                objectives.append(self._time_objective(name, limit_s, rows, is_current=is_current))
-        means = self._latency.means(is_current=is_current)
+                buckets = self._latency.over_limit(name.removesuffix("_s"), deployment, is_current=is_current)
+                traced = _sum(
+                    row
+                    for row in rows
+                    if not self._latency.uses_histograms(
+                        name.removesuffix("_s"), row["deployment"], is_current=is_current
+                    )
+                )
+                objectives.append(_time_objective(name, wanted.latency_share, limit_s, traced, buckets))
+        means = self._latency.means(deployment, is_current=is_current)
         return Reliability(
             traffic=traffic,
-            outage_s=sum(piece.seconds for spans in outages.values() for piece in spans),
+            outage_s=sum(row["outage_s"] for row in budgets),
             missed_requests=missed,
             objectives=objectives,
-            ttft=self._latency.percentiles("ttft", is_current=is_current),
-            latency=self._latency.percentiles("latency", is_current=is_current),
+            ttft=self._latency.percentiles("ttft", deployment, is_current=is_current),
+            latency=self._latency.percentiles("latency", deployment, is_current=is_current),
             mean_latency_s=means.get("latency_s"),
             time_per_token_s=means.get("token_s"),
         )
 
-    def _time_objective(
-        self, name: Literal["ttft_s", "latency_s"], limit_s: float, rows: list[Row], *, is_current: bool
-    ) -> Objective:
-        measure, target = name.removesuffix("_s"), self._scope.settings.objectives.latency_share
-        traced = _sum(
-            row for row in rows if not self._latency.uses_histograms(measure, row["deployment"], is_current=is_current)
-        )
-        slow, timed = traced[f"over_{name}"], traced[f"with_{name}"]
-        if not (buckets := self._latency.over_limit(measure, is_current=is_current)):
-            return Objective(name, target, limit_s, _rate(slow, timed), _spent(slow, timed, target))
-        timed += buckets["timed"]
-        fewest, estimate, most = (slow + buckets[key] for key in ("fewest", "estimate", "most"))
-        return Objective(
-            name=name,
-            target=target,
-            limit_s=limit_s,
-            achieved=_rate(estimate, timed),
-            budget_spent=_spent(fewest, timed, target),
-            is_lower_bound=fewest < most,
-            achieved_low=_rate(most, timed),
-            achieved_high=_rate(fewest, timed),
-        )
 
-    def _missed(self, span: Span, deployment: str, outages: list[Span], requests: int) -> int:
-        """The requests that would have come at the usual rate, in outages for which the traces do not speak."""
-        if not outages or not requests:
-            return 0
-        rows = self._scope.rows(
-            "outages",
-            deployment=deployment,
-            since=span.since,
-            until=span.until,
-            starts=[outage.since for outage in outages],
-            ends=[outage.until for outage in outages],
-        )
-        serving_s = (rows[0]["data_s"] or 0) - sum(row["outage_s"] for row in rows)
-        if serving_s <= 0:
-            return 0
-        per_s = max(0, requests - sum(row["recorded"] for row in rows)) / serving_s
-        expected = ((per_s * row["outage_s"], row["recorded"]) for row in rows)
-        return round(float(sum(usual - recorded for usual, recorded in expected if recorded < usual / 2)))
+def _time_objective(
+    name: Literal["ttft_s", "latency_s"], target: float, limit_s: float, traced: Counter[str], buckets: Row | None
+) -> Objective:
+    slow, timed = traced[f"over_{name}"], traced[f"with_{name}"]
+    if not buckets:
+        return Objective(name, target, limit_s, _rate(slow, timed), _spent(slow, timed, target))
+    timed += buckets["timed"]
+    fewest, estimate, most = (slow + buckets[key] for key in ("fewest", "estimate", "most"))
+    return Objective(
+        name=name,
+        target=target,
+        limit_s=limit_s,
+        achieved=_rate(estimate, timed),
+        budget_spent=_spent(fewest, timed, target),
+        is_lower_bound=fewest < most,
+        achieved_low=_rate(most, timed),
+        achieved_high=_rate(fewest, timed),
+    )
 
 
 def traffic_of(rows: Iterable[Row]) -> Traffic:
@@ -114,15 +104,6 @@ def traffic_of(rows: Iterable[Row]) -> Traffic:
         http_failures=totals["http_failures"],
         http_success_rate=_rate(totals["http_failures"], totals["http_requests"]),
     )
-
-
-def _outcomes(rows: list[Row], is_judged: bool) -> tuple[int, int]:
-    """The failed and the total requests that the budget rests on. Without answers, the failed are a lower bound."""
-    totals = _sum(rows)
-    if is_judged:
-        return totals["failed"], totals["judged"]
-    failed = max(totals["http_failures"], totals["known_failures"])
-    return failed, max(failed, totals["requests"] - totals["client_errors"])
 
 
 def _sum(rows: Iterable[Row]) -> Counter[str]:

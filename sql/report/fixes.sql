@@ -1,0 +1,2 @@
+-- fixes: one row per incident that a rollout followed.
+from fixes
