@@ -112,7 +112,7 @@ def test_timeouts_in_a_surge_are_not_blamed_on_the_change(tmp_path):
 
 
 def test_more_refusals_are_worse_unless_the_prompts_grew(tmp_path):
-    rows = traced(lambda n: {} if n % 5 else {"cause": "context_length_exceeded", "http_status": 400})
+    rows = traced(lambda n: {} if n % 5 else {"cause": "context_length_exceeded", "is_callers_fault": True})
     assert compared(tmp_path / "same", {}, {}, requests=rows).verdict == "worse"
     assert compared(tmp_path / "longer", {}, {"prompt": 4000}, requests=rows).verdict == "inconclusive"
 

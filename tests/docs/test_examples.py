@@ -20,7 +20,8 @@ TASK_PAGES = [
     "diagnosis",
     "every-hour",
     "on-call",
-    "assistants", "pastes",
+    "assistants",
+    "pastes",
 ]
 PAGES = ["README.md", *(f"docs/{name}.md" for name in TASK_PAGES)]
 COMMANDS_THEN_OUTPUT = re.compile(r"```sh\n((?:(?!```).)*)```\n\n```text\n(.*?)```", re.S)

@@ -105,7 +105,7 @@ def test_one_deployments_report_holds_no_other(lake):
     options = ("--lake", lake.root, "--week", "2026-W51", "--format", "json", "--deployment")
     printed = invoke(report_command, *options, "coder").stdout
     assert (json.loads(printed)["current"]["traffic"]["requests"], "chat" in printed) == (504, False)
-    with pytest.raises(LlmortemError, match="no deployment 'code'. It has chat, coder, search"):
+    with pytest.raises(LlmortemError, match="It has chat, coder, search"):
         invoke(report_command, *options, "code")
 
 

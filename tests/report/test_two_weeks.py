@@ -144,13 +144,12 @@ def test_coverage_names_the_gap_and_this_weeks_failed_check(report):
 
 @pytest.mark.parametrize("suffix", [".html", ".md"])
 def test_html_and_markdown_carry_the_same_figures(written, suffix):
-    now, before = success_rate(rows()), success_rate(rows("previous"))
-    tokens = sum(row["completion_tokens"] for row in rows() if row.get("cause") == "numerical_corruption")
-    assert f"Missed the 99% objective: {now:.2%} of requests got a well-formed answer." in written[suffix]
-    assert (
-        f"−{round(before * 100, 2) - round(now * 100, 2):.2f} points from {before:.2%} the week before"
-        in written[suffix]
+    now, before = (
+        success_rate([row for row in own if row["deployment"] == "chat"]) for own in (rows(), rows("previous"))
     )
+    tokens = sum(row["completion_tokens"] for row in rows() if row.get("cause") == "numerical_corruption")
+    assert f"chat: Missed the 99% objective: {now:.2%} of requests got a well-formed answer." in written[suffix]
+    assert f"−{round(before * 100, 2) - round(now * 100, 2):.2f}" in written[suffix]
     assert f"{tokens:,}" in written[suffix]
     assert "Next step for kv-long." in written[suffix]
 

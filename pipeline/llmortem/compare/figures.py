@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from llmortem.catalog import CAUSES
 from llmortem.catalog.symptoms import UNSERVED
 from llmortem.compare.blocks import Blocks, Buckets
 from llmortem.compare.sides import Side
@@ -213,7 +212,9 @@ def failure_figures(before: Side, after: Side) -> Iterator[Figure]:
 def _client_outcomes(side: Side) -> _Outcomes:
     rows = side.requests.filter("has_client_record")
     failures = Counter(dict(rows["cause"].drop_nulls().value_counts().iter_rows()))
-    by_caller = {cause for cause in failures if cause in CAUSES and CAUSES[cause].is_callers_fault}
+    # A cause counts as the caller's where most of its failures were.
+    blame = rows.drop_nulls("cause").group_by("cause").agg(pl.col("is_callers_fault").mean() > 0.5)
+    by_caller = set(blame.filter("is_callers_fault")["cause"])
     is_unserved = pl.col("symptom").is_in(UNSERVED) | pl.col("http_status").is_in(_TURNED_AWAY)
     return _Outcomes(
         rows.height, failures, by_caller, rows.filter(is_unserved, ~pl.col("cause").is_in(by_caller)).height

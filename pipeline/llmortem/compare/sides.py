@@ -119,8 +119,10 @@ class Side:
         rows = (
             self.rows(REQUESTS, ended)
             .filter("is_dated", self.since <= _AT, pl.col("has_client_record") | pl.col("has_span"))
+            .filter(pl.col("is_served").ne_missing(False))
             .select(
-                "server", "cause", "symptom", "has_client_record", "http_status", "latency_s", "ttft_s",
+                "server", "cause", "is_callers_fault", "symptom", "has_client_record",
+                "http_status", "latency_s", "ttft_s",
                 "prompt_tokens", "completion_tokens", started_at=ended,
             )
             .sort("started_at")

@@ -160,8 +160,8 @@ def _spent_by(report: Report, period: DeploymentPeriod) -> str:
     for spent in period.spent_by[:_MOST_LEAD_LINES]:
         harm = [f"{spent.failed_requests:,} failed"] * bool(spent.failed_requests)
         harm += [f"down {duration(spent.downtime_s)}"] * bool(spent.downtime_s)
-        parts.append(f"{spent.title} ({', '.join(harm)})")
-    return f"The budget went to: {'; '.join(parts)}." if parts else "The data names no cause for that."
+        parts.append(f"{spent.cause} ({', '.join(harm)})")
+    return f"The budget went to {'; '.join(parts)}." if parts else "The data names no cause for that."
 
 
 def request_count(report: Report) -> int:
