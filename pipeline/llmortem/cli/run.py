@@ -138,7 +138,6 @@ def rebuild(
     """Diagnose everything again, as after an upgrade. It works from the lake alone, and reads no raw file."""
     from llmortem.batch import open_batch
     from llmortem.cli.progress import shown_progress
-    from llmortem.lake.catalog import export_catalog
     from llmortem.lake.tables import INCIDENTS
     from llmortem.text.words import count
     from llmortem.upkeep.prune import mark_everything
@@ -157,7 +156,6 @@ def rebuild(
         scrubbed = scrub(store, settings)
         batch.find_incidents()
         batch.check()
-        export_catalog(store, keeps_replaced=False)
         after = set(store.read(INCIDENTS)["incident_id"])
     if scrubbed:
         print(f"Removed secrets or users' text from {count(scrubbed, 'file')} in the lake.")

@@ -4,6 +4,7 @@ It covers what a rebuild does not make again from staged data: the staged files 
 days, and old reports. Each file is replaced whole, and scrubbing twice changes nothing, so a kill does no harm.
 """
 
+import shutil
 from pathlib import Path
 
 import polars as pl
@@ -57,6 +58,9 @@ def scrub(lake: Lake, settings: Settings) -> int:
             temporary.write_text(text, encoding="utf-8")
             lake.install(temporary, path)
             changed += 1
+    if changed:
+        # The catalog's links would keep the old tables for an hour. The rebuild makes new ones.
+        shutil.rmtree(lake.root / "versions", ignore_errors=True)
     return changed
 
 
