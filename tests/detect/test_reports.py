@@ -77,6 +77,7 @@ def test_a_setting_counts_only_where_it_is_said_to_be_in_use():
     ("text", "cause"),
     [
         ("The answers turn into gibberish.", "numerical_corruption"),
+        ("An fp8 KV cache produces garbage in long chats.", "kv_quantization"),
         ("It hangs while loading the weights.", "startup_timeout"),
         ("After an hour the server hangs.", "engine_stall"),
         ("Tool calls come back as plain text.", "tool_parser_failure"),
@@ -174,6 +175,8 @@ CALL = '{"name": "ls", "parameters": {}}'
          "distributed_failure", "likely", "NCCL"),
         ("vLLM 0.11.2 fails. Error info:\nKeyError: 'layers.0.mlp.w1'", "bad_checkpoint", "likely", "config.json"),
         ("vLLM 0.24.0 worked, v0.25.1 raises CUDA_ERROR_ILLEGAL_ADDRESS.", "kernel_fault", "likely", "back to 0.24.0"),
+        ("vLLM, JSON schema, output:\n" + fenced('{"a": 1,', *[" "] * 9), "grammar_whitespace_runaway", "suspected",
+         "disable_any_whitespace"),
         ("WARNING 05-05 10:00:00 [a.py:1] No module named 'timm'", "missing_dependency", "suspected", "timm"),
     ],
 )  # fmt: skip
@@ -215,3 +218,13 @@ def test_a_script_beside_a_log_names_its_uncommon_flags_and_adds_no_run(tmp_path
     ask = analyse(tmp_path / "lake", folder)
     assert ask("select count(*), max(last_seen_at - started_at) < interval 5 minutes from server_runs") == [(1, True)]
     assert "less common flags (--enable-dbo)" in ask("select next_step from incidents")[0][0]
+
+
+def test_a_trainers_error_is_not_given_to_the_server_beside_it(tmp_path):
+    error = traceback(
+        "verl/trainer/ppo.py:fit", "torch/optim/adam.py:step", error="torch.OutOfMemoryError: CUDA out of memory."
+    )
+    log = Log().launch().stats(10, 60).say(61, error, "ERROR").stats(70, 120).save(tmp_path / "job.log")
+    ((cause, step),) = analyse(tmp_path / "lake", log)("select cause, next_step from incidents")
+    assert cause == "unknown"
+    assert "not the engine's code" in step

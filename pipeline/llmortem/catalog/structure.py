@@ -33,6 +33,7 @@ class Subsystem(CatalogEntry, frozen=True, kw_only=True):
 
 
 class _Structure(CatalogEntry, frozen=True, kw_only=True):
+    other_programs: str
     family: tuple[_Family, ...]
     owners: dict[str, str]
     subsystem: tuple[Subsystem, ...]
@@ -66,10 +67,16 @@ def _owner(place: str) -> str | None:
     return next((owner for owner, pattern in _structure().owners.items() if re.search(pattern, place)), None)
 
 
+def is_another_programs(frames: Iterable[Frame]) -> bool:
+    places = [frame.place for frame in frames if not _PYTHONS_OWN.search(frame.path)]
+    is_theirs = any(re.search(_structure().other_programs, place) for place in places)
+    return is_theirs and "engine" not in map(_owner, places)
+
+
 def owner_of(raised: Raised | None) -> str:
     frames = [frame for frame in (raised.frames if raised else ()) if not _PYTHONS_OWN.search(frame.path)]
     owners = [_owner(frame.place) or ("foreign" if frame.package else None) for frame in frames]
-    is_whole_script = any(frame.function == "<module>" for frame in frames)
+    is_whole_script = any(frame.function == "<module>" for frame in frames) or is_another_programs(frames)
     if "engine" not in owners and ("foreign" in owners or (is_whole_script and "transformers" not in owners)):
         return "foreign"
     return next(filter(None, owners), None) or (raised and _owner(raised.type)) or "unseen"

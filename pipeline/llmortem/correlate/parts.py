@@ -14,8 +14,9 @@ import polars as pl
 from llmortem.lake.days import MARGIN, day_bounds
 from llmortem.lake.parts import Bounds, part_name
 
-# Costs are in metric samples, of which a core correlates about a million a second.
-_COST_OF_ROW = {"samples": 1, "logs": 3, "requests": 12, "spans": 3}
+# A core correlates about a million units of cost a second. A sample is quicker than its cost says, but the windows
+# over its series take some 300 bytes of memory for it.
+_COST_OF_ROW = {"samples": 3, "logs": 3, "requests": 12, "spans": 3}
 LEAST_COST = 2_000_000
 """A stretch of hours ends once it holds this much. Any part costs a third of a second, whatever it holds."""
 MOST_COST = 4_000_000

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from llmortem.catalog import CAUSES, Cause
 from llmortem.catalog.matcher import Match, Matcher, SeenError, UsersEntry, current_matcher
 from llmortem.catalog.reading import message_pattern, says, stage_shown
+from llmortem.catalog.structure import is_another_programs
 from llmortem.detect.rules import functions_named
 from llmortem.settings import Settings
 
@@ -76,7 +77,8 @@ def meaning_of(error: LogError, matcher: Matcher) -> ErrorMeaning | None:
     )
     if error.came_up and is_outlived:
         return _harmless(error.seen.quote(), "The server came up afterwards.") if is_error else None
-    if match and match.cause:
+    is_foreign = error.seen.run.get("is_launch_logged") and is_another_programs(error.seen.error.frames)
+    if match and match.cause and not is_foreign:
         return _by_signature(match, match.cause, error)
     return _unrecognised(error) if is_error else None
 

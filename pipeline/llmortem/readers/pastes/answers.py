@@ -26,9 +26,9 @@ _LABELLED = re.compile(
 _IS_OF_RESPONSE = re.compile(r"""finish_reason|role\W+assistant|\b(?:reasoning(?:_content)?|tool_calls)["']? ?[:=]""")
 _HAS_QUOTED_FIELD = re.compile(r"""\b(?:content|finish_reason|reasoning)["']? ?[:=] ?["']""")
 _IS_OF_REQUEST = re.compile(r"\bmessages\W? ?[:=]")
-_TABLE = re.compile(r"(?m)^\s*[+|=-][+|= -]{20}|^\S.{0,60}: {4,}[\d.]+\s*$")
-# Longer JSON is mostly a tokenizer's or a model's configuration, which lists every marker.
-_MOST_LINES_OF_PIECE = 3
+_TABLE = re.compile(r"(?m)^ {0,40}[+|=-][+|= -]{20}|^\S.{0,60}: {4,}[\d.]+ *$")
+# A tokenizer's configuration lists every marker.
+_CONFIGURATION = re.compile(r"""_tokens?(?:_id)?["']:|chat_template|add_generation_prompt""")
 _MOST_CHARS = 100_000
 
 
@@ -52,7 +52,11 @@ def take_bare_answers(lines: list[Line]) -> list[Line]:
 
 
 def _is_answer(text: str, introduction: str) -> bool:
-    if _INTRODUCES_OTHER.search(introduction) or is_code(text) or _TABLE.search(text) or _HAS_QUOTED_FIELD.search(text):
+    if (
+        _INTRODUCES_OTHER.search(introduction)
+        or is_code(text)
+        or any(sign.search(text) for sign in (_TABLE, _CONFIGURATION, _HAS_QUOTED_FIELD))
+    ):
         return False
     return bool(_INTRODUCES_ANSWER.search(introduction)) or shows_a_symptom(text)
 
@@ -68,15 +72,12 @@ def as_response(answer: Line) -> Line:
 
 
 def contents_of(responses: list[Line]) -> list[Line]:
-    """What the model wrote in each line of JSON, or the whole line if it is only a piece such as a call's arguments."""
+    """What the model wrote in each line of JSON, unless the lines hold a request's messages too."""
     texts = []
     for _, group in groupby(responses, lambda line: line.block):
         block = list(group)
         if not any(_IS_OF_REQUEST.search(line.text) for line in block):
-            is_piece = len(block) <= _MOST_LINES_OF_PIECE and not any(
-                _IS_OF_RESPONSE.search(line.text) or "choices" in line.text for line in block
-            )
-            texts += [Line(line.number, line.text if is_piece else _written(line.text[:_MOST_CHARS])) for line in block]
+            texts += [Line(line.number, _written(line.text[:_MOST_CHARS])) for line in block]
     return texts
 
 

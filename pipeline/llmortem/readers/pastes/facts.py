@@ -62,7 +62,7 @@ _EXPERIMENT = re.compile(
     r"(?i)\b(?:tried|try|trying|workaround|disabl\w+|remov\w+|fix\w*|if|should|helps?|off|unset)\b"
 )
 _FLAG = r"(?<![\w-])--([a-z][a-z-]{3,60})(?:[= ](\d[\d.]*\b|[a-z]+[_\d]\w*|[a-z]\w*(?=`)))?"
-_ASSIGNMENT = r"\b([a-z]+(?:_[a-z]+)*|TP)=([\w.-]{0,60}\w)"
+_ASSIGNMENT = r"\b([a-z]+(?:_[a-z]+)*|TP)=[\x22']?([\w.-]{0,60}\w)"
 
 
 def facts_in(sentences: list[Sentence], notes: str) -> Launch:

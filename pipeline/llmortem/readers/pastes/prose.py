@@ -30,7 +30,7 @@ _FAILURE_WORDS = re.compile(
     r"|timeout|timing out|OOM|assert(?:ion)?|abort(?:ed|ing)|fault|panicked|incompatible|not implemented)\b"
 )
 _CODE = re.compile(
-    r"(?m)^\s*(?:import \w|from \S+ import |def \w+\(|class \w+[(:]|[\w.]+ = \S|(?:curl|pip|uv|docker|export|git) "
+    r"(?m)^ {0,40}(?:import \w|from \S+ import |def \w+\(|class \w+[(:]|[\w.]+ = \S|(?:curl|pip|uv|docker|export|git) "
     r"|[+-]{3} \w|\{%|(?:PyTorch version|Python|OS) *: |(?:if|for|with|try)\b.*:$)"
 )
 _LEVEL = re.compile(r"\b(?:INFO|DEBUG|WARNING|ERROR)\b[ :\]]")
@@ -125,7 +125,9 @@ def quoted_errors(lines: list[Line], sentences: list[Sentence]) -> list[Line]:
             text = "\n".join(line.text.strip() for line in written)
             found += [Line(written[0].number, text, level="ERROR"), *(Line(line.number, "") for line in written[1:])]
     comments = (line for line in lines if line.block % 2 and re.search(r"(?:^|\s)# ", line.text[:2000]))
-    inline = _inline_errors([*sentences, *(Sentence(line.number, line.text.partition("# ")[2]) for line in comments)])
+    inline = _inline_errors(
+        [*sentences, *(Sentence(line.number, line.text[:2000].partition("# ")[2]) for line in comments)]
+    )
     # Outside a fence, the words around an error are the person's.
     return (inline or found) if len(blocks) == 1 else (found or inline)
 

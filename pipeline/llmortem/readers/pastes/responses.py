@@ -17,6 +17,9 @@ _PRINTED = re.compile(rf"(?:[\w ]{{1,30}}[:=] ?)?(?:{PRINTED_OBJECT.pattern})")
 _CURL = re.compile(r"(?:\S*[$#%] )? *curl ")
 _CURL_BODY = re.compile(r"(?s)(?:-d|--data[\w-]*)[ =]+'(\{.*\})\s*'")
 _JSON_START = re.compile(r'\s*(?:\{\s*(?:"|$)|\[\s*(?:\{|$))')
+_API_KEY = re.compile(
+    r"""["'](?:choices|error|object|messages?|role|usage|detail|prompt|model|meta_info|finish_reason|request)["']"""
+)
 _TRACEBACK_LINE = re.compile(rf"\s|$|Traceback \(most|{CHAINED}|{EXCEPTION_LINE}|(?:httpx|httpcore)\.")
 
 
@@ -24,6 +27,8 @@ def take_responses(lines: list[Line]) -> list[Line]:
     """The lines for the transcript reader."""
     taken: list[Line] = []
     at = settled = 0
+    # Fenced JSON without any of these keys is not of the API. It may be what the model wrote.
+    of_api = {line.block for line in lines if _API_KEY.search(line.text)}
     while at < len(lines):
         line, end = lines[at], at + 1
         if _CURL.match(line.text):
@@ -40,7 +45,9 @@ def take_responses(lines: list[Line]) -> list[Line]:
             is_server_too = any(is_engine_line(part.text) for part in lines[start:at])
             clear(lines[at if is_server_too else start : end])
             settled = end
-        elif _is_response(line.text):
+        elif _is_response(line.text) and (
+            line.block % 2 == 0 or line.block in of_api or not _JSON_START.match(line.text[:200])
+        ):
             end = _end_of_value(lines, at)
             taken += [Line(part.number, part.text, part.block) for part in lines[at:end]]
             clear(lines[at:end])

@@ -10,6 +10,7 @@ from llmortem.readers.pastes.lines import Line
 
 # A manual or a README mentions every symptom, and reports none.
 _MOST_CHARS_OF_REPORT = 8000
+_LONGEST_PARAGRAPH = 2000
 _TEMPLATE = re.compile(r"\s*(?:- \[[ xX]\] |#{3,} |</?(?:details|summary|img)|_No response_)")
 _END = re.compile(r"(?<=[.!?;])\s+(?=[A-Z`*(]|vLLM|v?\d\.)|(?<=。)")
 _DENIAL = re.compile(
@@ -26,6 +27,7 @@ class Sentence(NamedTuple):
 def sentences_of(prose: list[Line]) -> list[Sentence]:
     """Without an issue template's own words. A paragraph that was wrapped by hand is joined first."""
     written = [line for line in prose if line.text.strip() and not _TEMPLATE.match(line.text)]
+    written = [line for line in written if len(line.text) <= _LONGEST_PARAGRAPH]
     if sum(len(line.text) for line in written) > _MOST_CHARS_OF_REPORT:
         return []
     found: list[Sentence] = []
