@@ -6,9 +6,10 @@ import msgspec
 import numpy as np
 import polars as pl
 import pytest
+from scipy.optimize import nnls
 
 from llmortem.lake.tables import SERVER_RUNS, SIGNALS
-from llmortem.model.speed import SpeedModel, fit_speed
+from llmortem.model.speed import SpeedModel, _least_squares_above_zero, fit_speed
 from llmortem.model.work import blocks_of
 
 START = datetime(2026, 3, 2, tzinfo=UTC)
@@ -71,3 +72,10 @@ def test_the_model_knows_its_range_and_can_be_stored():
 
 def test_two_minutes_give_no_model():
     assert fit_speed(blocks(minutes=2)) is None
+
+
+def test_the_fit_without_negative_costs_is_that_of_scipy():
+    random = np.random.default_rng(3)
+    for _ in range(50):
+        rows, targets = random.normal(size=(20, 6)) * 10.0 ** random.integers(-4, 4, 6), random.normal(size=20)
+        assert _least_squares_above_zero(rows, targets) == pytest.approx(nnls(rows, targets)[0])

@@ -47,6 +47,8 @@ def main() -> None:
     gc.set_threshold(100_000)
     # Nothing here multiplies large matrices, and idle BLAS threads spin while numpy loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # pydantic would read every installed package's metadata to look for plugins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     atexit.register(gc.freeze)
     # Logs and advice hold characters that an ASCII locale cannot print.
     if isinstance(sys.stdout, io.TextIOWrapper):

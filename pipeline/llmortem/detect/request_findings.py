@@ -25,6 +25,7 @@ from llmortem.detect.rules.terms import (
     say,
 )
 from llmortem.detect.run import with_runs
+from llmortem.lake.staged import FINDINGS
 from llmortem.settings import Thresholds
 
 # Behind a load balancer it is the failures that lack an id, and so a server. They count among the whole deployment.
@@ -102,6 +103,8 @@ def request_findings(
     Aborts that share one deadline may straddle the edge of this time, so the rules also see those `beside` it. They
     have no `position`, and get no finding here.
     """
+    if not requests.select(pl.len()).collect().item():
+        return FINDINGS.frame()
     aborts = beside.filter(finish_reason="abort").drop("excerpt", "prompt")
     aborts = aborts.with_columns(server="recorded_server", error_shape=SHAPE, is_client_error=IS_CLIENT_ERROR)
     rules = _rules(thresholds)

@@ -18,7 +18,7 @@ import zstandard
 
 from llmortem.errors import RefusedError, SkippedError
 from llmortem.ingest.discover import Found
-from llmortem.ingest.encodings import UNICODE, encoding_of
+from llmortem.ingest.encodings import unicode_encoding_of
 from llmortem.ingest.unnamed import UnnamedFile
 from llmortem.lake.store import Lake
 from llmortem.settings import MIB, Limits
@@ -226,7 +226,7 @@ def _zip_members(file: IO[bytes]) -> Iterator[tuple[str, float, Read | str]]:
 
 def as_utf8(stream: ByteStream) -> ByteStream:
     """The stream as UTF-8 with line feeds, without the leading NULs that copy-truncate leaves."""
-    encoding = encoding_of(stream.peek(_PEEK_BYTES), UNICODE)
+    encoding = unicode_encoding_of(stream.peek(_PEEK_BYTES))
     if encoding != "utf-8":
         decoder, encoded = codecs.getincrementaldecoder(encoding)(errors="replace"), stream
 

@@ -1,6 +1,7 @@
 """What an engine's step costs, fitted to a deployment's blocks of work."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Self
 
 import numpy as np
@@ -116,6 +117,8 @@ class SpeedModel:
 
 
 _COSTS = ("floor_s", "request_s", "experts_s", "cached_token_s", "prompt_token_s", "attention_s")
+_WORK = ("batch", "cached_tokens", "prompt_tokens", "prompt_length")
+_COST_SUBSETS = np.array(list(product((0.0, 1.0), repeat=len(_COSTS))))
 
 
 def terms(batch: ArrayLike, cached_tokens: ArrayLike, prompt_tokens: ArrayLike, prompt_length: ArrayLike) -> Floats:
@@ -127,7 +130,7 @@ def terms(batch: ArrayLike, cached_tokens: ArrayLike, prompt_tokens: ArrayLike, 
 
 
 def terms_of(blocks: pl.DataFrame) -> Floats:
-    return terms(*blocks.select("batch", "cached_tokens", "prompt_tokens", "prompt_length").to_numpy().T)
+    return terms(*blocks.select(_WORK).to_numpy().T)
 
 
 def fit_speed(blocks: pl.DataFrame, *, trusts_blocks: bool = False) -> SpeedModel | None:
@@ -137,8 +140,6 @@ def fit_speed(blocks: pl.DataFrame, *, trusts_blocks: bool = False) -> SpeedMode
     tell apart stay near their usual values, and `covariance` says so. `trusts_blocks` is for a few blocks that all
     matter: each keeps its weight, and the usual values count for little.
     """
-    from scipy.optimize import nnls
-
     # Timings and gauges do not measure quite the same, so only one of them is fitted.
     is_timed = bool(blocks["is_timed"].sum() >= max(FEWEST_BLOCKS, blocks.height / 4))
     blocks = blocks.filter(is_timed=is_timed)
@@ -150,9 +151,10 @@ def fit_speed(blocks: pl.DataFrame, *, trusts_blocks: bool = False) -> SpeedMode
         return None
     prefill, units, costs = _measured_prefill(blocks), usual_s * _COST_SPREADS, None
     expected, work = np.full(len(observed), usual_s), terms_of(blocks)
+    as_read = blocks.select(_WORK).to_numpy().T
     for _ in range(_ROUNDS):
         if not is_timed:
-            work = _without_gauge_noise(blocks, expected)
+            work = _without_gauge_noise(as_read, observed, steps, expected)
         misses = observed / expected - 1
         error = _error(misses, noise)
         spread = np.hypot(error, noise)
@@ -160,7 +162,7 @@ def fit_speed(blocks: pl.DataFrame, *, trusts_blocks: bool = False) -> SpeedMode
         weights = np.sqrt(trust * min(1, _MOST_INDEPENDENT_BLOCKS / len(observed))) / spread / expected
         prior, prior_targets = _prior(usual_s, None if trusts_blocks else costs, prefill, _FITTED_SPREADS)
         rows = np.vstack([work * weights[:, None], prior]) * units
-        costs = nnls(rows, np.concatenate([observed * weights, prior_targets]), maxiter=1000)[0] * units
+        costs = _least_squares_above_zero(rows, np.concatenate([observed * weights, prior_targets])) * units
         expected = np.maximum(work @ costs, usual_s / 100)
     assert costs is not None
     rows = np.vstack([work * weights[:, None], _prior(usual_s, costs, prefill, _COST_SPREADS)[0]]) * units
@@ -177,6 +179,20 @@ def fit_speed(blocks: pl.DataFrame, *, trusts_blocks: bool = False) -> SpeedMode
         most_prompt_tokens=float(most[4]),
         covariance=tuple(map(tuple, covariance.tolist())),
     )
+
+
+def _least_squares_above_zero(rows: Floats, targets: Floats) -> Floats:
+    """The best fit without a negative cost is the plain fit of some subset of the costs, so all 64 are tried.
+
+    SciPy's `nnls` gives the same, but takes as long to import as polars and DuckDB together.
+    """
+    norms = np.linalg.norm(rows, axis=0)
+    rows, is_used = rows / norms, _COST_SUBSETS
+    moments = rows.T @ targets * is_used
+    products = np.where(is_used[:, :, None] * is_used[:, None, :], rows.T @ rows, np.eye(len(norms)))
+    fits = np.linalg.solve(products, moments[:, :, None])[:, :, 0]
+    explained = np.where((fits >= 0).all(axis=1), (fits * moments).sum(axis=1), -np.inf)
+    return np.asarray(fits[explained.argmax()] / norms)
 
 
 def _error(misses: Floats, noise: Floats) -> float:
@@ -206,17 +222,14 @@ def _prior(
     return np.vstack([rows, work / (_PREFILL_SPREAD * prefill_s)]), np.append(targets, 1 / _PREFILL_SPREAD)
 
 
-def _without_gauge_noise(blocks: pl.DataFrame, expected: Floats) -> Floats:
+def _without_gauge_noise(as_read: Floats, observed: Floats, steps: Floats, expected: Floats) -> Floats:
     """Rows of `terms`, had each block's gauge read what the model and the neighbouring blocks suggest.
 
     A gauge that reads high by chance raises both the batch and the step time, which would look like a cost.
     """
-    observed, steps = blocks.select("step_s", "steps").to_numpy().T
+    batch, cached_tokens, prompt_tokens, prompt_length = as_read
     window = np.r_[np.ones(_NEIGHBOURS), 0, np.ones(_NEIGHBOURS)]
     seen_s, expected_s = (np.convolve(s * steps, window)[_NEIGHBOURS:-_NEIGHBOURS] for s in (observed, expected))
-    factor = pl.Series(np.divide(expected * seen_s / expected_s, observed, out=np.ones(len(steps)), where=observed > 0))
-    batch = (pl.col("batch") * factor).clip(1)
-    cached_tokens = pl.col("cached_tokens") * batch / pl.col("batch")
-    return terms_of(
-        blocks.with_columns(batch=batch, cached_tokens=cached_tokens, prompt_tokens=pl.col("prompt_tokens") * factor)
-    )
+    factor = np.divide(expected * seen_s / expected_s, observed, out=np.ones(len(steps)), where=observed > 0)
+    likely_batch = np.maximum(batch * factor, 1)
+    return terms(likely_batch, cached_tokens * likely_batch / batch, prompt_tokens * factor, prompt_length)

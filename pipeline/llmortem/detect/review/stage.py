@@ -17,6 +17,7 @@ from llmortem.lake.review_tables import WORTH_CHANGING
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import LOG_EVENTS, SERVER_RUNS, SIGNALS, SOURCES
 from llmortem.measures.definitions import PREFIX_HITS
+from llmortem.text.patterns import widened
 
 Row = dict[str, Any]
 _TRAFFIC_JUDGED = timedelta(days=7)
@@ -87,7 +88,7 @@ def _from_logs(lake: Lake, days: list[str], runs: pl.DataFrame, by_server: dict[
     lines = (
         lake.scan(LOG_EVENTS, days)
         .filter(pl.col("kind").is_in(["warning", "other", "feature", "setup"]))
-        .filter(pl.col("message").str.contains(f"{logged_pattern()}|{_UNKNOWN_VARIABLE}|{_CACHE_RATIO}"))
+        .filter(pl.col("message").str.contains(widened(f"{logged_pattern()}|{_UNKNOWN_VARIABLE}|{_CACHE_RATIO}")))
         .join(runs.lazy().select("server", "started_at"), on="server")
         .filter(pl.col("logged_at") >= pl.col("started_at"))
         .sort("logged_at", "line")

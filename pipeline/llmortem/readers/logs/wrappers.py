@@ -17,6 +17,7 @@ from llmortem.readers.base import WALL_TIME
 from llmortem.readers.json_columns import transform
 from llmortem.readers.times import ISO_TIME, ISO_ZONE, epoch_instant, iso_instant, plausible
 from llmortem.text.origins import SEPARATOR, log_origin
+from llmortem.text.patterns import widened
 from llmortem.times.instants import STAND_IN_YEAR
 
 # Only the kernel has no pid. Without one, any stamped line that begins `CUDA error:` would pass for a host and a unit.
@@ -97,8 +98,9 @@ def unwrap(lines: pl.DataFrame) -> pl.DataFrame:
         last_line=pl.col("last_line" if "last_line" in lines.columns else "line"),
     )
     json_start = rf'^{PROCESS_PREFIX}*\{{\s*"'
+    may_be_wrapped = widened(f"{_ANY_WRAPPER}|{json_start}|^{MANGLED_COLOUR}")
     for _ in range(MAX_LAYERS):
-        is_wrapped = lines["text"].str.contains(f"{_ANY_WRAPPER}|{json_start}|^{MANGLED_COLOUR}")
+        is_wrapped = lines["text"].str.contains(may_be_wrapped)
         if not is_wrapped.any():
             break
         done, rest = [lines.filter(~is_wrapped)], lines.filter(is_wrapped)
@@ -106,6 +108,8 @@ def unwrap(lines: pl.DataFrame) -> pl.DataFrame:
             done.append(rest.filter(is_coloured).with_columns(pl.col("text").str.replace_all(MANGLED_COLOUR, "")))
             rest = rest.filter(~is_coloured)
         for pattern in (json_start, *PREFIXES.values()):
+            if rest.is_empty():
+                break
             matches = rest["text"].str.contains(pattern)
             if matches.any():
                 matched, rest = rest.filter(matches), rest.filter(~matches)

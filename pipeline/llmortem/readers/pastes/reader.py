@@ -14,6 +14,7 @@ from llmortem.readers.logs.errors import EXCEPTION_LINE, FRAME
 from llmortem.readers.logs.headers import HEAD
 from llmortem.readers.logs.kubernetes import PodLine
 from llmortem.readers.logs.reader import plain_lines, read_lines, read_many_logs
+from llmortem.readers.logs.records import REACH_LINES
 from llmortem.readers.logs.sniff import is_engine_line, is_log_line, is_output_line
 from llmortem.readers.pastes import answers, damage, facts, kubectl, launches, notebooks, prose, responses
 from llmortem.readers.pastes.lines import Line
@@ -38,6 +39,9 @@ _SCHEMA: dict[str, Any] = {
 
 def read_log_or_paste(chunk: Chunk) -> Parsed:
     lines = plain_lines(chunk)
+    if not chunk.is_last and lines.height <= REACH_LINES:
+        # A later line could still continue any of these.
+        return Parsed(state=chunk.state, unread_from=chunk.lines_before + 1)
     if chunk.lines_before or not _is_paste(lines["text"].head(_HEAD_LINES)):
         return read_lines(lines, chunk)
     if len(chunk.data) <= PASTE_BYTES:
