@@ -75,10 +75,11 @@ def by_matching(stream: Stream, reference: Reference) -> pl.DataFrame:
     """The same, from the other sources."""
     eras = _eras(stream.detailed_segments.filter(IS_FLOATING))
     others = pl.concat(reference.parts) if reference.parts else None
+    curves = {} if others is None else {name: Curve.of(others, name, "shift_us") for name in ("load", "traffic")}
     for era in eras:
         era.offset, era.basis = _from_ids(era), "request_ids"
-        if era.offset is None and others is not None:
-            era.offset, era.basis = _from_curves(era, others), "curves"
+        if era.offset is None:
+            era.offset, era.basis = _from_curves(era, curves), "curves"
         if era.offset is None:
             era.offset, era.basis = _from_starts(era, stream.launch.starts, reference.process_starts), "process_start"
     anchor = next((n for n, era in enumerate(eras) if era.offset is not None), None)
@@ -119,11 +120,17 @@ def _from_ids(era: _Era) -> int | None:
     return max(votes, key=lambda offset: (votes[offset], -offset)) if votes else None
 
 
-def _from_curves(era: _Era, others: pl.DataFrame) -> int | None:
+def _from_curves(era: _Era, others: dict[str, Curve]) -> int | None:
+    edges = era.segments.select(_WALL["first_at"].min(), _WALL["last_at"].max()).row(0)
+    first, last = (edge // MINUTE_US for edge in edges)
+    # A long log has many eras, and most lie further from the other sources than any zone could explain.
+    reach = max(map(abs, _OFFSET_MINUTES)) + 1
     pairs = [
-        (Curve.of(era.segments, name, "year_shift"), Curve.of(others, name, "shift_us")) for name in ("load", "traffic")
+        (Curve.of(era.segments, name, "year_shift"), other)
+        for name, other in others.items()
+        if ((first - reach <= other.minutes) & (other.minutes <= last + reach)).any()
     ]
-    pairs = [(curve, other) for curve, other in pairs if len(curve.minutes) and len(other.minutes)]
+    pairs = [(curve, other) for curve, other in pairs if len(curve.minutes)]
     if not pairs:
         return None
     ranked = sorted(
