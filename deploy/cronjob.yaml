@@ -56,7 +56,7 @@ spec:
               type: RuntimeDefault
           containers:
             - name: llmortem
-              image: llmortem:0.1.0
+              image: llmortem:0.2.0
               command: [sh, -c, "llmortem run && llmortem prune"]
               env:
                 - name: LLMORTEM_CONFIG

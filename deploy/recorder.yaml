@@ -49,7 +49,7 @@ spec:
         # `restartPolicy: Always` makes it a sidecar, which starts before vLLM and stops after it.
         - name: recorder
           restartPolicy: Always
-          image: llmortem:0.1.0
+          image: llmortem:0.2.0
           # Prometheus scrapes vLLM already, so the recorder does not.
           args:
             - record

@@ -85,30 +85,30 @@ class SettingsTable(BaseModel):
 
 class InputPath(SettingsTable):
     path: str
-    """A file, folder, glob or fsspec URL. A relative path starts at this file's folder."""
+    """A file, folder, glob or fsspec URL."""
     quiet_after_hours: Positive = 3
-    """The freshness check fails when the source's newest record is older than this."""
+    """The source counts as quiet when its newest record is older than this."""
 
 
 class Prometheus(SettingsTable):
     url: str
     """The server's base URL, without credentials."""
     selector: str = '{__name__=~"(ray_|kserve_)?vllm[:_].*|sglang[:_].*|trtllm[:_].*"}'
-    """The engine's series. An edit applies from the next fetch on."""
+    """The engine's series."""
     related_series: bool = True
-    """Whether to fetch the same pods' `process_start_time_seconds`, and their GPU and container series, too."""
+    """Whether to fetch the same pods' process, GPU and container series too."""
     tenant: Tenant | None = None
-    """Sent as `X-Scope-OrgID`, which Mimir needs."""
+    """Sent as `X-Scope-OrgID`."""
     backfill_hours: Positive = 24
     """How far back the first fetch reaches."""
     window_minutes: Positive = 30
-    """The span of one query. It is halved when a query meets one of the server's limits, or times out."""
+    """The span of one query. It is halved if the server refuses or times out."""
     token_env: str = "LLMORTEM_PROMETHEUS_TOKEN"
     """The environment variable that holds a bearer token."""
     basic_auth_env: str = "LLMORTEM_PROMETHEUS_BASIC_AUTH"
     """The environment variable that holds `user:password`."""
     quiet_after_hours: Positive = 3
-    """The freshness check fails when the newest sample is older than this."""
+    """The source counts as quiet when its newest record is older than this."""
 
     @property
     def source_name(self) -> str:
@@ -119,25 +119,25 @@ class Loki(SettingsTable):
     url: str
     """The server's base URL, without credentials."""
     selector: str | None = None
-    """The engine's streams. Unset, they are found by labels that name an engine, or else by what pods log."""
+    """The engine's streams. Unset, they are searched for."""
     events_selector: str = '{job=~".*(kubernetes[-_/.]events|eventhandler|event-exporter).*"}'
-    """The streams that hold Kubernetes events. Those about the engine's pods are kept. "" fetches none."""
+    """The streams that hold Kubernetes events. "" fetches none."""
     deployment_label: str | None = None
-    """The label for a pod's deployment. Unset, it is `deployment` or OpenTelemetry's, or the pod's name tells."""
+    """The label that names a pod's deployment, if it is not a usual one."""
     tenant: Tenant | None = None
     """Sent as `X-Scope-OrgID`."""
     lag_minutes: Annotated[float, Field(ge=0)] = 10
-    """How late a line may reach Loki. Lines newer than this are read, and the next batch reads them again."""
+    """How late a line may reach Loki."""
     backfill_hours: Positive = 24
     """How far back the first fetch reaches."""
     window_minutes: Positive = 30
-    """The span of one query. It is halved when a query meets one of the server's limits, or times out."""
+    """The span of one query. It is halved if the server refuses or times out."""
     token_env: str = "LLMORTEM_LOKI_TOKEN"
     """The environment variable that holds a bearer token."""
     basic_auth_env: str = "LLMORTEM_LOKI_BASIC_AUTH"
     """The environment variable that holds `user:password`."""
     quiet_after_hours: Positive = 3
-    """The freshness check fails when the newest line is older than this."""
+    """The source counts as quiet when its newest record is older than this."""
 
     @property
     def source_name(self) -> str:
@@ -178,9 +178,9 @@ class Notify(SettingsTable):
     url_env: VariableName
     """The environment variable that holds an Apprise URL, or Alertmanager's address."""
     kind: Literal["apprise", "alertmanager"] = "apprise"
-    """Which of the two it holds."""
+    """Which it holds: "apprise" or "alertmanager"."""
     name: Annotated[str, Field(max_length=60)] | None = None
-    """The name under which the lake remembers what this entry was told. Unset, it is `url_env`."""
+    """The entry's name, by default its `url_env`. Under a new name, everything is sent again."""
     events: list[NotifyEvent] = list(get_args(NotifyEvent))
     """What to send."""
     causes: list[CauseId] = []
@@ -222,7 +222,7 @@ class Objectives(SettingsTable):
     latency_share: Annotated[float, Field(gt=0, lt=1)] = 0.95
     """The share of requests that should meet each of the two time objectives."""
     by_deployment: dict[str, dict[Literal["success_rate", "ttft_s", "latency_s", "latency_share"], float]] = {}
-    """Other objectives for some deployments. What an entry leaves out is as above."""
+    """Other values of those keys for some deployments."""
 
     def of(self, deployment: str | None) -> "Objectives":
         own = self.by_deployment.get(deployment or "")
@@ -239,114 +239,130 @@ class Objectives(SettingsTable):
 
 class Prices(SettingsTable):
     gpu_hour: Positive | None = None
-    """What one GPU costs for an hour, in any currency. `llmortem plan` then gives costs."""
+    """What one GPU costs for an hour, in any currency."""
     gpu_hour_by_deployment: dict[str, Positive] = {}
     """Other prices, for deployments on other GPUs."""
     gpus_by_deployment: dict[str, Positive] = {}
-    """The GPUs of one replica, where no log gives the launch settings or a replica has part of a GPU."""
+    """The GPUs of one replica, where no log shows them. It may be a fraction."""
 
 
 class Retention(SettingsTable):
     days: Count | None = None
-    """How many days of detail `llmortem prune` keeps. Nothing else deletes data."""
+    """How many days of detail `llmortem prune` keeps."""
 
 
 class Schedule(SettingsTable):
     poll_seconds: Count = 30
     """How often Dagster's sensor looks at the sources and at the lake."""
     intake_minutes: Annotated[float, Field(ge=0)] = 5
-    """The least time between two readings by the sensor, since a live log has always grown."""
+    """The least time between two readings by the sensor."""
     batch_cron: str = "15 0 * * *"
-    """When the whole batch runs, with or without the sensor. "5 * * * *" makes it hourly."""
+    """When Dagster runs the whole batch, with or without the sensor."""
     report_cron: str = "0 6 * * 1"
-    """When the report on the week before is written, in `report_timezone`."""
+    """When Dagster writes last week's report, in `report_timezone`."""
 
 
 class Limits(SettingsTable):
+    # A prompt of a million tokens takes about 6 MiB.
     line_mib: Count = 64
-    """The longest line. A prompt of a million tokens takes about 6 MiB."""
+    """The longest line. A longer one is rejected."""
     document_mib: Count = 256
-    """The largest JSON document or CSV file, which must be held in memory whole."""
+    """The largest JSON document, CSV, Parquet file or newest-first log. These are held in memory whole."""
+    # Large tool schemas reach about 30.
     json_depth: Annotated[int, Field(ge=8, le=500)] = 200
-    """The deepest JSON nesting. Large tool schemas reach about 30."""
+    """The deepest JSON nesting."""
     archive_depth: Count = 5
     """How many layers of archive and compression may wrap a file."""
+    # Telemetry grows 10 to 300 times.
     expansion_ratio: Count = 1000
-    """How many times a file may grow when unpacked, once past 64 MiB. Telemetry grows 10 to 300 times."""
+    """How many times a file may grow when unpacked, once past 64 MiB."""
 
 
 class Thresholds(SettingsTable):
+    # A full cache hovers below 100% as requests finish.
     kv_full_ratio: Share = 0.9
-    """KV usage that counts as full when requests also wait. A full cache hovers below 100% as requests finish."""
+    """The KV usage that counts as full while requests wait."""
+    # A shorter queue is a burst of arrivals being absorbed.
     queue_min_s: Positive = 20
-    """How long a queue must last. A shorter one is an arrival burst being absorbed."""
+    """How long a queue must last."""
+    # A slow step takes seconds, not tens of them.
     stall_min_s: Positive = 30
-    """How long no token may move while work is present. A slow step takes seconds, not tens of them."""
+    """How long a busy engine must produce nothing to count as hung."""
     decode_collapse_ratio: Share = 0.25
-    """The share of the usual per-request speed below which decoding has collapsed."""
+    """The share of its usual speed below which decoding is starved."""
     prompt_spike_ratio: Positive = 3
-    """How far above its usual rate prompt work must be to explain a collapse."""
+    """How many times the usual prompt work it takes to explain that."""
     slowdown_ratio: Positive = 1.2
-    """How many times its baseline the latency, or the time per token, must be to count as a slowdown."""
+    """How many times as long the same work must take."""
+    # Latency rises and falls with the load in any healthy service.
     slowdown_load_ratio: Positive = 1.5
-    """The same where the work grew. Latency rises and falls with the load in any healthy service."""
+    """How many times the usual latency counts as slow when traffic is the cause."""
+    # The time to first token is short, and varies more.
     slowdown_ttft_ratio: Positive = 2
-    """The same for the time to first token, which is short and varies more."""
+    """The same for the time to first token."""
     slowdown_min_added_s: Positive = 0.1
-    """The least rise in latency or time to first token that a caller would notice."""
+    """The least rise in latency under load that counts."""
     slowdown_min_z: Positive = 4
-    """How many standard errors the rise must be, unless another signal, such as lost prefix hits, bears it out."""
+    """How far beyond chance a slowdown must be, in standard errors."""
+    # A shorter slowdown is a burst being absorbed.
     slowdown_min_s: Positive = 40
-    """How long a slowdown must last. A shorter one is a burst being absorbed."""
+    """How long a slowdown must last."""
     warm_up_s: Positive = 300
-    """How long after its first request a server may be slow, if it then recovers."""
+    """How long a server may be slow after a start, if it then recovers."""
     draft_acceptance_min_ratio: Share = 0.05
-    """The share of drafted tokens below which speculation is broken, with or without a baseline."""
+    """The share of accepted draft tokens below which speculation is broken."""
+    # Emphasis uses a handful.
     run_min_chars: Count = 20
-    """The shortest closing run of one character that is a fault. Emphasis uses a handful."""
+    """The shortest run of one character, at an answer's end, that is a fault."""
     loop_min_chars: Count = 120
-    """The shortest closing stretch of repeats that is a loop."""
+    """The shortest repetition, at an answer's end, that is a loop."""
+    # Refrains come two or three times in a row.
     loop_min_repeats: Positive = 4
-    """How often its unit must repeat. Refrains come two or three times in a row."""
+    """How often a loop's text must repeat."""
+    # Prose gives 0.35 to 0.6, and code 0.2 or more.
     loop_compression_ratio: Share = 0.14
-    """Cut-off text that deflates below this is a loop with variations. Prose gives 0.35 to 0.6, code 0.2 up."""
+    """A cut-off answer that compresses below this share is a loop."""
+    # A few tokens decode to nothing inside one multi-byte character.
     empty_min_tokens: Count = 16
-    """How many tokens must decode to nothing. A few do so inside one multi-byte character."""
+    """How many tokens without any text are a fault."""
+    # Classifiers and health probes ask for so few.
     deliberate_max_tokens: Count = 2
-    """A limit this low is a classifier's or a health probe's, and reaching it is no fault."""
+    """Reaching a `max_tokens` this low is no fault."""
     background_max_rate: Share = 0.03
     """The highest steady failure rate that may count as background."""
     background_min_requests: Count = 100
     """Below this many requests in a day, every failure is an incident."""
     merge_gap_s: Positive = 600
-    """Findings of one cause closer than this belong to one incident."""
+    """Failures of one cause closer than this are one incident."""
+    # NCCL gives up after 600 s.
     crash_chain_s: Positive = 900
-    """How long after a fatal error later errors follow from it. NCCL gives up after 600 s."""
+    """How long after a fatal error other errors count as its consequences."""
+    # Kubernetes backs off for 5 minutes, and a large model loads slowly.
     crash_loop_gap_s: Positive = 1800
-    """Crashes of one cause closer than this are one crash loop: a 5-minute back-off plus a slow model load."""
+    """Crashes of one cause closer than this are one crash loop."""
     signature_timeout_s: Positive = 0.25
-    """How long one of your own signatures may run on one message."""
+    """How long one of your `[[signatures]]` may run on one message."""
 
 
 class Settings(SettingsTable):
     lake: str = DEFAULT_LAKE
-    """The lake's folder. A relative path starts at this file's folder."""
+    """The lake's folder."""
     timezone: Zone | None = None
-    """The zone of all times that carry none. Unset, it is found by matching the sources against each other."""
+    """The zone of times that carry none. Unset, it is worked out from the sources."""
     report_timezone: Zone = "UTC"
     """The zone in which reports show times and cut weeks."""
     date_order: Literal["dmy", "mdy"] | None = None
-    """How to read a date such as 03/02/2026 when no other row settles it."""
+    """How to read a date such as 03/02/2026: "dmy" or "mdy"."""
     store_text: Literal["none", "excerpt", "all"] = "excerpt"
-    """What is kept of users' text: nothing, a short excerpt of each output, or whole prompts and outputs."""
+    """What is kept of users' text: "none", an "excerpt" of each answer, or "all"."""
     scheduler: str | None = None
     """The address of a Dask scheduler. Unset, work runs on this machine's cores."""
     cause_folders: Annotated[list[str], AfterValidator(_load_causes)] = []
-    """Folders of your own cause files. A relative path starts at this file's folder."""
+    """Folders of your own cause files."""
     report_url: WebAddress | None = None
     """Where the lake's reports/ folder is served. Notifications then link to a report."""
     textfile: str | None = None
-    """A `.prom` file for node_exporter. Each scheduled batch writes its own health and the incident counts there."""
+    """A `.prom` file for node_exporter, with each batch's health and the incident counts."""
     sources: list[InputPath] = []
     prometheus: list[Prometheus] = []
     loki: list[Loki] = []

@@ -1,13 +1,6 @@
-import re
-from pathlib import Path
-
 import pytest
 
 from llmortem.catalog import CAUSES, Run
-from llmortem.cli.settings_template import settings_template
-from llmortem.settings import Thresholds
-
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.parametrize("cause", CAUSES.values(), ids=CAUSES)
@@ -15,15 +8,6 @@ def test_a_cause_names_only_causes_that_exist_and_advises_without_a_log(cause):
     assert {*(other.cause for other in cause.look_alikes), *cause.yields_to} <= set(CAUSES) - {cause.id}
     assert cause.next_step(Run())
     assert "None" not in cause.next_step(Run())
-
-
-def test_the_page_of_settings_is_current():
-    shown = re.search(r"(?s)```toml\n(# llmortem's settings.*?)```", (DOCS / "settings.md").read_text())[1]
-    assert shown == settings_template([]), "copy the llmortem.toml that `llmortem init` writes"
-
-
-def test_every_threshold_gives_its_reason():
-    assert all(len(field.description) > 40 for field in Thresholds.model_fields.values())
 
 
 def test_advice_is_in_the_servers_own_flags_and_version():

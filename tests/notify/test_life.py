@@ -72,7 +72,8 @@ def test_from_the_page_to_the_closed_ticket(tmp_path, monkeypatch, hook):
     told = batch()
     assert re.match(r"The rollout of \S+ has stopped gpu_oom\.", told)
     assert re.search(
-        r"It has held: no gpu_oom in 8 h 5\d min of .*\(max_num_seqs 48 → 16\), where 8 were expected", told
+        r"It has held: no gpu_oom in 8 h 5\d min of .*\(max_num_seqs 48 → 16\)\. At its earlier rate .* about 8 times",
+        told,
     )
     assert (batch(), llmortem("incidents", "--open")) == ("", "")
 

@@ -1,4 +1,4 @@
-"""Bugs that others have reported upstream, from issues/ENGINE.toml. They add advice, and never change a verdict."""
+"""Bugs that others have reported upstream, from issues/ENGINE.toml. They add advice, and never change a cause."""
 
 import re
 from functools import cache

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from llmortem.cli import compare, explain, incidents, mcp, note, notify, plan, record, report, run, sql, triage, upkeep
+from llmortem.cli.help_pages import PlainHelpCommand
 from llmortem.errors import LlmortemError
 from llmortem.text.escaping import LOOK_ALIKES, one_line, plain
 
@@ -22,7 +23,7 @@ for command in (
     plan.plan, sql.sql, report.report, incidents.causes,
     upkeep.init, run.rebuild, upkeep.prune, record.record, notify.notify, mcp.mcp,
 ):  # fmt: skip
-    app.command()(command)
+    app.command(cls=PlainHelpCommand)(command)
 
 
 def _show_version(is_asked: bool) -> None:
@@ -39,7 +40,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Root causes for vLLM failures, from logs, Prometheus scrapes and request traces."""
+    """Say why a vLLM server fails or is slow, from its logs, metrics and request traces. Start with `triage`."""
 
 
 def main() -> None:

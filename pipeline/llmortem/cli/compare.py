@@ -45,8 +45,8 @@ def compare(
         typer.Option(
             "--window",
             metavar="LENGTH",
-            help="How far to look on each side of a change, such as 30m. Default: 1h, then 24h if that cannot tell. "
-            "For two servers, how far back. Default: 24h.",
+            help="How far to look on each side of a change, such as 30m. Default: 1h, or 24h if that is too little. "
+            "Two servers are compared over this much of their latest data, by default 24h.",
         ),
     ] = None,
     server: Annotated[
@@ -58,11 +58,14 @@ def compare(
     fail_on: Annotated[
         list[Gate] | None,
         typer.Option(
-            "--fail-on", help=f"Exit with {FOUND_EXIT} on this verdict. `worse` includes `mixed`. May be repeated."
+            "--fail-on",
+            metavar="VERDICT",
+            help=f"Exit with {FOUND_EXIT} on `worse` (which includes `mixed`), `mixed`, `no_change` or `inconclusive`. "
+            "May be repeated.",
         ),
     ] = None,
     format: Annotated[
-        CompareFormat, typer.Option("--format", help="json is an array, with an object per deployment.")
+        CompareFormat, typer.Option("--format", help="How to print it. json has one object per deployment.")
     ] = (CompareFormat.text),
     lake: LakeOption = None,
     config: ConfigOption = None,

@@ -43,7 +43,11 @@ def incidents(
     cause: Annotated[str | None, typer.Option("--cause", metavar="ID", help="Those with this cause.")] = None,
     only_open: Annotated[bool, typer.Option("--open", help="Those that have not ended, the worst first.")] = False,
     format: Annotated[
-        Format, typer.Option("--format", help="The table joins replicas' incidents; the others give every column.")
+        Format,
+        typer.Option(
+            "--format",
+            help="table has one row for replicas that were hit together; json and csv have every row and column.",
+        ),
     ] = Format.table,
     lake: LakeOption = None,
     config: ConfigOption = None,

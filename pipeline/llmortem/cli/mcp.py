@@ -4,7 +4,7 @@ from llmortem.cli.options import ConfigOption, LakeOption, open_project
 
 
 def mcp(lake: LakeOption = None, config: ConfigOption = None) -> None:
-    """Answer an assistant's questions about the lake: a read-only MCP server on standard input and output."""
+    """Serve the lake to an AI assistant. This is a read-only MCP server on standard input and output."""
     from llmortem.cli.mcp_answers import Answers
     from llmortem.cli.mcp_server import build_server
 

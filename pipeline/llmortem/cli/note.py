@@ -31,7 +31,7 @@ def note(
     lake: LakeOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Mark an incident, on all the replicas that it hit. The note goes into the lake's notes.toml."""
+    """Acknowledge, dismiss, close or correct an incident. The note holds for all replicas, in the lake's notes.toml."""
     from llmortem.lake.catalog import export_catalog
     from llmortem.lake.note_writing import write_note
     from llmortem.lake.notes import load_notes

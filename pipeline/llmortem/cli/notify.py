@@ -22,7 +22,7 @@ def notify(
     lake: LakeOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Send what is due to each [[notify]] entry. Every batch also does this at its end."""
+    """Send the notifications that are due. Each [[notify]] entry gets them; every batch also does this at its end."""
     store, settings = open_project(lake, config)
     if not settings.notify:
         raise LlmortemError('llmortem.toml has no [[notify]] entry. Add one, with url_env = "NAME_OF_A_VARIABLE".')

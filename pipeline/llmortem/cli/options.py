@@ -11,11 +11,13 @@ if TYPE_CHECKING:
 
 LakeOption = Annotated[
     Path | None,
-    typer.Option("--lake", metavar="DIR", help="The lake. Default: the `lake` setting, else ./llmortem-lake."),
+    typer.Option("--lake", metavar="DIR", help="The folder of stored tables. Default: the `lake` setting."),
 ]
 ConfigOption = Annotated[
     Path | None,
-    typer.Option("--config", metavar="FILE", help="Settings. Default: $LLMORTEM_CONFIG, else ./llmortem.toml."),
+    typer.Option(
+        "--config", metavar="FILE", help="The settings file. Default: $LLMORTEM_CONFIG, else ./llmortem.toml."
+    ),
 ]
 SchedulerOption = Annotated[
     str | None,

@@ -22,35 +22,43 @@ class PlanFormat(StrEnum):
 
 def plan(
     traffic: Annotated[
-        float, typer.Option("--traffic", metavar="FACTOR", help="2 is twice as many requests of the same kinds.")
+        float,
+        typer.Option(
+            "--traffic", metavar="FACTOR", help="Multiply the traffic: 2 is twice as many requests of the same kinds."
+        ),
     ] = 1,
     replicas: Annotated[
         int | None,
-        typer.Option("--replicas", metavar="N", min=1, max=_MOST_REPLICAS, help="Another number of replicas."),
+        typer.Option("--replicas", metavar="N", min=1, max=_MOST_REPLICAS, help="Predict for this many replicas."),
     ] = None,
     set_: Annotated[
         list[str] | None,
         typer.Option(
             "--set",
             metavar="NAME=VALUE",
-            help="Another max_num_seqs, max_num_batched_tokens, kv_cache_tokens or enable_prefix_caching. "
+            help="Predict for another max_num_seqs, max_num_batched_tokens, kv_cache_tokens or enable_prefix_caching. "
             "May be repeated.",
         ),
     ] = None,
-    deployment: Annotated[str | None, typer.Option("--deployment", metavar="NAME", help="Only this one.")] = None,
+    deployment: Annotated[
+        str | None, typer.Option("--deployment", metavar="NAME", help="Only this deployment.")
+    ] = None,
     since: Annotated[
-        str | None, typer.Option("--since", metavar="TIME", help="The period's start. Default: a week before its end.")
+        str | None,
+        typer.Option(
+            "--since", metavar="TIME", help="The start of the traffic to replay. Default: a week before its end."
+        ),
     ] = None,
     until: Annotated[
         str | None, typer.Option("--until", metavar="TIME", help="Its end. Default: the end of the data.")
     ] = None,
     format: Annotated[
-        PlanFormat, typer.Option("--format", help="json is an array, with an object per deployment.")
+        PlanFormat, typer.Option("--format", help="How to print it. json has one object per deployment.")
     ] = PlanFormat.text,
     lake: LakeOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Say how much each deployment can take, or what a change would do to it."""
+    """Predict capacity, or the effect of a change. With no option, it says how much each deployment can take."""
     if not _LEAST_TRAFFIC <= traffic <= _MOST_TRAFFIC:
         raise LlmortemError(f"--traffic takes a factor from {_LEAST_TRAFFIC} to {_MOST_TRAFFIC}, not {traffic:g}.")
     from llmortem.lake.catalog import open_views

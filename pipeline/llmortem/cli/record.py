@@ -12,17 +12,20 @@ def record(
     output: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write, which `llmortem run` reads.")],
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
     caller_header: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The header that names the caller. A key is hashed.")
+        str | None, typer.Option(metavar="NAME", help="The header that names the caller. An API key in it is hashed.")
     ] = None,
-    keep_prompts: Annotated[bool, typer.Option("--keep-prompts", help="Write whole request bodies.")] = False,
+    keep_prompts: Annotated[bool, typer.Option("--keep-prompts", help="Also record the prompts.")] = False,
     sample: Annotated[
         float,
         typer.Option(
-            metavar="SHARE", min=0, max=1, help="The share of healthy answers to keep whole. The rest are shortened."
+            metavar="SHARE",
+            min=0,
+            max=1,
+            help="The share of healthy answers to keep whole, from 0 to 1. The rest are shortened.",
         ),
     ] = 1,
     max_mib: Annotated[
-        float, typer.Option(metavar="MIB", min=0.01, max=1e9, help="The size cap. The oldest files are deleted.")
+        float, typer.Option(metavar="MIB", min=0.01, max=1e9, help="Past this size, the oldest files are deleted.")
     ] = 1024,
     metrics_path: Annotated[str, typer.Option(metavar="PATH", help="Where the server's metrics are.")] = "/metrics",
     scrape_interval: Annotated[

@@ -31,7 +31,9 @@ def report(
     until: Annotated[
         str | None, typer.Option("--until", metavar="TIME", help="End just before this date or time.")
     ] = None,
-    deployment: Annotated[str | None, typer.Option("--deployment", metavar="NAME", help="Only this one.")] = None,
+    deployment: Annotated[
+        str | None, typer.Option("--deployment", metavar="NAME", help="Only this deployment.")
+    ] = None,
     timezone: Annotated[
         str | None,
         typer.Option("--timezone", metavar="ZONE", help="The zone of weeks and times. Default: `report_timezone`."),

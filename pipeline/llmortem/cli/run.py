@@ -52,7 +52,7 @@ def run(
     lake: LakeOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Read logs, scrapes and traces, and say what went wrong and why."""
+    """Read logs, metrics and traces into a lake, and diagnose them."""
     store, settings = open_project(lake, config)
     settings, start = live.apply_live_flags(settings, prometheus, loki, since, tenant, loki_selector)
     paths = paths or []

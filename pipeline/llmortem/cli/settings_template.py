@@ -28,12 +28,13 @@ _EXAMPLES: dict[str, Any] = {
 }  # fmt: skip
 _HEADER = (
     "# llmortem's settings. Every key is optional; a line that starts with `# ` shows its default, or an example.\n"
+    "# A relative path starts at this file's folder.\n"
 )
 
 
-def _toml(value: Any) -> str:
+def as_toml(value: Any) -> str:
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{key} = {_toml(own)}" for key, own in value.items()) + " }"
+        return "{ " + ", ".join(f"{key} = {as_toml(own)}" for key, own in value.items()) + " }"
     if isinstance(value, str) and '"' in value and "'" not in value and value.isprintable():
         return f"'{value}'"
     return json.dumps(value, ensure_ascii=False)
@@ -44,14 +45,14 @@ def _keys(model: type[BaseModel], prefix: str, chosen: dict[str, str] | None = N
         if section_type(model, key) is None:
             yield textwrap.fill(field.description or "", 118, initial_indent="## ", subsequent_indent="## ")
             if chosen and key in chosen:
-                yield f"{key} = {_toml(chosen[key])}"
+                yield f"{key} = {as_toml(chosen[key])}"
             else:
-                yield f"# {key} = {_toml(_EXAMPLES.get(prefix + key, field.default))}"
+                yield f"# {key} = {as_toml(_EXAMPLES.get(prefix + key, field.default))}"
 
 
 def settings_template(sources: list[str], lake: str | None = None) -> str:
     blocks = [_HEADER, "\n".join(_keys(Settings, "", {"lake": lake} if lake else None)) + "\n"]
-    blocks += [f"[[sources]]\npath = {_toml(path)}\n" for path in sources]
+    blocks += [f"[[sources]]\npath = {as_toml(path)}\n" for path in sources]
     for key, field in Settings.model_fields.items():
         if section := section_type(Settings, key):
             title = f"# [[{key}]]" if get_origin(field.annotation) is list else f"[{key}]"

@@ -26,7 +26,7 @@ def sql(
     columns: Annotated[str | None, typer.Option("--columns", metavar="TABLE", help="List a table's columns.")] = None,
     queries: Annotated[bool, typer.Option("--queries", help="List the ready-made queries.")] = False,
     show: Annotated[str | None, typer.Option("--show", metavar="NAME", help="Print a ready-made query's SQL.")] = None,
-    macros: Annotated[bool, typer.Option("--macros", help="List the macros for Prometheus metrics.")] = False,
+    macros: Annotated[bool, typer.Option("--macros", help="List the SQL macros.")] = False,
     lake: LakeOption = None,
     config: ConfigOption = None,
 ) -> None:

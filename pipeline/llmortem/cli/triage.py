@@ -22,11 +22,11 @@ def triage(
         list[str] | None,
         typer.Argument(
             metavar="[FILE]...",
-            help="Logs, pastes, scrapes, traces or folders of them. Default: standard input, which is also -.",
+            help="Logs, pastes, scrapes, traces or folders of them. With none, or -, it reads standard input.",
             show_default=False,
         ),
     ] = None,
-    format: Annotated[TriageFormat, typer.Option("--format", help="json is one document.")] = TriageFormat.text,
+    format: Annotated[TriageFormat, typer.Option("--format", help="How to print it.")] = TriageFormat.text,
     config: ConfigOption = None,
 ) -> None:
     """Say what went wrong and what to do, in full, and keep nothing."""

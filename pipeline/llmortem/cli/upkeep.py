@@ -82,9 +82,9 @@ def init(
 
 def prune(
     days: Annotated[
-        int | None, typer.Option("--days", min=1, help="Days of detail to keep. Default: retention.days.")
+        int | None, typer.Option("--days", metavar="N", min=1, help="Days of detail to keep. Default: retention.days.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
     wait: WaitOption = 0,
     lake: LakeOption = None,
     config: ConfigOption = None,

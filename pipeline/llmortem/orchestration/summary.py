@@ -1,4 +1,4 @@
-"""What a Dagster run shows of the incidents: a verdict on the `incidents` asset, and a log line for each new one."""
+"""What a Dagster run shows of the incidents: a summary on the `incidents` asset, and a log line for each new one."""
 
 from collections.abc import Callable
 from datetime import timedelta

@@ -1,4 +1,4 @@
-"""For a verdict without incidents: the latency that was seen, and whether a slowdown could have been found."""
+"""For a summary without incidents: the latency that was seen, and whether a slowdown could have been found."""
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta

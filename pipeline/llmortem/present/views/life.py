@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from textwrap import shorten
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -74,9 +75,12 @@ class Lives:
 
 def fix_in_words(fix: Fix, zone: str) -> str:
     rolled_out = f"{fix.rolled_out_at.astimezone(ZoneInfo(zone)):%a %F %H:%M}"
-    rollout = f"the rollout of {rolled_out}" + (f" ({fix.changes})" if fix.changes else "")
+    rollout = f"the rollout of {rolled_out}" + (
+        f" ({shorten(fix.changes, 120, placeholder=' …')})" if fix.changes else ""
+    )
     if fix.came_back_at:
         return f"It came back: {fix.cause} was seen again {stretch(fix.came_back_at, None, zone)}, after {rollout}."
-    expected = f"{fix.expected:,.{fix.expected < 3:d}f}"
-    record = f"no {fix.cause} in {duration(fix.served_s)} of traffic since {rollout}, where {expected} were expected."
+    record = f"no {fix.cause} in {duration(fix.served_s)} of traffic since {rollout}."
+    if round(fix.expected) >= 2:
+        record += f" At its earlier rate it would have struck about {fix.expected:,.0f} times."
     return f"It has held: {record}" if fix.outcome == "held" else f"Too early to tell: {record}"

@@ -75,7 +75,7 @@ def explain_request(lake: Lake, request: Row, zone: str, *, is_public: bool) -> 
             [item for item in head if item.text],
         ),
         Block("Its life", steps),
-        Block("Why", list(_verdict(lake, request))),
+        Block("Why", list(_why(lake, request))),
     ]
     return [block for block in blocks if block.items]
 
@@ -109,7 +109,7 @@ def _life(lake: Lake, request: Row) -> Iterator[tuple[datetime, Item]]:
         yield end, Item(f"It ended.{decode}", source=record)
 
 
-def _verdict(lake: Lake, request: Row) -> Iterator[Item]:
+def _why(lake: Lake, request: Row) -> Iterator[Item]:
     if request["cause"] is None:
         is_behind = pl.col("incident_id") == pl.lit(request["slowed_by"], pl.String)
         for incident in rows_of(lake, t.INCIDENTS, is_behind).collect().to_dicts():

@@ -1,4 +1,4 @@
-"""Measurements of an output's text. They are stored in place of the text, so they hold no verdicts or thresholds."""
+"""Measurements of an output's text. They are stored in place of the text, so they hold no causes or thresholds."""
 
 import json
 
