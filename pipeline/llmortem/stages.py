@@ -110,7 +110,7 @@ def _resolve(work: Work, _: list[str]) -> None:
     manifest = work.lake.manifest()
     changed_days = manifest.days_at("publish")
     if not manifest.is_resolved or manifest.worded not in (None, wording_key(work.settings)):
-        review_settings(work.lake, changed_days)
+        review_settings(work.lake, {day: manifest.changed_from(day) for day in changed_days})
     resolve(work.lake, work.settings, work.executor)
     follow_incidents(work.lake, work.settings.thresholds, changed_days)
     work.lake.clear_pending(work.lake.manifest())

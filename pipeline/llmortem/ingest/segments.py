@@ -22,6 +22,7 @@ _SAMPLE_IDS = 8
 _FILE_ROWS = 4_000_000
 _GROUP_ROWS, _GROUP_BYTES = 120_000, 24 << 20
 _BATCH_ROWS = 16_384
+_SELDOM_REPEATED = ("request_id", "message", "excerpt", "latency_s", "ttft_s", "queue_s", "prefill_s", "decode_s")
 _ENGINE_KINDS = ["stats", "start", "args", "config", "ready", "engine_death", "request_received", "fsm_failure"]
 
 
@@ -52,7 +53,7 @@ class _File:
             deltas = dict.fromkeys({"line", "written_at"} & set(self.table.names), "DELTA_BINARY_PACKED")
             self._writer = pq.ParquetWriter(
                 self.path, self.table.schema, compression="zstd", compression_level=1, column_encoding=deltas,
-                use_dictionary=[name for name in self.table.names if name not in (*deltas, "request_id", "message")],
+                use_dictionary=[name for name in self.table.names if name not in (*deltas, *_SELDOM_REPEATED)],
                 write_statistics=[name for name in ("segment", "written_at") if name in self.table.names],
                 write_batch_size=_BATCH_ROWS,
             )  # fmt: skip

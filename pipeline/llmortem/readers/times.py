@@ -4,6 +4,7 @@ import re
 from datetime import UTC, datetime, timedelta, timezone
 
 import polars as pl
+import pyarrow as pa
 from dateutil import parser
 
 from llmortem.readers.base import WALL_TIME
@@ -93,6 +94,15 @@ def iso_instant(text: pl.Expr) -> pl.Expr:
     )
     instant = tidy.str.to_datetime("%Y-%m-%dT%H:%M:%S%.f%#z", time_unit="us", strict=False, cache=False)
     return plausible(instant.dt.replace_time_zone(None))
+
+
+def iso_instants(texts: pl.Series) -> pl.Series:
+    """`iso_instant` for a column. Arrow is much quicker, but only takes a column that is all in the usual form."""
+    try:
+        instants = pl.Series(texts.name, texts.to_arrow().cast(pa.timestamp("us", "UTC")))
+    except pa.ArrowInvalid:
+        return texts.to_frame().select(iso_instant(pl.first())).to_series()
+    return instants.to_frame().select(plausible(pl.first().dt.replace_time_zone(None))).to_series()
 
 
 def plausible(moment: pl.Expr) -> pl.Expr:

@@ -90,12 +90,18 @@ def _without_unquoted(text: str) -> str:
     return re.sub(rf"({_UNQUOTED}).+", rf"\1{MASK}", text)
 
 
+def possible_echoes(error: str) -> list[tuple[int, str]]:
+    """Each place at which an echo could begin, with the text that the prompt would then hold."""
+    starts = (word.start() for word in _WORD_START.finditer(error, 0, _SEARCHED_CHARS))
+    return [(start, error[start : start + _SHORTEST_ECHO]) for start in starts if start + _SHORTEST_ECHO <= len(error)]
+
+
 def mask_echoes_of(prompt: str, error: str) -> str:
     """The error without the stretches that repeat the prompt, quoted or not."""
     spans: list[list[int]] = []
-    for word in _WORD_START.finditer(error, 0, _SEARCHED_CHARS):
-        start, end = word.start(), word.start() + _SHORTEST_ECHO
-        if end <= len(error) and error[start:end] in prompt:
+    for start, opening in possible_echoes(error):
+        if opening in prompt:
+            end = start + len(opening)
             while end < min(len(error), start + 3 * _SHORTEST_ECHO) and error[start : end + 1] in prompt:
                 end += 1
             if spans and start <= spans[-1][1]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from llmortem.text.quotes import MAY_QUOTE, mask_quoted_values
+from llmortem.text.quotes import MAY_QUOTE, mask_echoes_of, mask_quoted_values, possible_echoes
 from llmortem.text.secrets import MASK as MASK
 from llmortem.text.secrets import MAY_HOLD_SECRET, MAY_NAME_SECRET, mask_secrets
 from llmortem.text.secrets import SECRET_NAME as SECRET_NAME
@@ -18,6 +18,8 @@ from llmortem.text.secrets import SECRET_NAME as SECRET_NAME
 NAME_COLUMNS = ("request_id", "custom_id", "model", "caller")
 """Clients choose these, and some put a key there."""
 _LONGEST_SECRET = 300
+# Enough to share the cost of building a search, and few enough that it stays small if all of them differ.
+_ERRORS_PER_SEARCH = 100
 _QUOTE = r"""\\?['"]"""
 # A string that was cut short runs to the end of its line.
 _STRING = r"""(?:'(?:[^'\\\n]|\\.)*(?:'|\\?$)|"(?:[^"\\\n]|\\.)*(?:"|\\?$))"""
@@ -74,6 +76,16 @@ def without_user_text(texts: pl.Series) -> pl.Series:
 def without_request_values(errors: pl.Series) -> pl.Series:
     """Errors about a request, which may quote any part of it under any name."""
     return _masked_rows(without_user_text(errors), MAY_QUOTE, mask_quoted_values)
+
+
+def without_echoes(errors: pl.Series, prompts: pl.Series) -> pl.Series:
+    """Errors without the stretches that repeat their own prompts. Few do, and one pass over a prompt rules it out."""
+    rows: list[int] = []
+    for first in range(0, len(errors), _ERRORS_PER_SEARCH):
+        some = slice(first, first + _ERRORS_PER_SEARCH)
+        if openings := {opening for error in errors[some].unique() for _, opening in possible_echoes(error)}:
+            rows += (prompts[some].str.contains_any(list(openings)).arg_true() + first).to_list()
+    return errors.clone().scatter(rows, [mask_echoes_of(prompts[row], errors[row]) for row in rows]) if rows else errors
 
 
 def without_secret_names(names: pl.Series) -> pl.Series:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Any, get_args
 
@@ -12,7 +12,7 @@ from llmortem.catalog import Run
 from llmortem.catalog.review import Stake, Suggestion, from_line, logged_pattern
 from llmortem.detect.review.launch import launch_suggestions, refused_variables, small_cache
 from llmortem.detect.review.usage import idle_gpus, lost_prefix_hits, odd_replicas
-from llmortem.lake.days import days_between
+from llmortem.lake.days import day_bounds, days_between
 from llmortem.lake.review_tables import WORTH_CHANGING
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import LOG_EVENTS, SERVER_RUNS, SIGNALS, SOURCES
@@ -30,14 +30,14 @@ _MOST_LINES = 200
 """Distinct lines of one server that are read. Some warnings are printed for every layer."""
 
 
-def review_settings(lake: Lake, changed_days: list[str]) -> None:
-    """What logs and traffic showed is kept from the last review, unless their days have changed."""
+def review_settings(lake: Lake, changed_days: dict[str, datetime]) -> None:
+    """What logs and traffic showed is kept from the last review, but for these days, each from the instant given."""
     runs = _latest_runs(lake)
     by_server = {row["server"]: row for row in runs.iter_rows(named=True)}
     in_force = runs.select("server", run_started_at="started_at")
     earlier = lake.read(WORTH_CHANGING).join(in_force, on=["server", "run_started_at"], how="semi")
     due = [row for row in by_server.values() if not set(_days_judged(row)).isdisjoint(changed_days)]
-    is_kept = ((pl.col("source") == "log") & ~pl.col("seen_at").dt.strftime("%F").is_in(changed_days)) | (
+    is_kept = ((pl.col("source") == "log") & ~_is_changed("seen_at", changed_days)) | (
         (pl.col("source") == "traffic") & ~pl.col("server").is_in([row["server"] for row in due])
     )
     found = [
@@ -53,6 +53,11 @@ def review_settings(lake: Lake, changed_days: list[str]) -> None:
     stake = pl.col("stake").cast(pl.Enum(get_args(Stake)))
     rows = rows.sort("server", stake, "rule", pl.col("source") == "launch", "seen_at", "line")
     lake.publish_whole(WORTH_CHANGING, rows.unique(["server", "rule"], keep="first", maintain_order=True))
+
+
+def _is_changed(column: str, changed_days: dict[str, datetime]) -> pl.Expr:
+    spans = (pl.col(column).is_between(since, day_bounds(day)[1], closed="left") for day, since in changed_days.items())
+    return pl.any_horizontal(pl.lit(False), *spans)
 
 
 def _latest_runs(lake: Lake) -> pl.DataFrame:
@@ -84,11 +89,14 @@ def _of_setup(setup: tuple[tuple[str, Any], ...]) -> tuple[Suggestion, ...]:
     return tuple(launch_suggestions(Run(dict(setup))))
 
 
-def _from_logs(lake: Lake, days: list[str], runs: pl.DataFrame, by_server: dict[str, Row]) -> Iterator[Row]:
+def _from_logs(lake: Lake, days: dict[str, datetime], runs: pl.DataFrame, by_server: dict[str, Row]) -> Iterator[Row]:
+    is_reviewed = pl.col("kind").is_in(["warning", "other", "feature", "setup"])
+    telling = widened(f"{logged_pattern()}|{_UNKNOWN_VARIABLE}|{_CACHE_RATIO}")
     lines = (
-        lake.scan(LOG_EVENTS, days)
-        .filter(pl.col("kind").is_in(["warning", "other", "feature", "setup"]))
-        .filter(pl.col("message").str.contains(widened(f"{logged_pattern()}|{_UNKNOWN_VARIABLE}|{_CACHE_RATIO}")))
+        lake.scan(LOG_EVENTS, list(days))
+        .filter(is_reviewed, _is_changed("logged_at", days))
+        # Filters may run side by side on all rows, so the costly one is only given the messages that it is for.
+        .filter(pl.when(is_reviewed).then("message").str.contains(telling))
         .join(runs.lazy().select("server", "started_at"), on="server")
         .filter(pl.col("logged_at") >= pl.col("started_at"))
         .sort("logged_at", "line")

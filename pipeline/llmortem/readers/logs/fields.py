@@ -34,8 +34,12 @@ def _word(position: int) -> pl.Expr:
 
 
 def _access(records: pl.DataFrame) -> pl.DataFrame:
+    # After the client's address, few lines differ.
+    messages = records["message"]
+    requests, request_at = distinct(messages.str.strip_chars_start("0123456789.:"))
     status = MESSAGE.str.extract(r'" \d+', 0).str.strip_prefix('" ').cast(pl.Int64, strict=False)
-    return records.with_columns(http_status=status, is_inference=MESSAGE.str.contains(_INFERENCE))
+    found = requests.to_frame().select(http_status=status, is_inference=MESSAGE.str.contains(_INFERENCE))
+    return records.with_columns(*found[request_at])
 
 
 def _figure(*labels: str, text: pl.Expr = MESSAGE) -> pl.Expr:

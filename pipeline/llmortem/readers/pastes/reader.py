@@ -131,7 +131,8 @@ def _read_paste(head: pl.DataFrame, rest: pl.DataFrame, chunk: Chunk) -> Parsed:
     commands, listed = launches.take_launches(lines)
     shown = answers.take_bare_answers(lines)
     printed, written = prose.split_prose(lines, is_markdown=is_markdown)
-    sentences = [] if _DOCUMENT.search(chunk.path) else sentences_of(written)
+    is_document = _DOCUMENT.search(chunk.path)
+    sentences = [] if is_document else sentences_of(written)
     typed = [line for line in lines if not is_output_line(line.text)]
     notes = [*(line.text[:400] for line in typed if line.block % 2), *(line.text[-2000:] for line in exchanged)]
     said = facts.facts_in(sentences, "\n".join(notes))
@@ -148,7 +149,9 @@ def _read_paste(head: pl.DataFrame, rest: pl.DataFrame, chunk: Chunk) -> Parsed:
     parsed = _read_output(printed, cluster.about_servers(), rest, chunk)
     if symptom:
         parsed = _with_description(parsed, Line(symptom[0], symptom[1].message), responded, chunk)
-    elif (commands or (said and responded.frames.get("requests"))) and not parsed.frames.get("logs"):
+    elif ((commands and not is_document) or (said and responded.frames.get("requests"))) and not parsed.frames.get(
+        "logs"
+    ):
         # A server's settings hang on its log, so the paste gets a log of one line.
         described = Line(lines[0].number, f"{OPENING}a server.")
         parsed = _with_description(parsed, described, responded, chunk)

@@ -4,8 +4,9 @@ import json
 import re
 from typing import Any
 
+import msgspec
+
 from llmortem.readers.shapes import Decoder, Int, Shape, compact
-from llmortem.text.quotes import mask_echoes_of
 
 _NAN_LOGPROB = re.compile(rb'logprob": ?NaN')
 
@@ -237,8 +238,6 @@ def flat_row(text: bytes) -> Row:
         _add_events(row, [record.response])
     if record.request and record.request.echo:
         _remove_echo(row, text)
-    if record.request and row.error and (prompt := prompt_of(text)):
-        row.error = mask_echoes_of(prompt, row.error)
     row.omitted_chars, row.omitted_reasoning_chars = record.omitted_chars, record.omitted_reasoning_chars
     row.is_raw_text = record.is_raw_text
     if record.client_left:
@@ -250,7 +249,7 @@ def prompt_of(text: bytes) -> str | None:
     record = _decode_prompt(text)
     request = record and record.request
     prompt = request and _first(request.messages, request.prompt, request.input)
-    return prompt if prompt is None or isinstance(prompt, str) else compact(prompt)
+    return prompt if prompt is None or isinstance(prompt, str) else msgspec.json.encode(prompt).decode()
 
 
 def _remove_echo(row: Row, text: bytes) -> None:
@@ -275,7 +274,8 @@ def _first(*values: Any) -> Any:
 def _add_request(row: Row, request: _Request) -> None:
     row.model, row.is_stream = request.model, request.stream
     row.caller = request.user if row.caller is None else row.caller
-    row.max_tokens = _first(request.max_completion_tokens, request.max_tokens, request.max_output_tokens)
+    limit = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
+    row.max_tokens = request.max_output_tokens if limit is None else limit
     row.temperature, row.top_p, row.repetition_penalty = request.temperature, request.top_p, request.repetition_penalty
     row.presence_penalty, row.frequency_penalty = request.presence_penalty, request.frequency_penalty
     row.ignores_eos, row.has_tools = bool(request.ignore_eos), bool(request.tools)
@@ -287,10 +287,8 @@ def _add_request(row: Row, request: _Request) -> None:
         or request.guided_json is not None
         or (structure is not None and (structure.json is not None or bool(structure.json_object)))
     )
-    row.is_structured = (
-        row.expects_json
-        or _first(structure, request.guided_regex, request.guided_choice, request.guided_grammar) is not None
-    )
+    guides = (structure, request.guided_regex, request.guided_choice, request.guided_grammar)
+    row.is_structured = row.expects_json or guides != (None, None, None, None)
 
 
 def _add_events(row: Row, events: list[_Event]) -> None:

@@ -8,10 +8,10 @@ import polars as pl
 
 from llmortem.readers.base import WALL_TIME, Chunk, Parsed, valid_text
 from llmortem.readers.shapes import columns
-from llmortem.readers.times import Written, epoch_instant, iso_instant
+from llmortem.readers.times import Written, epoch_instant, iso_instants
 from llmortem.readers.traces.chat import Row, flat_row, prompt_of
 from llmortem.readers.traces.features import add_features, severity
-from llmortem.text.redact import excerpts, without_request_values, without_secrets
+from llmortem.text.redact import excerpts, without_echoes, without_request_values, without_secrets
 
 _LONGEST_REQUEST_S = 30 * 86400
 _ERROR_CHARS = 400
@@ -38,8 +38,12 @@ class Exchange:
 def flatten(texts: list[bytes], chunk: Chunk) -> pl.DataFrame:
     """A `chat.Row` for each record, with its times parsed."""
     rows = columns(list(map(flat_row, texts)), Row)
-    started, ended, first = (iso_instant(pl.col(name)) for name in ("started_at", "ended_at", "first_chunk_at"))
+    started, ended, first = (iso_instants(rows[name]) for name in ("started_at", "ended_at", "first_chunk_at"))
     prompts = pl.Series(map(prompt_of, texts), dtype=pl.String) if chunk.settings.store_text == "all" else None
+    failed = rows["error"].is_not_null().arg_true()
+    if not failed.is_empty():
+        asked = pl.Series([prompt_of(texts[row]) for row in failed], dtype=pl.String)
+        rows = rows.with_columns(rows["error"].scatter(failed, without_echoes(rows["error"].gather(failed), asked)))
     return rows.with_columns(
         written_at=started, ended=ended, first=first, prompt=pl.lit(prompts, pl.String)
     ).with_columns(
@@ -107,7 +111,9 @@ def stage_rows(parsed: Parsed, parts: list[pl.DataFrame], chunk: Chunk) -> None:
     if not parts:
         return
     optional = {"exchange": pl.Int64, "choices": pl.Int64, "api": pl.String, "queue_s": pl.Float64}
-    rows = pl.concat([pl.DataFrame(schema=optional), *parts], how="diagonal_relaxed").sort("line", maintain_order=True)
+    rows = pl.concat(parts, how="diagonal_relaxed")
+    rows = rows.with_columns(pl.lit(None, dtype).alias(name) for name, dtype in optional.items() if name not in rows)
+    rows = rows if rows["line"].is_sorted() else rows.sort("line", maintain_order=True)
     is_usable = pl.col("has_answer") | pl.any_horizontal(pl.col(_OUTCOME).is_not_null())
     parsed.reject_all(rows.filter(~is_usable)["line"], NO_OUTCOME)
     rows = rows.filter(is_usable)
