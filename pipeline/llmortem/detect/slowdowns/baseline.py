@@ -76,7 +76,7 @@ class Baseline:
     def prompts_need_s(self, blocks: pl.DataFrame) -> Floats:
         """The time that each block's prompts need, each alone on the engine, with at least the usual prefix hits."""
         if self.model is None:
-            return np.full(blocks.height, np.nan)
+            return np.zeros(blocks.height)
         missed = np.fmin((1.01 - self.hit_ratio) / (1.01 - np.minimum(column(blocks, "hit_ratio"), 1)), 1)
         tokens, arrivals = np.nan_to_num(column(blocks, "computed") * missed), np.nan_to_num(column(blocks, "arrivals"))
         length = np.nan_to_num(column(blocks, "prompt_length"))

@@ -75,23 +75,34 @@ def _figures() -> dict[str, pl.Expr]:
 
 
 def _tails(histograms: pl.DataFrame) -> pl.LazyFrame:
-    """The share of the time that went into slow tokens. Where tokens are not timed, into slow requests of one size."""
-    count, middle = pl.col("count"), (pl.col("lower") + pl.coalesce("upper", "lower")) / 2
-    median = middle.filter(count.cum_sum() * 2 >= count.sum()).first()
-    share = (count * middle).filter(pl.col("lower") >= _TAIL_RATIO * median).sum() / (count * middle).sum()
+    """The share of the time that went into slow tokens, and how long a typical one of those took.
 
-    def of(*measures: str) -> pl.Expr:
-        return pl.col("share").filter(pl.col("measure").is_in(measures)).max()
+    Where tokens are not timed, it is the share that went into slow requests, if all requests had about one size.
+    """
+    count, middle, of_block = pl.col("count"), pl.col("middle"), [*_KEYS, "measure"]
+    is_past_half = count.cum_sum().over(of_block) * 2 >= count.sum().over(of_block)
+    is_slow = pl.col("lower") >= _TAIL_RATIO * pl.when("is_past_half").then(middle).min().over(of_block)
 
-    has_even_sizes = of("output_tokens", "prompt_tokens") == 0
+    def of(figure: str, *measures: str) -> pl.Expr:
+        return pl.when(pl.col("measure").is_in(measures)).then(figure).max()
+
+    has_even_sizes = of("share", "output_tokens", "prompt_tokens") == 0
     return (
         histograms.lazy()
         .sort("lower", "upper", "started_at")
-        .group_by(pl.col("server").fill_null(""), _BLOCK, "measure")
-        .agg(share=share.fill_nan(None), is_traced=(pl.col("source") == "traces").any())
+        .with_columns(pl.col("server").fill_null(""), _BLOCK, middle=(pl.col("lower") + pl.coalesce("upper", "lower")) / 2)
+        .with_columns(is_past_half=is_past_half, seconds=count * middle)
+        .with_columns(slow_s=pl.col("seconds") * is_slow)
+        .group_by(of_block)
+        .agg(
+            share=(pl.sum("slow_s") / pl.sum("seconds")).fill_nan(None),
+            gap_s=((pl.col("slow_s") * middle).sum() / pl.sum("slow_s")).fill_nan(None),
+            is_traced=(pl.col("source") == "traces").any(),
+        )
         .group_by(_KEYS)
         .agg(
-            tail_share=pl.coalesce(of("token_time_s"), pl.when(has_even_sizes).then(of("latency_s"))),
-            is_tail_of_requests=of("token_time_s").is_null() | pl.col("is_traced").any(),
+            tail_share=pl.coalesce(of("share", "token_time_s"), pl.when(has_even_sizes).then(of("share", "latency_s"))),
+            tail_gap_s=of("gap_s", "token_time_s"),
+            is_tail_of_requests=of("share", "token_time_s").is_null() | pl.col("is_traced").any(),
         )
     )

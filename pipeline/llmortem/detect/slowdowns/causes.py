@@ -18,6 +18,8 @@ _LOST_HITS = 0.1
 _UNEVEN_RATIO = 1.5
 _CLOCK_RATIO = 0.9
 _CPU_THROTTLED_SHARE = 0.15
+# A gauge must have counted this many running requests to tell a slower engine from a burst.
+_FEWEST_GAUGED = 100
 # Where nothing counts requests, the tokens are taken to come in answers of this length.
 _ASSUMED_ANSWER = 200
 # Each round lets the batch grow with the latency of the round before. An overload never settles, so they are few.
@@ -166,6 +168,8 @@ def _without_a_factor(seen: Period, questions: set[str]) -> Named:
         return Named("engine_slowdown", "kv_transfer")
     # Prompts that come together share their steps, so prefill grows far more than decoding does.
     is_crowded = seen["prefill_mean_s"].ratio > (1 + _MOVED) * token.ratio
+    # With measured phases and a long baseline, a slower engine would have been found as such.
+    is_crowded |= seen.is_established and max(seen["prefill_mean_s"].ratio, seen["queue_mean_s"].ratio) > 1 + _MOVED
     has_queued = seen["queue_mean_s"].during > seen["prefill_mean_s"].during or seen["peak_waiting"].during > 1
     is_steady = (
         seen["waiting"].during * 3 > seen["peak_waiting"].during and seen["requests_in_flight"].ratio > 1 + _MOVED
@@ -173,7 +177,10 @@ def _without_a_factor(seen: Period, questions: set[str]) -> Named:
     if has_queued and is_steady:
         # A server with no compute to spare ends no more requests when more arrive. They pile up instead.
         return Named("traffic_surge", "clients", "suspected")
-    if is_crowded or has_queued or seen["output_tokens_per_s"].ratio > 1 + _MOVED:
+    is_busier = max(seen["output_tokens_per_s"].ratio, seen["computed_tokens_per_s"].ratio) > 1 + _MOVED
+    is_spiky = token.ratio >= 1 + _MOVED > seen["median_token_s"].ratio
+    is_spiky |= not seen.during["decoding_s"].count() and seen.during["running"].sum() < _FEWEST_GAUGED
+    if is_crowded or has_queued or is_busier or is_spiky:
         return Named("traffic_surge", "bursts", "suspected")
     if token.ratio >= 1 + _MOVED and not questions <= {"more_work", "much_more_work"}:
         return _slower_engine(seen, "same_load")

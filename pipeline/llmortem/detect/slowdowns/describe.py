@@ -73,7 +73,7 @@ class Describer:
             **named._asdict(),
             hits=whole.hits,
             is_remark=is_warm_up or not first.is_alarm,
-            is_established=first.baseline_s >= HOUR_S,
+            is_established=whole.is_established,
             is_new_normal=any(stretch.is_new_normal for stretch in group),
             is_after_restart=early.is_after_restart,
             is_against_siblings=whole.before is whole.siblings,
@@ -99,16 +99,8 @@ class Describer:
         others = SERVER.is_in(rows.filter(IS_BUSY)["server"].unique().implode()) & (SERVER != "")
         siblings = then.filter(others, ~SERVER.is_in(spans["server"].implode()))
         has_siblings = 2 * siblings["at"].n_unique() > during["at"].n_unique()
-        is_against_siblings = (
-            has_siblings
-            and group[0].baseline_s < _SHORT_BASELINE_S
-            and QUESTIONS[group[0].question].subject == "engine"
-        )
-        return Period(
-            hits,
-            siblings if is_against_siblings else before,
-            during.select(rows.columns),
-            siblings,
-            self.runs,
-            group[0].model,
-        )
+        first = group[0]
+        if has_siblings and first.baseline_s < _SHORT_BASELINE_S and QUESTIONS[first.question].subject == "engine":
+            before = siblings
+        during = during.select(rows.columns)
+        return Period(hits, before, during, siblings, self.runs, first.model, first.baseline_s >= HOUR_S)

@@ -121,7 +121,7 @@ class Watch:
             answers = list(ask(blocks, baseline, thresholds))
         for name, answer in answers:
             question, threshold = QUESTIONS[name], self._threshold(name)
-            share = BLOCK_S / (question.lasts_s or lasts_s)
+            share = BLOCK_S / (question.lasts_s or lasts_s) / question.longer
             weights = np.minimum(share, 2 / beyond_chance / np.maximum(answer.noise, 1e-3) ** 2)
             gains = np.nan_to_num(weights) * np.nan_to_num(np.minimum(answer.excess, question.most + 2 * answer.noise))
             for at, server, gain in zip(
