@@ -14,7 +14,7 @@ from llmortem.detect.slowdowns.period import AT
 from llmortem.detect.slowdowns.watch import Watch
 from llmortem.incidents.slowdowns import explains
 from llmortem.lake.tables import HISTOGRAMS, SERVER_RUNS, SIGNALS
-from llmortem.settings import Thresholds
+from llmortem.settings import Objectives, Thresholds
 
 START = datetime(2026, 3, 2, tzinfo=UTC)
 MINUTE, HOUR, DAY = 6, 360, 8640
@@ -162,11 +162,13 @@ def _observed(rng, at, rows, source):
     )
 
 
-def search(signals, runs):
+def search(signals, runs, histograms=None, objectives=None):
     """The slowdowns that are no remarks, as the lake's stage finds them."""
     rows = sound(signals.with_columns(at=pl.col("started_at").dt.epoch("s"))).sort("at", "server")
-    watch = Watch()
-    for (hour,), blocks in read_blocks(rows, HISTOGRAMS.frame(), runs).group_by(AT // 3600 * 3600, maintain_order=True):
+    watch, histograms = Watch(), HISTOGRAMS.frame() if histograms is None else histograms
+    for (hour,), blocks in read_blocks(rows, histograms, runs, objectives or Objectives()).group_by(
+        AT // 3600 * 3600, maintain_order=True
+    ):
         watch.advance(blocks, hour, Thresholds())
     describer = Describer(
         "llm", None, lambda times: rows.filter(AT.is_between(*times, "left")), lambda *_: None, runs, Thresholds()

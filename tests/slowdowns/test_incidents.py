@@ -9,6 +9,8 @@ from llmortem.detect.slowdowns.coverage import why_not_comparable
 from llmortem.lake.store import Lake
 from llmortem.upkeep.prune import prune
 from tests.lakes import analyse, assert_same_contents, query
+from tests.report.lakes import report_on
+from tests.report.test_latency import text_of
 from tests.telemetry import START, Log, exchange, save_trace
 
 CALM = {"running": 8, "waiting": 0, "kv": 20, "output": 400, "prompt": 800, "hits": 80, "requests": 10, "extra": ""}
@@ -178,3 +180,93 @@ def test_aborts_share_a_deadline_across_midnight(tmp_path):
         log.say(at + 30, f"Request cmpl-{number}x aborted.")
     sql = analyse(tmp_path / "lake", log.save(tmp_path / "in/server.log"))
     assert sql("select cause, affected_requests from incidents") == [("client_timeout", 4)]
+
+
+def gauges(*readings, **args):
+    """A log of stats lines, each given as running, waiting and KV usage."""
+    log = Log().launch(version="0.32.0", **args)
+    for number, (running, waiting, kv) in enumerate(readings):
+        serve(
+            log,
+            20 + number * 10,
+            30 + number * 10,
+            running=running - (2 + number) % 5 + 2,
+            waiting=waiting,
+            kv=kv,
+            requests=0,
+        )
+    return log
+
+
+def runaway(minutes):
+    log = serve(Log().launch(version="0.32.0"), 20, 60)
+    for at in range(60, 60 + minutes * 60, 10):
+        serve(log, at, at + 10, running=3 - at // 10 % 5, prompt=0, output=110, kv=round(at / 300, 1), requests=0)
+    return log
+
+
+def test_queues_are_named_for_their_limit_and_short_ones_in_a_long_record_are_left_out(tmp_path):
+    calm, full, hours = [(8, 0, 20)], [(8, 3, 97)], 7 * 360
+    logs = {
+        "dipping": gauges(*[(24, 0, 60)] * 3, *[(22, 3, 96), (21, 4, 92), *[(20, 5, 86)] * 4] * 3),
+        "capped": gauges(*[(32, 90, 7), (29, 93, 6), (28, 93, 6)] * 3, max_num_seqs=32),
+        "early": gauges(*calm * 30, *full * 3, *calm * 6),
+        "late": gauges(*calm * hours, *full * 3, *calm * 6),
+        "standing": gauges(*calm * hours, *full * 31),
+        "runaway": runaway(20),
+        "reasoning": runaway(10),
+    }
+    for name, log in logs.items():
+        (tmp_path / "in" / name).mkdir(parents=True)
+        (tmp_path / "in" / name / "server.log").write_text(log.text().replace("org/model", name))
+    assert sorted(analyse(tmp_path / "lake", tmp_path / "in")("select server, cause from incidents")) == [
+        ("capped", "concurrency_cap"),
+        ("dipping", "kv_cache_exhaustion"),
+        ("early", "kv_cache_exhaustion"),
+        ("runaway", "repetition_loop"),
+        ("standing", "kv_cache_exhaustion"),
+    ]
+
+
+def test_slowed_requests_point_to_their_incident_and_add_up_to_its_cost(lake):
+    traced = lake.with_name("traced-lake")
+    ((id_, summary, slowed, usual_s, latency_s, added_s),) = query(
+        traced,
+        "select incident_id, summary, slowed_requests, baseline_latency_s, latency_s, added_latency_s from incidents",
+    )
+    assert f"was {latency_s:.2f} s, against {usual_s:.2f} s" in summary
+    assert added_s == pytest.approx(slowed * (latency_s - usual_s))
+    hit = dict(
+        query(traced, f"select caller, count(*) from requests where slowed_by = '{id_}' and cause is null group by 1")
+    )
+    assert (hit.keys(), sum(hit.values())) == ({"shop", "evals"}, slowed)
+
+
+def test_bursts_are_one_incident_and_a_milder_one_is_a_remark(tmp_path):
+    log, surge = Log().launch(version="0.32.0"), {"running": 80, "output": 1200, "prompt": 2400, "requests": 30}
+    for start in range(0, 7200, 2400):
+        serve(serve(log, start + 20, start + 1820), start + 1820, start + 2420, **surge)
+    serve(serve(serve(log, 7220, 9020), 9020, 9620, **surge | {"running": 52}), 9620, 10_000)
+    sql = analyse(tmp_path / "lake", log.save(tmp_path / "in/server.log"))
+    ((cause, occurrences, summary),) = sql("select cause, occurrences, summary from incidents")
+    assert (cause, occurrences, "in 3 bursts" in summary) == ("traffic_surge", 3, True)
+    report = report_on(Lake(tmp_path / "lake"), START, hours=3)
+    (remark,) = report.remarks
+    assert "## Changes in the work" in text_of(report)
+    assert [(moved.name, moved.before, moved.during) for moved in report.problems[0].detail.slowness.moved] == [
+        ("requests_per_s", pytest.approx(1, rel=0.05), pytest.approx(3, rel=0.05))
+    ]
+    assert (remark.title, remark.statement) == ("More traffic", "The request rate rose from 1.0 to 3.0 a second.")
+
+
+def test_prefill_and_decode_servers_are_judged_apart_and_the_short_side_is_named(tmp_path):
+    for role, kind in (("prefill", "kv_producer"), ("decode", "kv_consumer")):
+        log = Log().launch(version="0.32.0", kv_transfer_config={"kv_connector": "NixlConnector", "kv_role": kind})
+        usual = {"output": 1, "running": 3, "prompt": 9000} if role == "prefill" else {"prompt": 0}
+        serve(serve(log, 20, 600, **usual), 600, 700, **usual, **({"waiting": 9, "kv": 98} if role == "decode" else {}))
+        log.save(tmp_path / f"in/llm-{role}/server.log")
+    sql = analyse(tmp_path / "lake", tmp_path / "in")
+    assert sql("select server, cause from incidents") == [("llm-decode", "kv_cache_exhaustion")]
+    assert ("The decode side is short, and the prefill side is not. Add decode servers.",) in sql(
+        "select statement from evidence"
+    )

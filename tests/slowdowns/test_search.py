@@ -55,11 +55,9 @@ def test_a_creep_over_days_is_found():
 
 
 def test_a_mild_daily_peak_is_news_once():
-    peaks = [Fault("rate", 7, day * DAY + 4 * HOUR, day * DAY + 5 * HOUR) for day in range(3)]
-    at_night = [
-        (cause, start // DAY) for cause, start, _ in found(5, 2 * DAY + 6 * HOUR, *peaks) if start % DAY < 5 * HOUR
-    ]
-    assert at_night == [("traffic_surge", 0)]
+    peaks = [Fault("rate", 5, day * DAY + 4 * HOUR, day * DAY + 5 * HOUR) for day in range(3)]
+    lasting = [one for one in found(5, 2 * DAY + 6 * HOUR, *peaks) if one[2] - one[1] > HOUR / 2]
+    assert [(cause, start // DAY) for cause, start, _ in lasting] == [("traffic_surge", 0)]
 
 
 def test_a_replica_that_was_always_slow_is_held_against_its_siblings():

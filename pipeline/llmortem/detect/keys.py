@@ -24,7 +24,7 @@ _WORDS = frozenset({
 def rules_key(settings: Settings) -> str:
     """Changes when the same data could give other findings. Every day is then diagnosed again."""
     CAUSES.use_folders(settings.cause_folders)
-    text = settings.model_dump_json(include={"thresholds", "signatures"})
+    text = settings.model_dump_json(include={"thresholds", "signatures", "objectives"})
     return _digest(text.encode(), _causes_without_words(CAUSES.digest), _files(_DETECTING, but="wording.py"))
 
 

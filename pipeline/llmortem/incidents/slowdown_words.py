@@ -192,6 +192,8 @@ def evidence(slowdown: Slowdown) -> Iterator[tuple[str, str]]:
     others = {cause: name for cause in SHOWN_BY if cause != slowdown.cause and (name := figure_of(slowdown, cause))}
     if moved := [_moved(slowdown, name) for name in others.values() if _towards(slowdown, name) >= _UNCHANGED]:
         yield "for", f"At the same time, {'; '.join(moved)}."
+    if slowdown.has_missed_objective:
+        yield "for", "More than twice as many requests missed a time objective as it allows."
     if slowdown.is_new_normal:
         yield (
             "for",

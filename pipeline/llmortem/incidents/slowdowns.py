@@ -44,7 +44,9 @@ def add_slowdowns(findings: pl.DataFrame, slowdowns: list[Slowdown], runs: pl.Da
         is_vague, is_upstream = slowdown.cause == "unexplained_slowdown", _is_upstream(slowdown)
         limits = findings.filter(is_queue, (_SYMPTOM != "backlog") | is_vague)
         # Bursts that only crowd the steps have reached no limit that a setting could raise.
-        is_upstream |= slowdown.is_established and slowdown.rule == "bursts" and limits["cause"].str.starts_with("prefill").all()
+        is_upstream |= (
+            slowdown.is_established and slowdown.rule == "bursts" and limits["cause"].str.starts_with("prefill").all()
+        )
         if not is_upstream and (is_vague or slowdown.cause in TRAFFIC_CAUSES) and limits.height:
             findings = findings.with_columns(set_off_by=pl.when(is_queue).then(number).otherwise("set_off_by"))
             continue

@@ -13,9 +13,10 @@ from llmortem.measures.definitions import (
     STEP_S,
 )
 from llmortem.model.work import blocks_of, computed_tokens
+from llmortem.settings import Objectives
 
 BLOCK_S = 20
-TAIL_MEASURES = ["token_time_s", "latency_s", "output_tokens", "prompt_tokens"]
+_TAIL_MEASURES = ["token_time_s", "latency_s", "output_tokens", "prompt_tokens"]
 # A value is in the tail when it is this many times its block's median.
 _TAIL_RATIO = 4
 _KEYS = ["server", "started_at"]
@@ -30,13 +31,19 @@ def sound(signals: pl.DataFrame) -> pl.DataFrame:
     return signals.with_columns(pl.col("server").fill_null(""), pl.when(figures.is_between(0, 1e11)).then(figures))
 
 
-def read_blocks(signals: pl.DataFrame, histograms: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
-    """The columns of `model.work.BLOCK_COLUMNS` and of `_figures`, `tail_share`, and `at` in Unix seconds."""
+def read_blocks(
+    signals: pl.DataFrame, histograms: pl.DataFrame, runs: pl.DataFrame, objectives: Objectives
+) -> pl.DataFrame:
+    """The columns of `model.work.BLOCK_COLUMNS` and of `_figures`, `_tails` and `_misses`, and `at` in Unix seconds."""
     timed = signals.lazy().group_by("server", _BLOCK).agg(IS_BUSY.any().alias("is_busy"), **_figures())
+    buckets = (
+        histograms.lazy().sort("lower", "upper", "started_at").with_columns(pl.col("server").fill_null(""), _BLOCK)
+    )
     return (
         timed.filter("is_busy")
         .join(blocks_of(signals, runs, BLOCK_S).lazy(), on=_KEYS, how="left")
-        .join(_tails(histograms), on=_KEYS, how="left")
+        .join(_tails(buckets), on=_KEYS, how="left")
+        .join(_misses(buckets, objectives), on=_KEYS, how="left")
         .with_columns(at=pl.col("started_at").dt.epoch("s"))
         .drop("is_busy", "started_at")
         .sort("at", "server")
@@ -74,7 +81,20 @@ def _figures() -> dict[str, pl.Expr]:
     }
 
 
-def _tails(histograms: pl.DataFrame) -> pl.LazyFrame:
+def _misses(buckets: pl.LazyFrame, objectives: Objectives) -> pl.LazyFrame:
+    """How many requests surely missed a time objective, and how many the objective allows."""
+    limits = {"ttft_s": objectives.ttft_s, "latency_s": objectives.latency_s}
+    limit = pl.col("measure").replace_strict(limits, default=None, return_dtype=pl.Float64)
+    return (
+        buckets.filter(limit.is_not_null())
+        .group_by(*_KEYS, "measure")
+        .agg(missed=(pl.col("count") * (pl.col("lower") >= limit)).sum(), timed=pl.sum("count"))
+        .group_by(_KEYS)
+        .agg(pl.max("missed"), may_miss=pl.max("timed") * (1 - objectives.latency_share))
+    )
+
+
+def _tails(buckets: pl.LazyFrame) -> pl.LazyFrame:
     """The share of the time that went into slow tokens, and how long a typical one of those took.
 
     Where tokens are not timed, it is the share that went into slow requests, if all requests had about one size.
@@ -88,9 +108,8 @@ def _tails(histograms: pl.DataFrame) -> pl.LazyFrame:
 
     has_even_sizes = of("share", "output_tokens", "prompt_tokens") == 0
     return (
-        histograms.lazy()
-        .sort("lower", "upper", "started_at")
-        .with_columns(pl.col("server").fill_null(""), _BLOCK, middle=(pl.col("lower") + pl.coalesce("upper", "lower")) / 2)
+        buckets.filter(pl.col("measure").is_in(_TAIL_MEASURES))
+        .with_columns(middle=(pl.col("lower") + pl.coalesce("upper", "lower")) / 2)
         .with_columns(is_past_half=is_past_half, seconds=count * middle)
         .with_columns(slow_s=pl.col("seconds") * is_slow)
         .group_by(of_block)

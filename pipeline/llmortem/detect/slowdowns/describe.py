@@ -75,6 +75,7 @@ class Describer:
             is_remark=is_warm_up or not first.is_alarm,
             is_established=whole.is_established,
             is_new_normal=any(stretch.is_new_normal for stretch in group),
+            has_missed_objective=any(stretch.question == "objective_missed" for stretch in group),
             is_after_restart=early.is_after_restart,
             is_against_siblings=whole.before is whole.siblings,
             figures=whole.figures,

@@ -51,6 +51,7 @@ class Slowdown(msgspec.Struct, frozen=True, kw_only=True):
     is_established: bool
     """Whether its baseline is a service's normal, and not the start of a load test."""
     is_new_normal: bool
+    has_missed_objective: bool
     is_after_restart: bool
     is_against_siblings: bool
     """Whether `before` in its figures is the other replicas at the same time."""

@@ -34,7 +34,9 @@ FIGURES = {
     **{name: pl.col(name).mean() for name in ("running", "deferred", "adapters", "adapter_slots", "gpu_temperature_c")},
     **{name: (pl.col("gpu_throttle_reasons") & bits > 0).mean() for name, bits in THROTTLE_REASONS.items()},
     "tokens_per_step": tokens_per_step(),
-    "median_token_s": (pl.coalesce("decoding_s", pl.col("running") * STEP_S) / pl.col("output_tokens")).fill_nan(None).median(),
+    "median_token_s": (pl.coalesce("decoding_s", pl.col("running") * STEP_S) / pl.col("output_tokens"))
+    .fill_nan(None)
+    .median(),
     "peak_waiting": pl.col("waiting").max(),
 }
 """Aggregates over rows of `signals`. Rates are for one server. `Period` adds "slowness" and "sibling_load"."""

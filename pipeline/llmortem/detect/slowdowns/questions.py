@@ -36,6 +36,7 @@ QUESTIONS = {
     "tail": Question("engine", most=8, lasts_s=1200, is_fault=True),
     "waited": Question("waiting", most=6),
     "waited_long": Question("waiting", most=15, longer=1.5, is_calibrated=False),
+    "objective_missed": Question("waiting", most=15, longer=1.5, is_calibrated=False),
     "reuse_lost": Question("waiting", is_fault=True),
     "much_more_work": Question("waiting", most=2),
     "more_work": Question("waiting", is_calibrated=False, is_remark=True),
@@ -63,13 +64,18 @@ def ask(blocks: pl.DataFrame, baseline: Baseline, thresholds: Thresholds) -> Ite
     """Each question that the baseline allows."""
     yield "drafts_rejected", _drafts(blocks, thresholds)
     yield from _waiting(blocks, baseline, thresholds)
+    if blocks["missed"].count() and baseline.blocks["missed"].count():
+        yield "objective_missed", _objective(blocks, baseline)
     if baseline.model:
         yield from _work(blocks, baseline, baseline.model)
         engine = Engine(blocks, baseline, baseline.model)
         # A gauge's error averages out over many blocks. A timed block's is the model's own, and may last.
         lasting_error = np.where(column(blocks, "is_timed") == 1, baseline.model.error, 0)
         limit = 1 + np.maximum(thresholds.slowdown_ratio - 1, 2 * lasting_error)
-        yield "slower", _unless_explained(*engine.slowness(), limit, np.hypot(baseline.model.error, column(blocks, "noise")))
+        yield (
+            "slower",
+            _unless_explained(*engine.slowness(), limit, np.hypot(baseline.model.error, column(blocks, "noise"))),
+        )
         yield "tail", _unless_explained(*engine.tail_growth(), 1 + _TAIL_GROWTH, 0)
 
 
@@ -128,11 +134,14 @@ def _waiting(blocks: pl.DataFrame, baseline: Baseline, thresholds: Thresholds) -
     yield "waited_long", Answer(excess, noise * usual_s / margin_s / np.sqrt(np.fmax(excess, 1)))
 
     margin_s = np.maximum((thresholds.slowdown_ratio - 1) * usual_s, noticed_s)
-    yield "reuse_lost", Answer(np.minimum(added_s / margin_s - 1, _reuse_lost(blocks, baseline)), noise * usual_s / margin_s)
+    yield (
+        "reuse_lost",
+        Answer(np.minimum(added_s / margin_s - 1, _reuse_lost(blocks, baseline)), noise * usual_s / margin_s),
+    )
 
 
 def _binned(blocks: pl.DataFrame, added_s: Floats, margin_s: Floats) -> Floats:
-    """An excess of at most 1 for each bin. It goes to the blocks that lost the time, so that a slowdown's edges are theirs."""
+    """An excess of at most 1 for each bin, given to the blocks that lost the time. They set the edges."""
     bins = blocks.select(pl.struct("server", pl.col("at") // _LONG_WAIT_BIN_S).rank("dense") - 1).to_series().to_numpy()
     added_s, margin_s = np.nan_to_num(added_s), np.nan_to_num(margin_s)
 
@@ -141,6 +150,14 @@ def _binned(blocks: pl.DataFrame, added_s: Floats, margin_s: Floats) -> Floats:
 
     excess, lost_s = (4 * (total(added_s) / total(margin_s) - 1)).clip(-1, 1), np.maximum(added_s - margin_s, 0)
     return np.where(excess > 0, excess * lost_s / total(lost_s) * total(np.ones(len(bins))), excess)
+
+
+def _objective(blocks: pl.DataFrame, baseline: Baseline) -> Answer:
+    """Twice as many misses as the objective allows, and as are usual. One that is never met is the report's matter."""
+    usual_misses = baseline.blocks.select(pl.sum("missed") / pl.sum("may_miss")).item()
+    most = 2 * max(usual_misses, 1) * column(blocks, "may_miss")
+    excess = _binned(blocks, column(blocks, "missed"), most)
+    return Answer(excess, most**-0.5 / np.sqrt(np.fmax(excess, 1)) / 2)
 
 
 _LOST_HITS, _LOST_DRAFTS = 0.1, 0.15

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 import polars as pl
 
-from llmortem.detect.slowdowns.blocks import TAIL_MEASURES, read_blocks, sound
+from llmortem.detect.slowdowns.blocks import read_blocks, sound
 from llmortem.detect.slowdowns.callers import top_caller
 from llmortem.detect.slowdowns.describe import Describer, Times, overlapping
 from llmortem.detect.slowdowns.found import Slowdown
@@ -23,7 +23,7 @@ from llmortem.lake.days import day_bounds, days_between
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import HISTOGRAMS, SERVER_RUNS, SIGNALS, SOURCES
-from llmortem.settings import Thresholds
+from llmortem.settings import Settings
 
 _Key = tuple[str, str | None]
 """A deployment and a role."""
@@ -50,13 +50,13 @@ def stored_slowdowns(lake: Lake) -> list[Slowdown]:
     return [slowdown for found in days for slowdown in found.final] + (days[-1].latest if days else [])
 
 
-def find_slowdowns(lake: Lake, changed_days: list[str], thresholds: Thresholds) -> list[Slowdown]:
+def find_slowdowns(lake: Lake, changed_days: list[str], settings: Settings) -> list[Slowdown]:
     """All of the lake's slowdowns but the remarks, after a search of what has changed."""
     days, manifest = lake.days(SIGNALS), lake.manifest()
     changes = [manifest.changed_from(day) for day in changed_days if not manifest.is_pruned(day)]
     changes += [day_bounds(day)[0] for day in days if _read_found(lake, day) is None]
     if changes:
-        search = Search(lake, thresholds)
+        search = Search(lake, settings)
         for day in search.resume(days, min(changes)):
             search.search_day(day)
     return [slowdown for slowdown in stored_slowdowns(lake) if not slowdown.is_remark]
@@ -77,7 +77,7 @@ def _read_found(lake: Lake, day: str) -> _Found | None:
 @dataclass
 class Search:
     lake: Lake
-    thresholds: Thresholds
+    settings: Settings
     at: int = 0
     watches: dict[_Key, Watch] = field(default_factory=dict)
     final: list[Slowdown] = field(default_factory=list)
@@ -107,10 +107,12 @@ class Search:
         day_start, day_end = (int(edge.timestamp()) for edge in day_bounds(day))
         times = (self.at or day_start, day_end)
         signals = self._signals(times)
-        histograms = self._read(HISTOGRAMS, times).filter(pl.col("measure").is_in(TAIL_MEASURES)).collect()
+        histograms = self._read(HISTOGRAMS, times).filter(pl.col("measure") != "queue_s").collect()
         hours: dict[int, dict[_Key, pl.DataFrame]] = {}
         for (deployment, role), rows in signals.partition_by("deployment", "role", as_dict=True).items():
-            blocks = read_blocks(rows, histograms.filter(deployment=deployment), self._runs)
+            blocks = read_blocks(
+                rows, histograms.filter(deployment=deployment), self._runs, self.settings.objectives.of(deployment)
+            )
             for (hour,), part in blocks.group_by(pl.col("at") // HOUR_S * HOUR_S):
                 hours.setdefault(hour, {})[deployment, role] = part
         last_at = signals.select(pl.max("at")).item() or day_start
@@ -134,7 +136,7 @@ class Search:
         final = []
         for key in sorted(watches.keys() | blocks.keys(), key=str):
             watch = watches.setdefault(key, Watch())
-            watch.advance(blocks.get(key, pl.DataFrame()), hour, self.thresholds)
+            watch.advance(blocks.get(key, pl.DataFrame()), hour, self.settings.thresholds)
             memory = watch.memory
             horizon = min((stretch.start for stretch in memory.open.values()), default=hour + HOUR_S)
             for group in list(overlapping(memory.ended)):
@@ -148,7 +150,7 @@ class Search:
         is_own = (pl.col("deployment") == deployment) & pl.col("role").eq_missing(pl.lit(role, pl.String))
         read = partial(self._signals, is_wanted=is_own)
         return Describer(
-            deployment, role, read, partial(top_caller, self.lake, deployment), self._runs, self.thresholds
+            deployment, role, read, partial(top_caller, self.lake, deployment), self._runs, self.settings.thresholds
         )
 
     def _read(self, table: Table, times: Times) -> pl.LazyFrame:

@@ -4,13 +4,12 @@ import tempfile
 from datetime import datetime
 from typing import NamedTuple
 
-import duckdb
-
+from llmortem.detect.slowdowns.stage import stored_slowdowns
 from llmortem.errors import LlmortemError
 from llmortem.lake.catalog import keep_to_deployment, open_views
 from llmortem.lake.engine import literal
 from llmortem.lake.noted_views import NOTES_NAME
-from llmortem.lake.notes import Notes, load_notes
+from llmortem.lake.notes import load_notes
 from llmortem.lake.store import Lake
 from llmortem.present.report.causes import Failures, background_rates, rank_causes
 from llmortem.present.report.deployments import deployment_periods
@@ -27,6 +26,7 @@ from llmortem.present.report.model import (
 )
 from llmortem.present.report.period import Period, Span
 from llmortem.present.report.problems import group_problems
+from llmortem.present.report.remarks import remarks
 from llmortem.present.report.scope import Scope, fetch
 from llmortem.present.report.services import describe_services
 from llmortem.present.report.traffic import Tally
@@ -66,12 +66,13 @@ def measure(lake: Lake, settings: Settings, period: Period, deployment: str | No
             if deployment not in names:
                 raise LlmortemError(f"The lake has no deployment {deployment!r}. It has {some(names, 10) or 'none'}.")
             keep_to_deployment(connection, deployment)
-        return build_report(connection, period, settings, load_notes(lake))
+        slowdowns = [one for one in stored_slowdowns(lake) if deployment in (None, one.deployment)]
+        return build_report(Scope(connection, period, settings, load_notes(lake), slowdowns))
 
 
-def build_report(connection: duckdb.DuckDBPyConnection, period: Period, settings: Settings, notes: Notes) -> Report:
-    """The connection gains temporary tables, so it serves for one report."""
-    scope = Scope(connection, period, settings, notes)
+def build_report(scope: Scope) -> Report:
+    """The scope's connection gains temporary tables, so it serves for one report."""
+    period = scope.period
     latency, uptime = Latency(scope), Uptime(scope)
     tally = Tally(scope, latency)
     stops = uptime.stops(period.span)
@@ -108,6 +109,7 @@ def build_report(connection: duckdb.DuckDBPyConnection, period: Period, settings
         callers=[Caller(**row) for row in scope.rows("callers", most=_MOST_CALLERS)],
         loads=deployment_loads(scope),
         worth_changing=merged(scope.rows("worth_changing")),
+        remarks=remarks(scope),
     )
 
 

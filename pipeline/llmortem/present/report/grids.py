@@ -99,6 +99,15 @@ def background(report: Report) -> Grid:
     return _grid(f"Cause|Deployment|>Failed requests|>Rate|>{'Week' if report.week else 'Period'} before", rows)
 
 
+def remarks(report: Report, clock: Clock) -> Grid:
+    rows = [
+        [row.title, row.deployment, number(row.times), clock.stretch(row.started_at, row.ended_at), row.statement]
+        for row in report.remarks
+    ]
+    note = "These are no incidents: nobody waited, or no longer than this deployment's traffic often makes them."
+    return _grid("Change|Deployment|>Times|The longest|What moved", rows, note)
+
+
 def when(episode: Episode, clock: Clock) -> str:
     if episode.is_open and episode.is_dated:
         return f"Since {clock.moment(episode.started_at)}"

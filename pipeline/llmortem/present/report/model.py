@@ -218,6 +218,19 @@ class MovedSignal:
 
 
 @dataclass(frozen=True)
+class Remark:
+    """A kind of change in a deployment's work that was no incident."""
+
+    deployment: str
+    title: str
+    times: int
+    statement: str
+    started_at: datetime
+    ended_at: datetime
+    """The last three are of the longest time."""
+
+
+@dataclass(frozen=True)
 class Slowness:
     step_s: int
     phases: list[ChartSeries]
@@ -396,3 +409,4 @@ class Report:
     callers: list[Caller]
     loads: list[Load]
     worth_changing: list[WorthChanging]
+    remarks: list[Remark]

@@ -7,6 +7,7 @@ from typing import Any
 
 import duckdb
 
+from llmortem.detect.slowdowns.found import Slowdown
 from llmortem.lake.engine import sql_text
 from llmortem.lake.notes import Notes
 from llmortem.present.report.period import Period, Span
@@ -29,6 +30,7 @@ class Scope:
     period: Period
     settings: Settings
     notes: Notes
+    slowdowns: list[Slowdown]
 
     def __post_init__(self) -> None:
         variables: dict[str, Any] = {

@@ -3,11 +3,13 @@
 import math
 from typing import Literal, NamedTuple
 
+from llmortem.incidents.slowdown_words import figure_of
 from llmortem.present.report.model import ChartSeries, Episode, MovedSignal, Point, Slowness
 from llmortem.present.report.period import Span
 from llmortem.present.report.scope import Row, Scope
 
 _MOST_MOVED = 2
+_COLUMNS = {"draft_acceptance_ratio": "acceptance_ratio", "time_per_token_s": "token_s"}
 _PHASES = ("queue_s", "prefill_s", "decode_s")
 
 
@@ -53,14 +55,33 @@ def slowness(scope: Scope, episode: Episode, window: Span, step_s: int) -> Slown
     replicas = [_series(name, [row for row in rows if row["server"] == name], "latency_s") for name in servers]
     replicas = [replica for replica in replicas if replica.points]
     before, during = sides.get("before", {}), sides.get("during", {})
-    moved = [MovedSignal(name, before[name], during[name], _points(steps, name)) for name in _moved(before, during)]
+    figures = _diagnosed(scope, episode) or {name: (before[name], during[name]) for name in _moved(before, during)}
+    moved = [MovedSignal(name, old, new, _points(steps, name)) for name, (old, new) in figures.items()]
     if not (phases[0].points or moved):
         return None
     return Slowness(step_s, phases, moved, replicas if len(replicas) > 1 else [])
 
 
+def _diagnosed(scope: Scope, episode: Episode) -> dict[str, tuple[float, float]]:
+    """The figure that named a slowdown's cause, with the values that its evidence gives."""
+    start, end = episode.started_at.timestamp(), episode.ended_at.timestamp()
+    own = [
+        one
+        for one in scope.slowdowns
+        if (one.deployment, one.cause, one.is_remark) == (episode.deployment, episode.diagnosed_cause, False)
+        and start < one.end
+        and one.start < end
+    ]
+    if not own:
+        return {}
+    worst = max(own, key=lambda one: one.requests)
+    figure = figure_of(worst, worst.cause) or "time_per_token_s"
+    name = _COLUMNS.get(figure, figure)
+    return {name: worst.figures[figure]} if name in SIGNALS and figure in worst.figures else {}
+
+
 def _moved(before: Row, during: Row) -> list[str]:
-    """The signals that moved furthest in the direction that slows a server."""
+    """For a queue or a stall, the signals that moved furthest in the direction that slows a server."""
     sizes = {}
     for name, signal in SIGNALS.items():
         old, new = before.get(name), during.get(name)
