@@ -246,7 +246,7 @@ def test_bursts_are_one_incident_and_a_milder_one_is_a_remark(tmp_path):
     log, surge = Log().launch(version="0.32.0"), {"running": 80, "output": 1200, "prompt": 2400, "requests": 30}
     for start in range(0, 7200, 2400):
         serve(serve(log, start + 20, start + 1820), start + 1820, start + 2420, **surge)
-    serve(serve(serve(log, 7220, 9020), 9020, 9620, **surge | {"running": 52}), 9620, 10_000)
+    serve(serve(serve(log, 7220, 9020), 9020, 10_400, **surge | {"running": 41}), 10_400, 10_800)
     sql = analyse(tmp_path / "lake", log.save(tmp_path / "in/server.log"))
     ((cause, occurrences, summary),) = sql("select cause, occurrences, summary from incidents")
     assert (cause, occurrences, "in 3 bursts" in summary) == ("traffic_surge", 3, True)

@@ -53,7 +53,9 @@ class Engine:
         # Where the usual prompt is itself such a step, the model's error on prompts is all in the tail.
         is_long = (2 * self._prefill_alone_s / self["tail_gap_s"]).clip(0, 1)
         long_steps_s += is_long * _PROMPT_COST_ERROR * self._prompts_s(self.blocks)
-        burst_s = np.where(is_of_requests, self._burst_s, np.fmin(long_steps_s, self._burst_s))
+        # A request waits for half a pause at most, on average. A longer queue is that of a burst.
+        is_any_burst = is_of_requests | (2 * self["queue_s"] > self["tail_gap_s"])
+        burst_s = np.where(is_any_burst, self._burst_s, np.fmin(long_steps_s, self._burst_s))
         return growth, np.minimum(growth, in_mean * self._unexplained(burst_s) / self._ratio)
 
     @cached_property
@@ -86,11 +88,9 @@ class Engine:
         queue_s = np.fmax(self["queue_s"] - self["step_s"], 0)
         waited_s = (self._shared_prefill_s(np.maximum(self._ratio, 1)) + queue_s) * self["arrivals"] / self["steps"]
         burst_s = np.where(np.isnan(waited_s), np.where(self["waiting"] > 0, np.inf, 0), _SAFETY * waited_s)
-        # A burst lasts at least as long as its requests, which limits how much denser than the mean it can be.
+        # A burst lasts at least as long as its requests. Where those take most of a scrape interval, it hides little.
         denser = np.fmax(self["resolution_s"] * self["arrivals"] / self["spent_s"], 1)
-        prefilling = np.nan_to_num(self["arrivals"] * self._prefill_alone_s / BLOCK_S * (denser - 1)).clip(0, 0.99)
-        densest_s = _SAFETY * (self._expected_s - self.model.step_s(1, 0, 0)) * (denser - 1)
-        densest_s += self._expected_s * prefilling / (1 - prefilling)
+        densest_s = _SAFETY * self._expected_s * (denser - 1)
         return np.where(self["is_timed"] == 1, np.minimum(burst_s, densest_s), burst_s)
 
     def _unexplained(self, burst_s: Floats) -> Floats:
@@ -99,7 +99,8 @@ class Engine:
         doubt = np.maximum(self.model.doubt(terms_of(self._work)), _SAFETY * chance)
         longest_s = self._expected_s * (1 + _SAFETY * doubt) + burst_s
         longest_s = (longest_s + self._more_prompts_s) * self._beyond_model
-        return self._ratio * self._expected_s / longest_s / np.where(self["kv_usage"] >= _FULL_CACHE, _RECOMPUTING, 1)
+        longest_s *= np.where(self["kv_usage"] >= _FULL_CACHE, _RECOMPUTING, 1)
+        return np.asarray(self._ratio * self._expected_s / longest_s)
 
     def _prompts_s(self, blocks: pl.DataFrame) -> Floats:
         """The part of a step that the model gives to other requests' prompts."""

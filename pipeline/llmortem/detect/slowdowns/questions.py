@@ -146,7 +146,7 @@ def _binned(blocks: pl.DataFrame, added_s: Floats, margin_s: Floats) -> Floats:
     added_s, margin_s = np.nan_to_num(added_s), np.nan_to_num(margin_s)
 
     def total(amount: Floats) -> Floats:
-        return np.bincount(bins, amount)[bins].astype(np.float64)
+        return np.asarray(np.bincount(bins, amount)[bins])
 
     excess, lost_s = (4 * (total(added_s) / total(margin_s) - 1)).clip(-1, 1), np.maximum(added_s - margin_s, 0)
     return np.where(excess > 0, excess * lost_s / total(lost_s) * total(np.ones(len(bins))), excess)
