@@ -8,7 +8,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import fleet_rows, hour_rows, pipeline_rows, reader_rows, recorder_rows, table, verdict_rows
+from tests.benchmarks import (
+    fleet_rows,
+    hour_rows,
+    pipeline_rows,
+    reader_rows,
+    recorder_rows,
+    shape_rows,
+    table,
+    verdict_rows,
+)
 from tests.benchmarks.bench import Bench
 from tests.benchmarks.datasets import SERVER_DAYS
 from tests.benchmarks.measure import BenchmarkError
@@ -18,6 +27,10 @@ ROWS = {
     "triage": verdict_rows.triage,
     "verdict": verdict_rows.verdict,
     "small": verdict_rows.small,
+    "wide-csv": shape_rows.wide_csv,
+    "long-answer": shape_rows.long_answer,
+    "scraped-pods": shape_rows.scraped_pods,
+    "distinct-errors": shape_rows.distinct_errors,
     "logs": reader_rows.logs,
     "scrapes": reader_rows.scrapes,
     "traces": reader_rows.traces,
@@ -82,6 +95,7 @@ def main() -> int:
             lines.append(table.Result(name, "", "**failed**", "").markdown())
             failures += 1
     print(table.HEADING, *lines, sep="\n")
+    print("\nHigher ratios are better. Times are CPU seconds unless a row says wall time.")
     print(
         f"\nScale {options.scale:g}; the ten server-days are {options.servers} × {SERVER_DAYS // options.servers} "
         f"(servers × days); median of {options.repeats}. {table.hardware()}."

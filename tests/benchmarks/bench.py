@@ -1,5 +1,6 @@
 """One run of the benchmark: its folders, and the measurements that several rows share."""
 
+import compileall
 import json
 import os
 import shutil
@@ -24,6 +25,9 @@ class Bench:
         self.data = Datasets(self.work, scale, servers)
         self.scratch = self.work / f"scratch-{scale:g}"
         self.scratch.mkdir(exist_ok=True)
+        # An install compiles the package. A checkout does not, and under PYTHONDONTWRITEBYTECODE never would.
+        compileall.compile_dir(ROOT / "pipeline", quiet=1)
+        self._quick: dict[tuple[str | Path, ...], Usage] = {}
         self._jobs: dict[tuple[str, str], Usage] = {}
         self._runs: dict[Path, Usage] = {}
 
@@ -80,6 +84,18 @@ class Bench:
     def llmortem(self, *arguments: str | Path, also: Sequence[int] = ()) -> Usage:
         """The real command, in a folder without settings."""
         return measure([sys.executable, "-m", "llmortem", *arguments], cwd=self.scratch, also=also)
+
+    def quick(self, *arguments: str | Path) -> Usage:
+        """A command that changes nothing, measured once for all rows."""
+        if arguments not in self._quick:
+            self._quick[arguments] = typical(lambda: self.llmortem(*arguments), self.repeats)
+        return self._quick[arguments]
+
+    def emptied(self, name: str) -> Path:
+        folder = self.scratch / name
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        return folder
 
     def run_afresh(self, source: Path, lake: Path, *options: str, also: Sequence[int] = ()) -> Usage:
         shutil.rmtree(lake, ignore_errors=True)

@@ -16,7 +16,7 @@ from tests.benchmarks.bench import Bench
 from tests.benchmarks.cluster import local_cluster
 from tests.benchmarks.datasets import HISTORY_DAYS, REPLICAS, START
 from tests.benchmarks.measure import BenchmarkError, Usage, typical
-from tests.benchmarks.table import Result, seconds, size, times
+from tests.benchmarks.table import Result, seconds, sizes, times
 from tests.synthetic.scenario import Incident, Scenario
 from tests.synthetic.server import Server
 
@@ -50,8 +50,7 @@ def increment(bench: Bench) -> Iterator[Result]:
         alone = typical(partial(bench.run_afresh, source, folder / "empty"), bench.repeats)
         work = f"One new hour, {name}, into {HISTORY_DAYS} days of {replicas} replicas"
         yield times(f"{work}: CPU", "that hour into an empty lake", ours.cpu_s, alone.cpu_s, 1.2)
-        ratio = ours.peak_bytes / alone.peak_bytes
-        yield Result(f"{work}: memory", "likewise", size(ours.peak_bytes), size(alone.peak_bytes), ratio, at_most=1.2)
+        yield sizes(f"{work}: memory", "likewise", ours.peak_bytes, alone.peak_bytes, 1.2)
         _copy_lake(lake, before)
 
 
@@ -59,8 +58,7 @@ def fleet(bench: Bench) -> Iterator[Result]:
     few, many = (_replicas(bench, count) for count in (REPLICAS, 10 * REPLICAS))
     small, large = (bench.run(_hour_of(bench, count)) for count in (few, many))
     yield times(f"One hour of {many} replicas: CPU", f"one of {few}", large.cpu_s, small.cpu_s, 11)
-    memory = (size(large.peak_bytes), size(LARGE_FLEET_MEMORY), large.peak_bytes / LARGE_FLEET_MEMORY)
-    yield Result(f"One hour of {many} replicas: memory", "the limit", *memory, at_most=1)
+    yield sizes(f"One hour of {many} replicas: memory", "the limit", large.peak_bytes, LARGE_FLEET_MEMORY)
 
 
 def dask(bench: Bench) -> Iterator[Result]:
@@ -73,7 +71,7 @@ def dask(bench: Bench) -> Iterator[Result]:
     _require_requests(bench, lake, sum(path.read_bytes().count(b"\n") for path in source.glob("*/requests-*")))
     one, two = (usage.wall_s for usage in usages)
     work = f"One hour of {replicas} replicas, on two Dask workers of one core"
-    yield Result(work, "one such worker", seconds(two), seconds(one), one / two, at_least=1.7)
+    yield Result(f"{work}: wall time", "one such worker", seconds(two), seconds(one), one / two, at_least=1.7)
 
 
 def _replicas(bench: Bench, count: int) -> int:

@@ -65,10 +65,10 @@ def until_output(command: Sequence[str | Path], cwd: Path) -> float:
 
 
 def typical(attempt: Callable[[], Usage], repeats: int) -> Usage:
-    """The attempt with the median wall time, and the highest memory of any. A long one is not repeated."""
+    """The attempt with the median CPU time, and the highest memory of any. A long one is not repeated."""
     usages = [attempt()]
     usages += [attempt() for _ in range(repeats - 1 if usages[0].wall_s < LONG_S else 0)]
-    usages.sort(key=lambda usage: usage.wall_s)
+    usages.sort(key=lambda usage: usage.cpu_s)
     return replace(usages[len(usages) // 2], peak_bytes=max(usage.peak_bytes for usage in usages))
 
 

@@ -1,4 +1,4 @@
-"""The rows that run the real commands. Times are wall clock, with start-up and imports."""
+"""The rows that run the real commands. Times include start-up and imports."""
 
 import gzip
 from collections.abc import Iterator
@@ -10,9 +10,9 @@ from tests.benchmarks import week_lake
 from tests.benchmarks.agreement import misdiagnoses
 from tests.benchmarks.bench import Bench
 from tests.benchmarks.datasets import REPLICAS, SERVER_DAYS, START, Dataset
-from tests.benchmarks.measure import BenchmarkError, Usage, typical
+from tests.benchmarks.measure import BenchmarkError, Usage
 from tests.benchmarks.reader_rows import BASELINES
-from tests.benchmarks.table import Result, seconds, size, times
+from tests.benchmarks.table import Result, seconds, size, sizes, times
 
 MEMORY_LIMIT = 2e9
 INCIDENTS = "select server, cause, epoch(started_at) as start_s, epoch(ended_at) as end_s from incidents order by 3"
@@ -33,10 +33,12 @@ def day(bench: Bench) -> Iterator[Result]:
 
 
 def run(bench: Bench) -> Iterator[Result]:
-    ours = bench.run(bench.fleet.folder).wall_s
-    theirs = SERVER_DAYS * sum(bench.jobs(source, job)[0].wall_s for source, (_, job) in BASELINES.items())
-    baseline = "the Python baselines, parsing only (one day, times ten)"
-    yield Result("All of `run` on ten server-days", baseline, seconds(ours), seconds(theirs), theirs / ours, at_least=8)
+    """The baselines use one core, and `run` all there are, so the two clocks give different ratios."""
+    usage, parsers = bench.run(bench.fleet.folder), [bench.jobs(name, job)[0] for name, (_, job) in BASELINES.items()]
+    work, baseline = "All of `run` on ten server-days", "the Python baselines, parsing only (one day, times ten)"
+    for suffix, clock, target in (("", "cpu_s", None), (": wall time", "wall_s", 10)):
+        ours, theirs = getattr(usage, clock), SERVER_DAYS * sum(getattr(each, clock) for each in parsers)
+        yield Result(work + suffix, baseline, seconds(ours), seconds(theirs), theirs / ours, target)
 
 
 def scaling(bench: Bench) -> Iterator[Result]:
@@ -61,7 +63,7 @@ def queries(bench: Bench) -> Iterator[Result]:
     if not largest:
         raise BenchmarkError("The lake has no incident to explain.")
     for command in (["sql", FAILURES], ["incidents"], ["explain", largest[0]["incident_id"]]):
-        usage = typical(partial(bench.llmortem, *command, "--lake", lake), max(bench.repeats, 5))
+        usage = bench.quick(*command, "--lake", lake)
         yield _times(f"`{command[0]}` on ten server-days", "`import duckdb, polars`", usage, imports, 4)
 
 
@@ -74,7 +76,7 @@ def report(bench: Bench) -> Iterator[Result]:
         week_lake.build(bench.lake(bench.day.folder), START.date(), lake)
         stamp.write_text(schemas)
     options = ["--week", f"{START:%G-W%V}", "--format", "html", "--output", bench.scratch / "week.html"]
-    usage = typical(partial(bench.llmortem, "report", *options, "--lake", lake), bench.repeats)
+    usage = bench.quick("report", *options, "--lake", lake)
     yield _times("`report` on a week of 20 servers", "`run` on one server-day", usage, bench.run(bench.day.folder), 1)
     yield _memory("Peak memory, that report", usage)
 
@@ -84,14 +86,14 @@ def lake_size(bench: Bench) -> Iterator[Result]:
     stored = sum({status.st_ino: status.st_size for status in statuses}.values())
     raw = sum(path.stat().st_size for path in bench.day.files)
     for name, other in (("the raw input", raw), ("the input after `gzip -6`", sum(map(_gzipped, bench.day.files)))):
-        yield Result("Size of one server-day's lake", name, size(stored), size(other), stored / other)
+        yield sizes("Size of one server-day's lake", name, stored, other, at_most=None)
 
 
 def memory(bench: Bench) -> Iterator[Result]:
     for name, content in (("ordinary", "ordinary lines"), ("fsm", "FSM errors"), ("tracebacks", "tracebacks")):
         log = bench.data.stress_log(name)
         usage = bench.run_afresh(log, bench.scratch / "lake-stress")
-        yield _memory(f"Peak memory, one {size(log.stat().st_size)} log of {content} ({seconds(usage.wall_s)})", usage)
+        yield _memory(f"Peak memory, one {size(log.stat().st_size)} log of {content} ({seconds(usage.cpu_s)})", usage)
 
 
 def _require_truth(bench: Bench, dataset: Dataset, lake: Path, name: str) -> Result:
@@ -110,11 +112,11 @@ def _client_records(bench: Bench, lake: Path) -> int:
 
 
 def _times(work: str, baseline: str, ours: Usage, theirs: Usage, at_most: float) -> Result:
-    return times(work, baseline, ours.wall_s, theirs.wall_s, at_most)
+    return times(work, baseline, ours.cpu_s, theirs.cpu_s, at_most)
 
 
 def _memory(work: str, usage: Usage, limit: float = MEMORY_LIMIT) -> Result:
-    return Result(work, "the limit", size(usage.peak_bytes), size(limit), usage.peak_bytes / limit, at_most=1)
+    return sizes(work, "the limit", usage.peak_bytes, limit)
 
 
 def _gzipped(path: Path) -> int:

@@ -39,8 +39,8 @@ def scrapes(bench: Bench) -> Iterator[Result]:
 
 
 def traces(bench: Bench) -> Iterator[Result]:
-    for work, source in (("Client traces to Parquet", "requests"), ("Spans to Parquet", "spans")):
-        yield _rates(bench, work, source, "a `json` loop", _checked_baseline_cpu_s(bench, source), 1.3)
+    for work, source, target in (("Client traces to Parquet", "requests", 2.5), ("Spans to Parquet", "spans", 1.3)):
+        yield _rates(bench, work, source, "a `json` loop", _checked_baseline_cpu_s(bench, source), target)
 
 
 def detection(bench: Bench) -> Iterator[Result]:

@@ -19,7 +19,7 @@ import uvloop
 from tests.benchmarks.bench import Bench
 from tests.benchmarks.measure import BenchmarkError
 from tests.benchmarks.streaming import CHUNKS_PER_S, Tally, Upstream, connect
-from tests.benchmarks.table import Result, size
+from tests.benchmarks.table import Result, sizes
 from tests.operation.servers import free_ports, serving
 
 STREAMS, CHUNKS_PER_ANSWER = 500, 100
@@ -69,9 +69,11 @@ def recorder(bench: Bench) -> Iterator[Result]:
 
     ours, theirs = (first_byte_ms[name] - first_byte_ms["direct"] for name in ("recorder", "nginx"))
     work = f"Recorder: time added to the first byte (direct: {first_byte_ms['direct']:.2f} ms)"
-    yield Result(work, "nginx", f"{ours:.2f} ms", f"{theirs:.2f} ms", ours / theirs if theirs > 0 else None)
+    yield Result(work, "nginx", f"{ours:.2f} ms", f"{theirs:.2f} ms", theirs / ours if ours > 0 else None)
     allowed = max(ALLOWED_TIMES_NGINX * theirs, ALLOWED_DELAY_MS)
-    yield Result(work, "3 × nginx's, or 2 ms", f"{ours:.2f} ms", f"{allowed:.2f} ms", ours / allowed, at_most=1)
+    yield Result(
+        work, "3 × nginx's, or 2 ms", f"{ours:.2f} ms", f"{allowed:.2f} ms", allowed / max(ours, 1e-3), at_least=1
+    )
     load, nginx, work = loads["recorder"], loads["nginx"], f"Recorder, {STREAMS} streams"
     for name in ("direct", "nginx"):
         figures = (f"{each.chunks_per_s:,.0f}/s, p99 {each.p99_delay_ms:.1f} ms" for each in (load, loads[name]))
@@ -79,9 +81,8 @@ def recorder(bench: Bench) -> Iterator[Result]:
         yield Result(f"{work}: chunks and their delay", name, *figures, ratio, at_least=0.99)
     figures = (f"{each.chunks_per_cpu_s:,.0f}" for each in (load, nginx))
     yield Result(f"{work}: chunks per CPU second", "nginx", *figures, load.chunks_per_cpu_s / nginx.chunks_per_cpu_s)
-    yield Result(f"{work}: CPU", "one core", f"{load.cores:.2f} cores", "1 core", load.cores, at_most=1)
-    peak = load.peak_bytes
-    yield Result(f"{work}: peak memory", "the target", size(peak), size(MOST_BYTES), peak / MOST_BYTES, at_most=1)
+    yield Result(f"{work}: CPU", "one core", f"{load.cores:.2f} cores", "1 core", 1 / load.cores, at_least=1)
+    yield sizes(f"{work}: peak memory", "the limit", load.peak_bytes, MOST_BYTES)
 
 
 async def _measure(folder: Path, answers: int, light: int) -> tuple[dict[str, float], dict[str, Load]]:

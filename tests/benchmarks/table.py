@@ -18,25 +18,24 @@ class Result:
     ours: str
     theirs: str
     ratio: float | None = None
+    """Higher is better, in every row."""
     at_least: float | None = None
-    at_most: float | None = None
-
-    @property
-    def is_met(self) -> bool | None:
-        """None where there is no target, or nothing was measured."""
-        if self.ratio is None or (self.at_least is None and self.at_most is None):
-            return None
-        return (self.at_least or 0) <= self.ratio <= (self.at_most or self.ratio)
 
     def markdown(self) -> str:
-        target = f"≥ {self.at_least:g}×" if self.at_least else f"≤ {self.at_most:g}×" if self.at_most else ""
         ratio = "" if self.ratio is None else f"{self.ratio:.3g}×"
-        met = {True: "yes", False: "**no**", None: ""}[self.is_met]
+        target = met = ""
+        if self.at_least and self.ratio is not None:
+            target, met = f"≥ {self.at_least:.3g}×", "yes" if self.ratio >= self.at_least else "**no**"
         return "| " + " | ".join([self.work, self.baseline, self.ours, self.theirs, ratio, target, met]) + " |"
 
 
 def times(work: str, baseline: str, ours_s: float, theirs_s: float, at_most: float) -> Result:
-    return Result(work, baseline, seconds(ours_s), seconds(theirs_s), ours_s / theirs_s, at_most=at_most)
+    """For work that may take `at_most` times as long as its baseline."""
+    return Result(work, baseline, seconds(ours_s), seconds(theirs_s), theirs_s / ours_s, 1 / at_most)
+
+
+def sizes(work: str, baseline: str, ours: float, theirs: float, at_most: float | None = 1) -> Result:
+    return Result(work, baseline, size(ours), size(theirs), theirs / ours, at_most and 1 / at_most)
 
 
 def size(count: float) -> str:

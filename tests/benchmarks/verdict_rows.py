@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.benchmarks.bench import ROOT, Bench
 from tests.benchmarks.fleet_rows import OOM
-from tests.benchmarks.measure import BenchmarkError, measure, typical, until_output
+from tests.benchmarks.measure import BenchmarkError, Usage, measure, until_output
 from tests.benchmarks.table import Result, times
 from tests.telemetry import Log
 
@@ -19,13 +19,17 @@ FIRST_RELEASE = "48f9911"
 
 
 def triage(bench: Bench) -> Iterator[Result]:
+    usage, imports = crash_log(bench), bench.importing("duckdb, polars")
+    yield times("`triage` on one crash log", "`import duckdb, polars`", usage.cpu_s, imports.cpu_s, 4)
+
+
+def crash_log(bench: Bench) -> Usage:
     log = bench.scratch / "one-crash.log"
     Log(pid=1).launch().stats(10, 300).crash(300, OOM).save(log)
-    usage = typical(lambda: bench.llmortem("triage", log), max(bench.repeats, 5))
+    usage = bench.quick("triage", log)
     if "gpu_oom" not in usage.stdout:
         raise BenchmarkError(f"`triage` did not find the crash in {log}.")
-    imports = bench.importing("duckdb, polars")
-    yield times("`triage` on one crash log", "`import duckdb, polars`", usage.wall_s, imports.wall_s, 4)
+    return usage
 
 
 def verdict(bench: Bench) -> Iterator[Result]:
@@ -37,14 +41,14 @@ def verdict(bench: Bench) -> Iterator[Result]:
         theirs.append(measure(command, {"PYTHONPATH": str(release / "pipeline")}, bench.scratch).wall_s)
         shutil.rmtree(lake)
         ours.append(until_output(command, bench.scratch))
-    work, baseline = "`run` on data/, until the verdict", f"all of `run` at commit `{FIRST_RELEASE}`"
+    work, baseline = "`run` on data/, until the summary: wall time", f"all of `run` at commit `{FIRST_RELEASE}`"
     yield times(work, baseline, statistics.median(ours), statistics.median(theirs), 0.6)
 
 
 def small(bench: Bench) -> Iterator[Result]:
     usage, imports = bench.run(ROOT / "data" / "server.log"), bench.importing("dagster, great_expectations")
     yield times(
-        "All of `run` on one small file", "`import dagster, great_expectations`", usage.wall_s, imports.wall_s, 1.5
+        "All of `run` on one small file", "`import dagster, great_expectations`", usage.cpu_s, imports.cpu_s, 1.5
     )
 
 
