@@ -6,6 +6,7 @@ import pytest
 
 from llmortem.detect.slowdowns import stage
 from llmortem.detect.slowdowns.coverage import why_not_comparable
+from llmortem.lake.manifest import Manifest
 from llmortem.lake.store import Lake
 from llmortem.upkeep.prune import prune
 from tests.lakes import analyse, assert_same_contents, query
@@ -270,3 +271,28 @@ def test_prefill_and_decode_servers_are_judged_apart_and_the_short_side_is_named
     assert ("The decode side is short, and the prefill side is not. Add decode servers.",) in sql(
         "select statement from evidence"
     )
+
+
+def test_slow_requests_that_were_there_from_the_start_are_no_slowdown(tmp_path):
+    calls = [exchange(at, took=60 if at % 12 == 0 else 2) for at in range(0, 1200, 3)]
+    sql = analyse(tmp_path / "lake", save_trace(tmp_path / "in/trace.jsonl", calls))
+    assert sql("select cause from incidents") == []
+
+
+def test_a_later_hour_is_searched_from_the_stored_state_with_the_same_result(tmp_path, monkeypatch):
+    slow = {"output": 160, "prompt": 320, "requests": 4}
+    first = serve(serve(Log().launch(version="0.32.0"), 20, 7000), 7000, 9000, **slow)
+    first.save(tmp_path / "in/alpha/server.log.0")
+    analyse(tmp_path / "lake", tmp_path / "in")
+    serve(serve(Log(), 9000, 11_000, **slow), 11_000, 12_000).save(tmp_path / "in/alpha/server.log.1")
+    hours, advance = [], stage.Watch.advance
+    with monkeypatch.context() as patch:
+        patch.setattr(Manifest, "changed_from", lambda *_: START + timedelta(seconds=9000))
+        patch.setattr(stage.Watch, "advance", lambda *given: hours.append(given[2]) or advance(*given))
+        analyse(tmp_path / "lake", tmp_path / "in")
+    assert [hour - START.timestamp() for hour in hours] == [7200, 10_800]
+    analyse(tmp_path / "at-once", tmp_path / "in")
+    found = stage.stored_slowdowns(Lake(tmp_path / "at-once"))
+    assert stage.stored_slowdowns(Lake(tmp_path / "lake")) == found
+    (slowdown,) = [one for one in found if one.subject == "engine"]
+    assert (slowdown.cause, slowdown.end - slowdown.start) == ("engine_slowdown", pytest.approx(4000, abs=40))

@@ -16,7 +16,7 @@ from llmortem.detect.run import with_runs
 from llmortem.incidents.spans import DAY, START
 from llmortem.lake.staged import FINDINGS
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import SERVER_RUNS
+from llmortem.lake.tables import SERVER_RUNS, SOURCES
 
 UNDATED = "undated"
 """Among the totals, the findings that have no time of their own."""
@@ -56,7 +56,9 @@ def read_findings(lake: Lake, days: Collection[str], runs: pl.DataFrame) -> tupl
     stored = [FINDINGS.scan([lake.findings(day)]).collect().with_columns(day=day_number(day)) for day in sorted(days)]
     rows = pl.concat([FINDINGS.frame().with_columns(day=0), *stored]).with_row_index("id")
     rows = with_runs(rows.lazy(), runs, "started_at", "start", "end", "end_reason").collect()
-    deployments = dict(runs.select("server", "deployment").iter_rows())
+    # A server that only metrics show may have no run.
+    placed = lake.scan(SOURCES).drop_nulls(["server", "deployment"]).group_by("server").agg(pl.min("deployment"))
+    deployments = dict(placed.collect().iter_rows()) | dict(runs.select("server", "deployment").iter_rows())
     # Findings of earlier releases do not count their failures.
     failures = pl.coalesce("failures", pl.when(_SCOPE.is_in(["request", "event", HARMLESS])).then("weight"), 0)
     rows = (

@@ -59,6 +59,9 @@ class Describer:
         named = name_cause(early, {s.question for s in group if s.start < first.start + _NAMED_FROM_S})
         servers, is_open = [hit.server for hit in whole.hits], any(stretch.is_open for stretch in group)
         is_warm_up = early.is_after_restart and not is_open and end - first.start <= self.thresholds.warm_up_s
+        # A request is timed when it ends, so a baseline that is shorter than the slow ones could not have held any.
+        slowest_s = early.during.select(pl.max("latency_p95_s")).item() or 0
+        is_too_soon = named.cause == "unexplained_slowdown" and first.baseline_s < 2 * slowest_s
         is_traffic = named.cause in TRAFFIC_CAUSES and not before.is_empty()
         usual_s = whole["latency_mean_s"].before
         if named.rule != "length":
@@ -72,7 +75,7 @@ class Describer:
             subject=QUESTIONS[first.question].subject,
             **named._asdict(),
             hits=whole.hits,
-            is_remark=is_warm_up or not first.is_alarm,
+            is_remark=is_warm_up or is_too_soon or not first.is_alarm,
             is_established=whole.is_established,
             is_new_normal=any(stretch.is_new_normal for stretch in group),
             has_missed_objective=any(stretch.question == "objective_missed" for stretch in group),
