@@ -21,7 +21,8 @@ _LAST_GAUGES = timedelta(minutes=2)
 # A queue that stands this long is bad in itself. A shorter one is a burst, once the server has been watched for an
 # hour. In its first hours, reaching the cache's size or the cap at all is news.
 _STANDING_QUEUE_S, _WATCHED_S, _WATCHED_FOR_LIMITS_S = 300, 3600, 6 * 3600
-_WATCHED_READINGS = 30
+# A log with gaps, as in a paste, is no long record: the last hour must hold this many readings.
+_WATCHED_READINGS = 10
 
 
 def prepare_readings(stats: pl.LazyFrame, events: pl.LazyFrame, runs: pl.DataFrame) -> pl.DataFrame:
