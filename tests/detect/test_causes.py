@@ -1,6 +1,7 @@
 import pytest
 
 from llmortem.catalog import CAUSES, Run
+from llmortem.catalog.model import Sign
 
 
 @pytest.mark.parametrize("cause", CAUSES.values(), ids=CAUSES)
@@ -18,3 +19,9 @@ def test_advice_is_in_the_servers_own_flags_and_version():
     assert "--dtype bfloat16" in advice("numerical_corruption", args='{"dtype": "float16"}')
     assert "--structured-outputs-config" in advice("grammar_whitespace_runaway", version="0.15.0")
     assert "--guided-decoding-backend" in advice("grammar_whitespace_runaway", version="0.9.1")
+
+
+@pytest.mark.parametrize(("ranks", "flag"), [(2, "--data-parallel-size (now 2)"), (1, "--tensor-parallel-size")])
+def test_too_few_gpus_names_the_parallelism_that_is_in_use(ranks, flag):
+    run = Run({"engine": "vllm", "args": f'{{"data_parallel_size": {ranks}}}'})
+    assert flag in CAUSES["bad_configuration"].next_step(run, [Sign("bad_configuration.too_few_gpus", {})])
