@@ -155,7 +155,8 @@ def merge_settings(records: list[tuple[str, str]]) -> dict[str, Any]:
             # Beside a log these would only add defaults, and a run without metrics would then seem to differ.
             labels = json.loads(message)
             found |= {name: _value(labels[name]) for name in _CACHE_LABELS if labels.get(name)}
-        for first_wins in ("version", "served_model_name"):
+        # Each data-parallel rank of a dense model logs its own size as 1.
+        for first_wins in ("version", "served_model_name", "data_parallel_size"):
             if first_wins in settings:
                 found.pop(first_wins, None)
         settings |= found
