@@ -12,6 +12,7 @@ from llmortem.model.speed import SpeedModel
 TRAFFIC_CAUSES = ("traffic_surge", "longer_prompts", "longer_answers")
 LOAD_CAUSES = (*TRAFFIC_CAUSES, "kv_cache_exhaustion", "concurrency_cap", "prefill_saturation", "prefill_interference")
 """More work, and the limits that it runs into."""
+_ABOUT_SIZES = {"more_work", "much_more_work"}
 # The least that a figure must move, as a share, to be the reason for a slowdown.
 _MOVED = 0.2
 _LOST_HITS = 0.1
@@ -105,9 +106,7 @@ def _effects(seen: Period, questions: set[str]) -> dict[Named, float]:
     if seen.has_risen("answer_tokens", _MOVED):
         moved[Named("longer_answers", "length")] = before._replace(answer=during.answer)
     effects = {named: work.latency_s(seen.model) / before.latency_s(seen.model) for named, work in moved.items()}
-    if questions - {"more_work", "much_more_work"} and seen.has_risen(
-        "requests_per_s" if is_counted else "output_tokens_per_s", _MOVED
-    ):
+    if questions - _ABOUT_SIZES and seen.has_risen("requests_per_s" if is_counted else "output_tokens_per_s", _MOVED):
         # A model that has seen one load does not know what another costs, so the rise itself is a floor.
         effect = before._replace(rate=during.rate).latency_s(seen.model) / before.latency_s(seen.model)
         rise = math.sqrt(during.rate / max(before.rate, 1e-6))
@@ -160,8 +159,11 @@ def _adapters(seen: Period) -> Named | None:
 
 
 def _without_a_factor(seen: Period, questions: set[str]) -> Named:
-    """Users waited, and no mean of the work moved."""
+    """No mean of the work moved beyond doubt."""
     latency, client, token = seen["latency_mean_s"], seen["client_latency_mean_s"], seen["time_per_token_s"]
+    if questions <= _ABOUT_SIZES:
+        has_longer_prompts = seen["prompt_tokens"].ratio > seen["answer_tokens"].ratio
+        return Named("longer_prompts" if has_longer_prompts else "longer_answers", "length", "suspected")
     if client.during - client.before > 3 * max(latency.during - latency.before, 0) and client.ratio > 1 + _MOVED:
         return Named("unexplained_slowdown", "outside_engine", "suspected")
     if seen["kv_transfer_mean_s"].ratio >= 2:
@@ -182,7 +184,7 @@ def _without_a_factor(seen: Period, questions: set[str]) -> Named:
     is_spiky |= not seen.during["decoding_s"].count() and seen.during["running"].sum() < _FEWEST_GAUGED
     if is_crowded or has_queued or is_busier or is_spiky:
         return Named("traffic_surge", "bursts", "suspected")
-    if token.ratio >= 1 + _MOVED and not questions <= {"more_work", "much_more_work"}:
+    if token.ratio >= 1 + _MOVED:
         return _slower_engine(seen, "same_load")
     return Named("unexplained_slowdown", "unexplained", "suspected")
 

@@ -61,7 +61,7 @@ class Describer:
         is_warm_up = early.is_after_restart and not is_open and end - first.start <= self.thresholds.warm_up_s
         # A request is timed when it ends, so a baseline that is shorter than the slow ones could not have held any.
         slowest_s = early.during.select(pl.max("latency_p95_s")).item() or 0
-        is_too_soon = named.cause == "unexplained_slowdown" and first.baseline_s < 2 * slowest_s
+        is_too_soon = named.confidence == "suspected" and first.baseline_s < 2 * slowest_s
         is_traffic = named.cause in TRAFFIC_CAUSES and not before.is_empty()
         usual_s = whole["latency_mean_s"].before
         if named.rule != "length":

@@ -31,7 +31,7 @@ _PER_SECOND = {
 FIGURES = {
     **{measure.name: measure.value for measure in MEASURES if measure.terms},
     **{name: amount.mean() / STEP_S for name, amount in _PER_SECOND.items()},
-    **{name: pl.col(name).mean() for name in ("running", "deferred", "adapters", "adapter_slots", "gpu_temperature_c")},
+    **{name: pl.col(name).mean() for name in ("running", "gpu_temperature_c")},
     **{name: (pl.col("gpu_throttle_reasons") & bits > 0).mean() for name, bits in THROTTLE_REASONS.items()},
     "tokens_per_step": tokens_per_step(),
     "median_token_s": (pl.coalesce("decoding_s", pl.col("running") * STEP_S) / pl.col("output_tokens"))

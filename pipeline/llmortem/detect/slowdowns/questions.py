@@ -67,7 +67,7 @@ def ask(blocks: pl.DataFrame, baseline: Baseline, thresholds: Thresholds) -> Ite
     if blocks["missed"].count() and baseline.blocks["missed"].count():
         yield "objective_missed", _objective(blocks, baseline)
     if baseline.model:
-        yield from _work(blocks, baseline, baseline.model)
+        yield from _work(blocks, baseline, baseline.model) if baseline.span_s >= _SIZES_KNOWN_S else ()
         engine = Engine(blocks, baseline, baseline.model)
         # A gauge's error averages out over many blocks. A timed block's is the model's own, and may last.
         lasting_error = np.where(column(blocks, "is_timed") == 1, baseline.model.error, 0)
@@ -171,9 +171,11 @@ def _reuse_lost(blocks: pl.DataFrame, baseline: Baseline) -> Floats:
 
 
 _MORE_WORK = 2
+# When traffic begins, the short answers end first.
+_SIZES_KNOWN_S = 80
 # Far outside is this many times the largest that was seen, or this many spreads above the usual size. The mix of
 # callers changes over a day, so the margin grows from the first hours to the end of that day.
-_FAR_SPREADS, _FAR_MARGINS, _FAR_AGES_S = 3, (1.5, 8), (3 * 3600, 24 * 3600)
+_FAR_SPREADS, _FAR_MARGINS, _FAR_AGES_S = 3, (1.6, 8), (3 * 3600, 24 * 3600)
 
 
 def _work(blocks: pl.DataFrame, baseline: Baseline, model: SpeedModel) -> Iterator[tuple[str, Answer]]:

@@ -68,7 +68,8 @@ def explain_request(lake: Lake, request: Row, zone: str, *, is_public: bool) -> 
         if request["is_dated"]
         else []
     )
-    outcome = SYMPTOMS[request["symptom"]] if request["symptom"] else "shows no fault"
+    unharmed = "was slowed by an incident" if request["slowed_by"] else "shows no fault"
+    outcome = SYMPTOMS[request["symptom"]] if request["symptom"] else unharmed
     blocks = [
         Block(
             f"Request {request['request_id'] or request['request_key']} {outcome}.",
