@@ -4,8 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import llmortem
 from llmortem.batch import open_batch
+from llmortem.lake.catalog import open_views
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import TABLES
 from llmortem.settings import Settings
@@ -25,7 +25,7 @@ def analyse(lake, *paths, settings=None):
 
 
 def query(lake, sql):
-    with llmortem.connect(lake) as connection:
+    with open_views(Lake(Path(lake)), only_for=sql) as connection:
         return [tuple(row) for row in connection.execute(sql).fetchall()]
 
 

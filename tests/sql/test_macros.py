@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 import pytest
 
 import llmortem
+from llmortem.lake.engine import all_macros, macros_for
 from tests.report.lakes import make_lake
 
 SCRAPE_S = 14
@@ -128,3 +129,14 @@ def test_prometheus_gives_the_same_values(tmp_path):
     (tmp_path / "tests.yml").write_text(json.dumps(tests))
     result = subprocess.run([promtool, "test", "rules", tmp_path / "tests.yml"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_query_gets_the_macros_that_it_needs_and_no_others():
+    def defined(script):
+        return re.findall(r"create macro (\w+)", script)
+
+    needed = defined(macros_for("from ERROR_BUDGET(a, b)"))
+    assert needed[-1] == "error_budget"
+    assert "_serving_runs" in needed
+    assert "counter_rate" not in needed
+    assert defined(macros_for(" ".join(defined(all_macros())))) == defined(all_macros())

@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 
 import duckdb
 
-from llmortem.lake.engine import all_macros, glob_escaped, literal, no_rows, open_database, parquet_rows
+from llmortem.lake.engine import all_macros, glob_escaped, literal, macros_for, no_rows, open_database, parquet_rows
 from llmortem.lake.noted_views import NOTES_NAME, exclusion_macros, with_notes
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
@@ -47,14 +47,20 @@ def _view(table: Table, files: str | None, noted: list[dict[str, Any]]) -> list[
     ]
 
 
-def open_views(lake: Lake, *, snapshot: bool = True, zone: tzinfo | None = None) -> duckdb.DuckDBPyConnection:
-    """The views read the files that are there now, whatever a run does meanwhile. Without `snapshot` they follow it."""
+def open_views(
+    lake: Lake, *, snapshot: bool = True, zone: tzinfo | None = None, only_for: str | None = None
+) -> duckdb.DuckDBPyConnection:
+    """The views read the files that are there now, whatever a run does meanwhile. Without `snapshot` they follow it.
+
+    `only_for` is all the SQL that will be run, if that is known. Macros that it does not need are left out.
+    """
     lake.require()
     connection = open_database()
     # Files are replaced under the same name, so nothing read from them may be remembered.
     connection.execute("set enable_external_file_cache = false")
     renew_views(connection, lake, snapshot=snapshot, zone=zone)
-    connection.execute(all_macros()).fetchall()
+    if macros := all_macros() if only_for is None else macros_for(only_for):
+        connection.execute(macros).fetchall()
     return connection
 
 

@@ -9,7 +9,16 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from llmortem.lake.engine import file_list, literal, no_rows, one_macro, open_database, parquet_rows, sql_text, sql_type
+from llmortem.lake.engine import (
+    file_list,
+    literal,
+    macros_for,
+    no_rows,
+    open_database,
+    parquet_rows,
+    sql_text,
+    sql_type,
+)
 from llmortem.lake.machine import machine, task_slots
 from llmortem.lake.parts import Bounds
 from llmortem.lake.schema import Table
@@ -82,7 +91,7 @@ def open_day(lake: Lake, bounds: Bounds, tasks: int = 1) -> Iterator[DayDatabase
             set enable_external_file_cache = false;
             create macro margin_s() as {int(MARGIN.total_seconds())};
             create macro bucket(moment) as epoch_us(moment) // 10000000;
-            {one_macro("counter_delta")};
+            {macros_for("counter_delta")}
         """)
         database = DayDatabase(lake, connection)
         database.set_bounds(bounds)

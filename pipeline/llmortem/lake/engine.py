@@ -1,5 +1,6 @@
 """DuckDB connections, and the .sql files that run on them."""
 
+import re
 from functools import cache
 from pathlib import Path
 
@@ -31,9 +32,15 @@ def all_macros() -> str:
     return signal_macros() + sql_text("macros") + sql_text("reliability")
 
 
-def one_macro(name: str) -> str:
-    """One definition from macros.sql. The whole file needs a view of every published table."""
-    return next(statement for statement in sql_text("macros").split(";\n") if f"create macro {name}(" in statement)
+def macros_for(sql: str) -> str:
+    """The macros that this SQL names, and those that they call. Making all of them takes longer than most queries."""
+    named, needed = set(re.findall(r"\w+", sql.lower())), []
+    # A macro can only call those that are defined before it.
+    for statement in reversed(all_macros().split(";\n")):
+        if (macro := re.search(r"(?ms)^create macro (\w+)\(.*", statement)) and macro[1] in named:
+            needed.append(f"{macro[0]};\n")
+            named.update(re.findall(r"(\w+)\(", macro[0]))
+    return "".join(reversed(needed))
 
 
 def open_database(path: str = ":memory:", **config: str | int) -> duckdb.DuckDBPyConnection:

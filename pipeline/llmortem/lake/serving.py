@@ -4,7 +4,7 @@ from typing import Any
 
 import polars as pl
 
-from llmortem.lake.engine import one_macro, open_database
+from llmortem.lake.engine import macros_for, open_database
 from llmortem.lake.tables import SERVER_RUNS, SOURCES
 
 Row = dict[str, Any]
@@ -15,7 +15,7 @@ def serving_runs(runs: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame:
     with open_database() as connection:
         for table, rows in ((SERVER_RUNS, runs), (SOURCES, sources)):
             connection.from_arrow(table.conform(rows).to_arrow()).create(table.name)
-        connection.execute(one_macro("_serving_runs"))
+        connection.execute(macros_for("_serving_runs"))
         found: pl.DataFrame = connection.sql(
             "from _serving_runs() where server is not null order by started_at, server"
         ).pl()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from llmortem.detect.slowdowns.stage import stored_slowdowns
 from llmortem.errors import LlmortemError
 from llmortem.lake.catalog import keep_to_deployment, open_views
-from llmortem.lake.engine import literal
+from llmortem.lake.engine import literal, sql_text
 from llmortem.lake.noted_views import NOTES_NAME
 from llmortem.lake.notes import load_notes
 from llmortem.lake.store import Lake
@@ -47,7 +47,7 @@ class Extent(NamedTuple):
 
 
 def lake_extent(lake: Lake) -> Extent | None:
-    with open_views(lake) as connection:
+    with open_views(lake, only_for=sql_text("report/data_span")) as connection:
         (row,) = fetch(connection, "data_span")
     if row["first_at"] is None:
         return None
