@@ -13,7 +13,7 @@ from llmortem.ingest.discover import spool
 from llmortem.lake.store import Lake
 from llmortem.present.render.report_files import write_weekly_report
 from llmortem.settings import Settings
-from llmortem.text.redact import without_secrets
+from llmortem.text.redact import without_echoes, without_secrets
 from llmortem.upkeep.prune import mark_everything
 from llmortem.upkeep.scrub import scrub
 from tests.ingest.staging import Staging
@@ -133,3 +133,10 @@ def test_a_rebuild_applies_the_present_store_text(tmp_path, store_text, gone):
         assert scrub(lake, settings) == 0
     assert found_in(lake.root, gone) == set()
     assert bool(found_in(lake.root, [ANSWER])) == (store_text == "excerpt")
+
+
+def test_an_error_loses_only_what_its_own_prompt_holds():
+    error, prompt = "Cannot handle my diagnosis is a rare one here", "Well, my diagnosis is a rare one"
+    prompts = pl.Series(["Something else", None] * 120 + [prompt])
+    masked = without_echoes(pl.Series([error] * len(prompts)), prompts).to_list()
+    assert masked == [error] * 240 + ["Cannot handle [redacted]"]
