@@ -139,4 +139,4 @@ def test_an_error_loses_only_what_its_own_prompt_holds():
     error, prompt = "Cannot handle my diagnosis is a rare one here", "Well, my diagnosis is a rare one"
     prompts = pl.Series(["Something else", None] * 120 + [prompt])
     masked = without_echoes(pl.Series([error] * len(prompts)), prompts).to_list()
-    assert masked == [error] * 240 + ["Cannot handle [redacted]"]
+    assert masked == [error] * 240 + ["Cannot handle [redacted] here"]
