@@ -179,7 +179,9 @@ born as (
         select server, arg_min(series_id, sampled_at) as series_id, min(sampled_at) as sampled_at, arg_min(path, sampled_at) as path
         from known_samples
         join measured_series using (series_id)
-        where regexp_matches(measure, '^http_[45o]|^num_.*(aborted|failed|timeout).*_total$|^linker_')
+        where
+            regexp_matches(measure, '^http_[45o]|num_.*(aborted|failed|timeout|expired).*_total$|^linker_|^admission_')
+            or (measure = 'request_success_total' and detail in ('error', 'abort', 'repetition'))
         group by server, measure, part
     ) as firsts
     join (

@@ -98,6 +98,15 @@ def test_a_sampled_trace_is_not_taken_for_abandoned_requests(tmp_path):
     assert fleet.save(tmp_path).compare_at("a", at(minutes=30)).verdict == "no_change"
 
 
+def test_rejections_that_only_the_engine_counts_are_failures(tmp_path):
+    fleet = Fleet(0).serve("a", 0, 60)
+    for row in fleet.signals:
+        row["rejected_requests"] = 20 * (row["started_at"] >= at(minutes=30))
+    result = fleet.save(tmp_path).compare_at("a", at(minutes=30))
+    assert result.verdict == "worse"
+    assert result.readings["failure_ratio"] == "worse"
+
+
 def test_a_high_failure_rate_can_still_get_worse(tmp_path):
     rows = traced(lambda n: {})
     for n, row in enumerate(rows):

@@ -22,6 +22,10 @@ def finished(reason, value):
     return metric("vllm:request_success_total", value, finished_reason=reason)
 
 
+def gauge(value):
+    return metric("vllm:num_requests_running", value, instance="a:80")
+
+
 def exited(reason, code, at=1500, **labels):
     labels = {"container": "vllm"} | labels
     name = "kube_pod_container_status_"
@@ -51,6 +55,14 @@ CASES = {
     "queue-full": ("load_shedding", [status("503", lambda at: during(3)(at) or None)]),
     "health-checks": (None, [status("503", during(3), "/health")]),
     "errors": ("unknown", [finished("error", during(0.5))]),
+    "first-errors": ("unknown", [finished("error", after(1500, 200))]),
+    "tiers": ("load_shedding", [
+        metric("vllm:admission_rejections_total", during(rate), reason="max_num_queued_reqs", tier=tier, **export)
+        for tier, rate in (("a", 0), ("b", 3), ("c", 1))
+        for export in ({"prometheus_replica": "0"}, {"prometheus_replica": "1"})
+    ]),
+    "down": (None, [metric("up", after(3000, 0, 1), instance="a:80"), gauge(lambda at: 5 if at < 3000 else None)]),
+    "stopped": (None, [metric("up", after(3480, 0, 1), instance="a:80"), gauge(lambda at: 5 if at < 3480 else None)]),
     "few-errors": (None, [finished("error", during(0.01, 0, 3600))]),
     "transfers": (
         "kv_transfer_failure",
@@ -83,9 +95,13 @@ def ask(tmp_path_factory):
     root = tmp_path_factory.mktemp("metrics") / "in"
     for name, (_, series) in CASES.items():
         serving = [metric("vllm:num_requests_running", lambda at: 3 + at % 7), finished("stop", lambda at: 2 * at)]
+        serving *= name not in ("down", "stopped")
         labelled = [(labels | {"pod": name}, value) for labels, value in (*serving, *series)]
         save_range(root / name / "metrics.json", 30, 3600, *labelled)
     Log().launch().stats(20, 1500).crash(1500, ILLEGAL_ACCESS).save(root / "xid-and-log/server.log")
+    for name, errors in (("one-bad-scrape", 900), ("one-good-scrape", 3)):
+        totals = [finished("stop", lambda _: 600), finished("error", after(0, errors)), gauge(lambda _: 1)]
+        save_range(root / name / "metrics.json", 30, 0, *((labels | {"pod": name}, value) for labels, value in totals))
     return analyse(root.parent / "lake", root)
 
 
@@ -108,4 +124,15 @@ def test_rejections_are_counted_and_name_their_limit(ask):
 def test_a_low_rate_is_accounted_for(ask):
     assert ask("select outcome, sum(records) from outcomes where server = 'few-errors' group by 1") == [
         ("harmless", 36)
+    ]
+
+
+def test_parts_under_an_unknown_label_add_up_and_two_exports_do_not(ask):
+    assert ask("select affected_requests from incidents where server = 'tiers'") == [(2400,)]
+
+
+def test_a_lost_target_and_a_lone_scrapes_failures_withhold_the_all_clear(ask):
+    assert ask("select server, kind, records from outcomes where outcome = 'unexplained' order by 1") == [
+        ("down", "outage", 1),
+        ("one-bad-scrape", "counted_request", 900),
     ]

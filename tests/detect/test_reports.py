@@ -195,11 +195,17 @@ def test_notes_beside_a_healthy_log_are_no_incident(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line", ["copied part-{}.bin to /models, 4.9 GB", "step {} of the job's own preparation is done"]
+    ("title", "line"),
+    [
+        ("", "copied part-{}.bin to /models, 4.9 GB"),
+        ("", "step {} of the job's own preparation is done"),
+        ("", '{{"step": {}, "loss": 0.25}}'),
+        ("timestamp, name, utilization.gpu [%]\n", "2026/03/01 05:00:00.{:04}, NVIDIA H100, 0 %"),
+    ],
 )
-def test_a_log_is_found_behind_a_jobs_other_output(tmp_path, line):
+def test_a_log_is_found_behind_a_jobs_other_output(tmp_path, title, line):
     log = Log().launch().crash(60, "torch.OutOfMemoryError: CUDA out of memory.").save(tmp_path / "job.log")
-    log.write_text("".join(line.format(number) + "\n" for number in range(9000)) + log.read_text())
+    log.write_text(title + "".join(line.format(number) + "\n" for number in range(9000)) + log.read_text())
     assert analyse(tmp_path / "lake", log)("select cause from incidents") == [("gpu_oom",)]
 
 

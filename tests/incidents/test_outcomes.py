@@ -78,7 +78,7 @@ def test_every_failure_comes_out_in_exactly_one_place(tmp_path, seed):
         if server % 2:
             save_trace(folder / "trace.jsonl", [r | {"request": r["request"] | {"model": model}} for r in records])
     ask = analyse(tmp_path / "lake", tmp_path / "in")
-    came_out = dict(ask("select kind, sum(records) from outcomes where kind != 'start' group by kind"))
+    came_out = dict(ask("select kind, sum(records) from outcomes where kind not in ('start', 'outage') group by kind"))
     assert came_out == {kind: ask(sql)[0][0] for kind, sql in WENT_IN.items()}
     assert ask(
         "select cause, incident_id, sum(records) from outcomes where kind = 'request' and cause is not null "
@@ -92,7 +92,18 @@ def serving():
     return Log().launch().stats(10, 600)
 
 
+def checked(*statuses):
+    log = serving()
+    for number, status in enumerate(statuses):
+        log.access(600 + number, status, "GET /health")
+    return log
+
+
 HEADLINES = {
+    "killed": (serving().launch(620).stats(640, 700), "Unexplained", "started again amid requests"),
+    "restarted-idle": (serving().stats(600, 610, running=0).launch(620), "No incidents", ""),
+    "unwell": (checked(200, 503, 503, 503), "Unexplained", "health checks got HTTP 503"),
+    "well-again": (checked(503, 503, 503, 200), "No incidents", ""),
     "serving": (serving(), "No incidents", ""),
     "hung-up-on": (
         serving().traceback(90, "In a task", "asyncio.exceptions.CancelledError"),

@@ -37,6 +37,12 @@ _FEWEST_REQUESTS = 10
 # A quantile is shown only where this many requests lie beyond it.
 BEYOND_QUANTILE = 5
 _TURNED_AWAY = (*OVERLOAD_STATUSES, 503)
+_COUNTED = {
+    "aborted_requests": "aborted",
+    "errored_requests": "server error",
+    "rejected_requests": "turned away",
+    "refused_requests": "HTTP 4xx",
+}
 
 
 @dataclass(frozen=True)
@@ -230,6 +236,11 @@ def _access_outcomes(side: Side) -> _Outcomes:
 
 
 def _counted_outcomes(side: Side) -> _Outcomes:
-    reasons = side.finish_reasons()
-    failures = +Counter({f"finish reason {reason}": reasons.get(reason, 0) for reason in ("abort", "error")})
-    return _Outcomes(sum(reasons.values()), failures, set(), reasons.get("abort", 0))
+    """As the engine counted them. A request that was turned away or refused is not among those that it finished."""
+    warm = side.steps.filter("is_warm")
+    count = {name: round(warm[name].sum()) for name in ("requests", *_COUNTED)}
+    failures = +Counter({kind: count[name] for name, kind in _COUNTED.items()})
+    requests = max(count["requests"] + count["rejected_requests"] + count["refused_requests"], failures.total())
+    unserved = count["aborted_requests"] + count["rejected_requests"]
+    has_counters = any(warm[name].count() for name in _COUNTED)
+    return _Outcomes(requests * has_counters, failures, {_COUNTED["refused_requests"]}, unserved)

@@ -12,7 +12,7 @@ from llmortem.lake.days import MARGIN, days_between
 from llmortem.lake.schema import Table
 from llmortem.lake.serving import Row, has_failed
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import HISTOGRAMS, INCIDENTS, METRIC_SAMPLES, REQUESTS, SIGNALS
+from llmortem.lake.tables import HISTOGRAMS, INCIDENTS, REQUESTS, SIGNALS
 from llmortem.measures.definitions import STEP_S
 
 # After a start the prefix cache is empty and kernels are still being compiled. A short run gives up only a share.
@@ -143,23 +143,3 @@ class Side:
         """The engine's own, in its warm steps."""
         warm = self.steps.lazy().filter("is_warm").select("server", "started_at")
         return self.rows(HISTOGRAMS).filter(source="metrics").join(warm, ["server", "started_at"], how="semi").collect()
-
-    def finish_reasons(self) -> dict[str, int]:
-        """As the engine counted them, in its warm steps."""
-        warm = self.steps.lazy().filter("is_warm").select("server", step="started_at")
-        value = pl.col("value")
-        rises = (
-            self.rows(METRIC_SAMPLES, pl.col("sampled_at"))
-            .filter(pl.col("meaning") == "request_success_total", value.is_finite())
-            .join(
-                warm,
-                left_on=["server", pl.col("sampled_at").dt.truncate(_STEP)],
-                right_on=["server", "step"],
-                how="semi",
-            )
-            .sort("sampled_at")
-            .with_columns(value.diff().over("server", "name", "labels").clip(0))
-            .group_by(pl.col("labels").str.json_path_match("$.finished_reason"))
-            .agg(value.sum().round().cast(pl.Int64))
-        )
-        return dict(rises.drop_nulls().collect().iter_rows())

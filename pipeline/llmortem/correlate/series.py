@@ -8,6 +8,7 @@ import polars as pl
 from llmortem.catalog.metrics import ENGINE_CONTAINER, METRICS, RUNNING, SIDECAR
 from llmortem.lake.staged import SERIES
 from llmortem.lake.store import Lake
+from llmortem.text.origins import DIMENSIONS, KNOWN_PLACE_LABELS
 from llmortem.text.redact import MASK
 
 _LABELS, _MEANING = pl.col("labels"), pl.col("meaning")
@@ -55,12 +56,20 @@ def described_series(lake: Lake, files: list[str]) -> pl.DataFrame:
 
 
 def _custom_labels(series: pl.DataFrame) -> pl.Expr:
-    """The labels by which SGLang lets requests split its counters. A scraper's labels are on the gauges too."""
-    gauges = series.filter(_MEANING == RUNNING)["labels"]
-    shared = gauges.str.extract_all(r'"\w+":').explode().drop_nulls().unique()
-    pairs = pl.when(pl.col("name").str.starts_with("sglang") & (gauges.len() > 0)).then(_LABELS)
-    is_custom = ~pl.element().str.extract(r'^"\w+":', 0).is_in(shared.to_list())
-    return pairs.str.extract_all(r'"\w+":"[^"]*"').list.filter(is_custom).list.join(",")
+    """The labels of unknown meaning that split one target's counter into parts, such as a tenant's name.
+
+    A scraper's labels are on the gauges too, and tell two exports of one figure apart.
+    """
+    on_gauges = series.filter(_MEANING == RUNNING)["labels"].str.extract_all(r'"\w+":').explode().drop_nulls().unique()
+    dimensions = [f'"{name}":' for name in (*DIMENSIONS, *(name for m in METRICS.entries for name in m.split_by))]
+    of_target = {*on_gauges, *(f'"{name}":' for name in (*KNOWN_PLACE_LABELS, "job", "service"))} - set(dimensions)
+    # cAdvisor's and DCGM's other labels describe a container or a GPU, and change while it stays the same.
+    is_split = ~_MEANING.is_in(METRICS.of_machine - {"web_requests_total"}) & _MEANING.is_in(list(METRICS.by_meaning))
+    pairs = pl.when(is_split).then(_LABELS).str.extract_all(r'"\w+":"[^"]*"')
+    key = pl.element().str.extract(r'^"\w+":', 0)
+    target = pairs.list.filter(key.is_in(list(of_target))).list.join(",")
+    custom = pairs.list.filter(~key.is_in([*of_target, *dimensions])).list.join(",")
+    return pl.when(custom.n_unique().over("name", target) > 1).then(custom)
 
 
 def _label(name: str) -> pl.Expr:

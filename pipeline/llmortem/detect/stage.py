@@ -15,6 +15,7 @@ from llmortem.detect.exporter_records import exporter_records
 from llmortem.detect.keys import rules_key
 from llmortem.detect.request_findings import request_findings, request_traffic
 from llmortem.detect.start_signs import start_signs
+from llmortem.detect.unreported import unreported_failures
 from llmortem.detect.window_findings import prepare_readings, window_findings
 from llmortem.lake.days import MARGIN, day_bounds, days_between
 from llmortem.lake.manifest import Manifest
@@ -60,6 +61,7 @@ class Diagnose:
             window_findings(prepare_readings(stats, nearby, runs), start, end, thresholds),
             event_findings(reported, requests, runs, self.settings),
             start_signs(reported, runs),
+            unreported_failures(stats, nearby, samples, runs, self.bounds, thresholds),
         )
         found = pl.concat(FINDINGS.conform(part) for part in parts)
         return lake.write(FINDINGS, pl.concat([found, FINDINGS.conform(described_findings(lake, events, found))]))

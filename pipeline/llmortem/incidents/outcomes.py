@@ -9,6 +9,7 @@ import polars as pl
 from llmortem.detect.counted_failures import COUNTED
 from llmortem.detect.errors import HARMLESS
 from llmortem.detect.failed_records import DURING_A_STOP, UNMATCHED
+from llmortem.detect.unreported import OUTAGE
 from llmortem.incidents.spans import END, HOUR, SECOND, START, touching
 from llmortem.lake.tables import OUTCOMES
 
@@ -28,6 +29,7 @@ _WEAK_SIGNS = {
 _KIND = (
     pl.when(_SCOPE == UNFINISHED_START).then(pl.lit("start"))
     .when((_SCOPE == "request") | (_SYMPTOM == "request")).then(pl.lit("request"))
+    .when(_SYMPTOM == OUTAGE).then(pl.lit("outage"))
     .when(pl.col("rule").str.ends_with(COUNTED)).then(pl.lit("counted_request"))
     .when(_SYMPTOM.is_in(["http_error", "http_refusal"])).then(pl.lit("access_line"))
     .otherwise(pl.lit("logged_error"))
@@ -66,7 +68,7 @@ def _outcomes_of_dropped(dropped: pl.DataFrame, standing: pl.DataFrame, orderly_
     rows = dropped.with_columns(reason=reason).drop("cause").sort("start")
     # A log's line about a failure that stands is part of that failure.
     failures = standing.filter(_SCOPE != "window").sort("start", "id")
-    is_line = _KIND.is_in(["access_line", "logged_error"]) & (_SCOPE != HARMLESS)
+    is_line = _KIND.is_in(["access_line", "logged_error", "outage"]) & (_SCOPE != HARMLESS)
     for key in ("place", "deployment"):
         rows = rows.join_asof(
             failures.select(key, "start", pl.struct(_DECIDED).alias(f"by_{key}")),

@@ -281,7 +281,8 @@ OUTCOMES = Table("outcomes", "One row per server, hour and place where failures 
     Column("first_at", INSTANT, "The first of them."),
     Column("last_at", INSTANT, "The last."),
     Column("kind", TEXT, "What is counted: `request`, `access_line`, `logged_error`, a `start` that never got "
-           "ready, or a `counted_request` of the metrics. One failure may show as several kinds."),
+           "ready, an `outage` without an error, or a `counted_request` of the metrics. One failure may show as "
+           "several kinds."),
     Column("records", INT, "How many there are."),
     Column("outcome", TEXT, "`incident`, `background`, `harmless` or `unexplained`."),
     Column("cause", TEXT, "Their cause, in an incident or the background."),

@@ -62,11 +62,37 @@ def _read_late_log(chunk: Chunk) -> Parsed:
 def _read_table_or_late_log(chunk: Chunk) -> Parsed:
     """A job's own output may have as many commas on each line as a table."""
     try:
-        return read_csv(chunk)
+        table = read_csv(chunk)
     except (SkippedError, RefusedError):
         if (parsed := _read_late_log(chunk)).frames:
             return parsed
         raise
+    # `nvidia-smi` prints a real table.
+    if table.rejects and (first := _log_among(table.rejects, chunk)):
+        table.rejects = [(line, reason) for line, reason in table.rejects if line < first]
+        log = _read_late_log(chunk)
+        log.notes.pop()
+        log.absorb(table)
+        return log
+    return table
+
+
+def _read_json_or_late_log(chunk: Chunk) -> Parsed:
+    """A job's own output may be lines of JSON."""
+    if chunk.state.get("has_begun"):
+        return _read_late_log(chunk)
+    parsed = read_json_lines(chunk)
+    if parsed.frames:
+        parsed.state = parsed.state | {"has_records": True}
+    elif parsed.rejects and not chunk.state.get("has_records") and _log_among(parsed.rejects, chunk):
+        return _read_late_log(replace(chunk, state={}))
+    return parsed
+
+
+def _log_among(rejects: list[tuple[int, str]], chunk: Chunk) -> int | None:
+    """The first line of an engine's log, if another format's reader could not read that line."""
+    first = first_engine_line(plain_lines(chunk))
+    return first if any(line == first for line, _ in rejects) else None
 
 
 def _read_access_log(chunk: Chunk) -> Parsed:
@@ -80,7 +106,7 @@ FORMATS = {
     "backward_log": InputFormat(read_backward_log, is_whole=True),
     "exposition": InputFormat(read_exposition),
     "long_answer": InputFormat(read_long_answer, last_cut=last_series_start),
-    "json_lines": InputFormat(read_json_lines),
+    "json_lines": InputFormat(_read_json_or_late_log),
     "transcript": InputFormat(read_transcript),
     "csv": InputFormat(_read_table_or_late_log, is_whole=True),
     "parquet": InputFormat(read_parquet, is_whole=True),

@@ -26,6 +26,17 @@ CONTAINER_LABELS = (
 )  # fmt: skip
 HOST_LABELS = ("host", "host_name", "hostname", "node", "node_name")
 LOG_NAME_LABELS = (*POD_LABELS, "container_name", "instance", "container", *HOST_LABELS[:3])
+# These say who scraped a server, so series that differ in them are two exports of one figure.
+_OF_THE_SCRAPER = ("prometheus", "prometheus_replica", "__replica__", "receive_replica", "endpoint", "metrics_path")
+KNOWN_PLACE_LABELS = (
+    *POD_LABELS, *NAMESPACE_LABELS, *CLUSTER_LABELS, *CONTAINER_LABELS, *_OF_THE_SCRAPER, "ReplicaId", "instance",
+    "model_name",
+)  # fmt: skip
+# The parts of one server's figure, which are added up.
+DIMENSIONS = (
+    "engine", "dp_rank", "tp_rank", "pp_rank", "ep_rank", "moe_ep_rank", "priority", "le", "finished_reason",
+    "is_streaming", "cache_source",
+)  # fmt: skip
 LOG_LABELS = {*LOG_NAME_LABELS, *NAMESPACE_LABELS, *CLUSTER_LABELS, *CONTAINER_LABELS, *HOST_LABELS}
 
 # Kubernetes makes its random suffixes from these, so that they spell no words.

@@ -16,6 +16,7 @@ _KINDS = {
     "access_line": "failed access line",
     "logged_error": "logged error",
     "counted_request": "counted request",
+    "outage": "outage",
 }
 _QUOTED_CHARS = 100
 _MOST_LISTED = 5

@@ -9,6 +9,8 @@ from llmortem.catalog.metrics import KV_USAGE, RUNNING, WAITING
 from llmortem.text.origins import (
     CLUSTER_LABELS,
     CONTAINER_LABELS,
+    DIMENSIONS,
+    KNOWN_PLACE_LABELS,
     NAMESPACE_LABELS,
     POD_LABELS,
     ROUTER,
@@ -19,17 +21,7 @@ from llmortem.text.origins import (
 
 # Behind Thanos, `replica` names the Prometheus that scraped a series, so it comes last.
 REPLICA_LABELS = (*POD_LABELS, "ReplicaId", "instance", "replica")
-# The parts of one server's figure, which are added up.
-_DIMENSIONS = (
-    "engine", "dp_rank", "tp_rank", "pp_rank", "ep_rank", "moe_ep_rank", "priority", "le", "finished_reason",
-    "is_streaming", "cache_source",
-)  # fmt: skip
-# These say who scraped a server, so series that differ in them are two exports of one figure.
-_OF_THE_SCRAPER = ("prometheus", "prometheus_replica", "__replica__", "receive_replica", "endpoint", "metrics_path")
-_KNOWN = {
-    *POD_LABELS, *NAMESPACE_LABELS, *CLUSTER_LABELS, *CONTAINER_LABELS, *_DIMENSIONS, *_OF_THE_SCRAPER, "ReplicaId",
-    "instance", "model_name",
-}  # fmt: skip
+_KNOWN = {*KNOWN_PLACE_LABELS, *DIMENSIONS}
 _GAUGES = (RUNNING, WAITING, KV_USAGE)
 _PLAIN_METRICS = (
     "prompt_tokens_total", "generation_tokens_total", "num_preemptions_total", "request_success_total", "prefix_cache_",

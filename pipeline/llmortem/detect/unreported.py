@@ -1,0 +1,144 @@
+"""Signs that a server failed although no error says so. They name no cause, so they only withhold "No incidents"."""
+
+from datetime import timedelta
+
+import polars as pl
+
+from llmortem.catalog.metrics import RUNNING
+from llmortem.detect.counted_failures import COUNTED
+from llmortem.detect.failed_records import UNMATCHED
+from llmortem.detect.rules.terms import say
+from llmortem.detect.run import with_runs
+from llmortem.lake.parts import Bounds
+from llmortem.settings import Thresholds
+
+OUTAGE = "outage"
+"""The symptom of a server that went away, or said that it was unwell."""
+
+_AT, _VALUE, _MEANING = pl.col("sampled_at"), pl.col("value"), pl.col("meaning")
+# A supervisor restarts a server within this time. After a longer gap, part of the log may simply be missing.
+_RESTART = timedelta(minutes=10)
+# A busy server prints its gauges every 10 s.
+_STILL_BUSY = timedelta(seconds=20)
+# Prometheus goes on scraping a pod that was told to stop until its grace period is over.
+_DOWN = timedelta(minutes=5)
+_FEWEST = 3
+_FAILED_TOTAL = r"^admission_rejections_total$|^(?:nixl|mooncake)_num_failed_(?:transfers|recvs)_total$"
+
+
+def unreported_failures(
+    stats: pl.LazyFrame, events: pl.LazyFrame, samples: pl.LazyFrame, runs: pl.DataFrame,
+    bounds: Bounds, thresholds: Thresholds,
+) -> pl.DataFrame:  # fmt: skip
+    """The readings, records and samples reach past the bounds."""
+    outages = [_restarts(stats, runs), _failing_health_checks(events, runs), _lost_targets(samples, runs)]
+    found = [
+        *(rows.with_columns(symptom=pl.lit(OUTAGE), failures=1) for rows in outages),
+        _totals_of_lone_scrapes(samples, thresholds),
+    ]
+    return (
+        pl.concat(found, how="diagonal_relaxed")
+        .filter(pl.col("started_at").is_between(*bounds, closed="left"))
+        .with_columns(scope=pl.lit(UNMATCHED), ended_at="started_at", is_dated=True)
+        .collect()
+    )
+
+
+def _restarts(stats: pl.LazyFrame, runs: pl.DataFrame) -> pl.LazyFrame:
+    """A kill leaves no line: the log stops amid requests, and the same launch begins again."""
+    following = {name: pl.col(name).shift(-1).over("server") for name in ("started_at", "model", "args")}
+    is_same = pl.all_horizontal((following[name] == pl.col(name)).fill_null(True) for name in ("model", "args"))
+    lost = runs.sort("started_at").filter(
+        pl.col("end_reason") == "unknown", is_same, following["started_at"] - pl.col("last_seen_at") <= _RESTART
+    )
+    last_readings = (
+        lost.lazy()
+        .select("server", started_at="last_seen_at")
+        .sort("started_at")
+        .join_asof(
+            (stats if lost.height else stats.clear()).filter("is_dated", source="log").sort("sampled_at"),
+            left_on="started_at", right_on="sampled_at", by="server", tolerance=_STILL_BUSY, check_sortedness=False,
+        )
+    )  # fmt: skip
+    return last_readings.filter(pl.col("running") > 0, pl.col("generation_tokens_per_s") > 0).select(
+        "server", "started_at", "path", "line",
+        statement=pl.lit("It started again amid requests, with no error or shutdown. Check its last exit code."),
+    )  # fmt: skip
+
+
+def _failing_health_checks(events: pl.LazyFrame, runs: pl.DataFrame) -> pl.LazyFrame:
+    """Checks also fail during a start or a stop, so they count only if a run that goes on ends with them."""
+    checks = events.filter(~pl.col("is_inference"), pl.col("message").str.contains(r'"GET /(?:health\w*|ping)[ ?]'))
+    has_failed = pl.col("http_status") >= 500
+    return (
+        with_runs(checks, runs, "logged_at", "started_at", "end_reason")
+        .filter(pl.col("run_end_reason").fill_null("unknown") == "unknown")
+        .sort("logged_at", "path", "line")
+        .group_by("server", "run_started_at")
+        .agg(
+            pl.col("logged_at", "path", "line", "http_status").last(),
+            is_failing=has_failed.tail(_FEWEST).sum() == _FEWEST,
+        )
+        .filter("is_failing")
+        .select(
+            "server", "path", "line", started_at="logged_at",
+            statement=say("Its last health checks got HTTP {}.", "http_status"),
+        )
+    )  # fmt: skip
+
+
+def _lost_targets(samples: pl.LazyFrame, runs: pl.DataFrame) -> pl.LazyFrame:
+    """Prometheus's `up` fell to 0 for an engine that had work, and stayed there."""
+    target = pl.col("labels").str.extract(r'"instance":"([^"]+)"').alias("target")
+    keys = ("server", "target")
+    outages = (
+        samples.filter(name="up")
+        .select("server", "sampled_at", "value", "path", "line", target)
+        .sort("sampled_at")
+        .with_columns(stretch=_VALUE.rle_id().over(keys))
+        .filter(_VALUE == 0)
+        .group_by(*keys, "stretch")
+        .agg(pl.col("path", "line").first(), started_at=_AT.min(), length=_AT.max() - _AT.min())
+        .filter(pl.col("length") >= _DOWN)
+        .sort("started_at")
+        .collect()
+    )
+    gauges = (samples if outages.height else samples.clear()).filter(_MEANING == RUNNING)
+    after_work = outages.lazy().join_asof(
+        gauges.select("server", "sampled_at", "value", target).sort("sampled_at", "value"),
+        left_on="started_at", right_on="sampled_at", by=keys, tolerance=_DOWN, check_sortedness=False,
+    )  # fmt: skip
+    return (
+        with_runs(after_work.filter(_VALUE > 0), runs, "sampled_at", "end_reason")
+        .filter(pl.col("run_end_reason").fill_null("unknown") == "unknown")
+        .select(
+            "server", "started_at", "path", "line",
+            statement=pl.lit("It stopped answering Prometheus amid requests. Add its log."),
+        )
+    )  # fmt: skip
+
+
+def _totals_of_lone_scrapes(samples: pl.LazyFrame, thresholds: Thresholds) -> pl.LazyFrame:
+    """One scrape shows no rise, but its counters hold every failure since the server started."""
+    is_finished = _MEANING == "request_success_total"
+    is_error = is_finished & pl.col("labels").str.contains('"finished_reason":"error"', literal=True)
+    is_rejected = _MEANING == "admission_rejections_total"
+    # A failed transfer also ends its request with an error.
+    failed = pl.max_horizontal(_VALUE.filter(is_error).sum(), _VALUE.filter(~is_finished & ~is_rejected).sum())
+    return (
+        samples.filter(is_finished | _MEANING.str.contains(_FAILED_TOTAL), _VALUE.is_finite())
+        .group_by("server")
+        .agg(
+            pl.col("path", "line").get(_VALUE.arg_max()),
+            started_at=_AT.min(),
+            is_lone=_AT.n_unique() == 1,
+            failures=(failed + _VALUE.filter(is_rejected).sum()).cast(pl.Int64, strict=False),
+            total=_VALUE.filter(is_finished | is_rejected).sum(),
+        )
+        .filter("is_lone", pl.col("failures") >= _FEWEST)
+        .filter(pl.col("failures") > thresholds.background_max_rate * pl.col("total"))
+        .with_columns(
+            rule=pl.lit("unknown" + COUNTED),
+            statement=pl.lit("They failed or were turned away since the server started. More scrapes would say when."),
+        )
+    )
