@@ -11,7 +11,11 @@ select
         when meaning = 'engine_sleep_state' then 'sleep_state_' || (labels ->> 'sleep_state')
         when meaning = 'prompt_tokens_by_source_total' then 'prompt_' || (labels ->> 'source') || '_total'
         when meaning in ('web_requests_total', 'http_responses_total') then case
-            when not regexp_matches(detail, '/(completions|responses|messages|embeddings|generate|invocations)$') then null
+            when not regexp_matches(
+                detail,
+                '/(completions|responses|messages|embeddings|generate|invocations|score|rerank|transcriptions'
+                || '|translations|classify|pooling|embed|encode)$'
+            ) then null
             when regexp_matches(detail, '^(429|503)') then 'http_overloaded_total'
             else 'http_' || detail[1] || 'xx_total'
         end

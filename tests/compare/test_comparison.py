@@ -107,6 +107,17 @@ def test_rejections_that_only_the_engine_counts_are_failures(tmp_path):
     assert result.readings["failure_ratio"] == "worse"
 
 
+@pytest.mark.parametrize("table", ["incidents", "outcomes"])
+def test_a_hang_or_an_outage_that_ends_no_run_is_worse(table, tmp_path):
+    then, place = at(minutes=50), {"server": "a", "deployment": "a"}
+    rows = {
+        "incidents": {"cause": "engine_stall", "confidence": "likely", "is_dated": True, "started_at": then,
+                      "ended_at": then},
+        "outcomes": {"kind": "outage", "outcome": "unexplained", "records": 1, "first_at": then},
+    }  # fmt: skip
+    assert compared(tmp_path, {}, {}, **{table: [place | rows[table]]}).verdict == "worse"
+
+
 def test_a_high_failure_rate_can_still_get_worse(tmp_path):
     rows = traced(lambda n: {})
     for n, row in enumerate(rows):

@@ -85,6 +85,7 @@ CASES = {
         metric("kube_pod_container_status_last_terminated_timestamp", after(0, EPOCH_S - 7200), container="vllm"),
     ]),
     "xid": ("gpu_hardware_fault", [xid(after(1500, 79, 0))]),
+    "neighbour": (None, [xid(after(1500, 79, 0), exported_pod="trainer-0")]),
     "old-xid": (None, [xid(after(0, 79))]),
     "xid-and-log": ("gpu_hardware_fault", [xid(after(1560, 79), err_code="79")]),
 }  # fmt: skip
@@ -136,3 +137,16 @@ def test_a_lost_target_and_a_lone_scrapes_failures_withhold_the_all_clear(ask):
         ("down", "outage", 1),
         ("one-bad-scrape", "counted_request", 900),
     ]
+
+
+def test_another_workloads_gpu_is_nobodys_incident(ask):
+    assert ask("select server from incidents where cause = 'gpu_hardware_fault' order by 1") == [
+        ("xid",),
+        ("xid-and-log",),
+    ]
+
+
+def test_another_hosts_gpu_is_no_incident_while_the_server_works(tmp_path):
+    gpus = [xid(after(300, code, 0), instance=f"{host}:9400", UUID=host) for host, code in (("a", 0), ("b", 79))]
+    save_range(tmp_path / "metrics.json", 30, 600, gauge(lambda _: 0), *gpus)
+    assert analyse(tmp_path / "lake", tmp_path / "metrics.json")("from incidents") == []

@@ -103,6 +103,7 @@ HEADLINES = {
     "killed": (serving().launch(620).stats(640, 700), "Unexplained", "started again amid requests"),
     "restarted-idle": (serving().stats(600, 610, running=0).launch(620), "No incidents", ""),
     "unwell": (checked(200, 503, 503, 503), "Unexplained", "health checks got HTTP 503"),
+    "other-route": (serving().access(90, 500, "POST /tokenize"), "Unexplained", "POST /tokenize got HTTP 500"),
     "well-again": (checked(503, 503, 503, 200), "No incidents", ""),
     "serving": (serving(), "No incidents", ""),
     "hung-up-on": (

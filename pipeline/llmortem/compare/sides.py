@@ -12,7 +12,7 @@ from llmortem.lake.days import MARGIN, days_between
 from llmortem.lake.schema import Table
 from llmortem.lake.serving import Row, has_failed
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import HISTOGRAMS, INCIDENTS, REQUESTS, SIGNALS
+from llmortem.lake.tables import HISTOGRAMS, INCIDENTS, OUTCOMES, REQUESTS, SIGNALS
 from llmortem.measures.definitions import STEP_S
 
 # After a start the prefix cache is empty and kernels are still being compiled. A short run gives up only a share.
@@ -74,10 +74,11 @@ class Side:
     def run(self) -> Row | None:
         return best_known(self.served_by) if self.served_by else None
 
-    @property
+    @cached_property
     def crashes(self) -> int:
-        """Failed starts included."""
-        return sum(
+        """Failed starts included, and outages that left no error."""
+        outages = self.rows(OUTCOMES, pl.col("first_at")).filter(kind="outage", outcome="unexplained")
+        return int(outages.select(pl.col("records").sum()).collect().item()) + sum(
             has_failed(run) and (self.own_runs is not None or run["down_at"] <= self.until) for run in self.served_by
         )
 

@@ -43,6 +43,9 @@ def _faults(result: Comparison) -> tuple[Verdict, list[str]] | None:
     if (spoiled := _spoiling_causes(after) - _spoiling_causes(before)) and not after.has_client_records:
         # A log can show such a fault where no trace shows the answers.
         rose.append(f"There is a new incident: {listed(sorted(spoiled))}.")
+    if not (before.crashes or after.crashes or _breakdowns(before)) and (broken := _breakdowns(after)):
+        # A hang, a failing connector or a kill that only metrics show ends no run, and may fail no counted request.
+        rose.append(f"There is a new incident: {listed(sorted(broken))}.")
     if rose:
         return "worse", [*rose, *fell, *_in_words(result, "worse")]
     if fell:
@@ -54,6 +57,12 @@ def _faults(result: Comparison) -> tuple[Verdict, list[str]] | None:
 def _spoiling_causes(side: Side) -> set[str]:
     spoiling = {id_ for id_, cause in CAUSES.items() if cause.may_spoil_answers and not cause.is_callers_fault}
     return {row["cause"] for row in side.incidents if row["confidence"] != "suspected"} & spoiling
+
+
+def _breakdowns(side: Side) -> set[str]:
+    causes = {row["cause"] for row in side.incidents if row["confidence"] != "suspected"}
+    of_process = {id_ for id_, cause in CAUSES.items() if cause.family == "Process"}
+    return (causes & of_process) - {CAUSES.blamed_for("shutdown")}
 
 
 def _in_words(result: Comparison, reading: Reading) -> list[str]:

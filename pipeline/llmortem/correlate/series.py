@@ -61,15 +61,13 @@ def _custom_labels(series: pl.DataFrame) -> pl.Expr:
     A scraper's labels are on the gauges too, and tell two exports of one figure apart.
     """
     on_gauges = series.filter(_MEANING == RUNNING)["labels"].str.extract_all(r'"\w+":').explode().drop_nulls().unique()
-    dimensions = [f'"{name}":' for name in (*DIMENSIONS, *(name for m in METRICS.entries for name in m.split_by))]
-    of_target = {*on_gauges, *(f'"{name}":' for name in (*KNOWN_PLACE_LABELS, "job", "service"))} - set(dimensions)
+    dimensions = (*DIMENSIONS, *(name for metric in METRICS.entries for name in metric.split_by))
+    known = [*on_gauges, *(f'"{name}":' for name in (*dimensions, *KNOWN_PLACE_LABELS, "job", "service"))]
     # cAdvisor's and DCGM's other labels describe a container or a GPU, and change while it stays the same.
     is_split = ~_MEANING.is_in(METRICS.of_machine - {"web_requests_total"}) & _MEANING.is_in(list(METRICS.by_meaning))
     pairs = pl.when(is_split).then(_LABELS).str.extract_all(r'"\w+":"[^"]*"')
-    key = pl.element().str.extract(r'^"\w+":', 0)
-    target = pairs.list.filter(key.is_in(list(of_target))).list.join(",")
-    custom = pairs.list.filter(~key.is_in([*of_target, *dimensions])).list.join(",")
-    return pl.when(custom.n_unique().over("name", target) > 1).then(custom)
+    custom = pairs.list.filter(~pl.element().str.extract(r'^"\w+":', 0).is_in(known)).list.join(",")
+    return pl.when(custom.n_unique().over("name", _label("instance").alias("instance")) > 1).then(custom)
 
 
 def _label(name: str) -> pl.Expr:

@@ -42,9 +42,12 @@ def exporter_records(samples: pl.LazyFrame, runs: pl.DataFrame, start: datetime,
         samples.filter(_MEANING == "num_requests_running")
         .group_by("server", "labels")
         .agg(first_seen_at=_AT.min())
-        .select("server", "first_seen_at", engine_pod=_label("pod"), engine_container=_label("container"))
+        .select(
+            "server", "first_seen_at",
+            engine_pod=_label("pod"), engine_container=_label("container"), engine_host=_host(),
+        )
         .collect()
-    )
+    )  # fmt: skip
     is_xid = _MEANING.is_in([_LAST_XID, _XID_COUNT])
     found = pl.concat([_exits(rows.filter(~is_xid), engines), _xids(rows.filter(is_xid), engines)], how="diagonal")
     found = _at_end_of_run(found, runs).filter(pl.col("logged_at").is_between(start, end, closed="left"))
@@ -54,6 +57,10 @@ def exporter_records(samples: pl.LazyFrame, runs: pl.DataFrame, start: datetime,
 def _label(name: str) -> pl.Expr:
     """Prometheus renames an exporter's own label, which names the workload, and puts the exporter's in its place."""
     return pl.coalesce(pl.col("labels").str.extract(f'"{prefix}{name}":"([^"]+)"') for prefix in ("exported_", ""))
+
+
+def _host() -> pl.Expr:
+    return _label("instance").str.replace(r":\d+$", "")
 
 
 def _exits(rows: pl.DataFrame, engines: pl.DataFrame) -> pl.DataFrame:
@@ -138,12 +145,19 @@ def _xids(rows: pl.DataFrame, engines: pl.DataFrame) -> pl.DataFrame:
     )
     is_own = pl.col("pods").list.contains(pod) | pl.col("server").str.contains(pod, literal=True)
     # A node's exporter describes the GPUs of other programs too. One that knows no pods gives its own name.
-    may_be_own = is_own | pod.is_null() | pod.str.contains("dcgm") | (pod.n_unique().over("server") == 1)
+    names_no_pod = pod.is_null() | pod.str.contains("dcgm")
+    # The other nodes of one server are pods of a like name, and export no gauges.
+    stems = engines["engine_pod"].drop_nulls().str.replace(_POD_SUFFIX, "").unique().to_list()
+    is_related = pod.str.contains_any(stems) if stems else pod.n_unique().over("server") == 1
+    may_be_own = is_own | names_no_pod | is_related
+    # Where the engine's own host has an exporter, another host's Xid counts only if the server died with it.
+    is_on_host = _host().is_in(engines["engine_host"].drop_nulls().implode())
+    rows = rows.with_columns(is_elsewhere=(names_no_pod & ~is_on_host & is_on_host.any()).fill_null(False))
     gpu = ("server", "uuid", "gpu", "counted")
     scrapes = (
         rows.filter(may_be_own)
         .group_by(*gpu, "sampled_at")
-        .agg(pl.col("value", "path", "line").get(_VALUE.arg_max()), pl.col("first_seen_at").min())
+        .agg(pl.col("value", "path", "line", "is_elsewhere").get(_VALUE.arg_max()), pl.col("first_seen_at").min())
         .sort("sampled_at")
     )
     before = _VALUE.shift().over(gpu)
@@ -155,7 +169,8 @@ def _xids(rows: pl.DataFrame, engines: pl.DataFrame) -> pl.DataFrame:
         scrapes.with_columns(is_certain=is_new.fill_null(appeared).fill_null(False), is_first=before.is_null())
         .filter(_VALUE > 0, pl.col("is_certain") | pl.col("is_first"))
         .select(
-            "server", "path", "line", "is_certain",
+            "server", "path", "line",
+            is_certain=pl.col("is_certain") & ~pl.col("is_elsewhere"),
             message=say("GPU {} reports XID {}" + FROM_METRICS, "gpu", code),
             logged_at=_AT, earliest_at=_AT - _XID_DELAY,
         )

@@ -18,6 +18,7 @@ OUTAGE = "outage"
 _AT, _VALUE, _MEANING = pl.col("sampled_at"), pl.col("value"), pl.col("meaning")
 # A supervisor restarts a server within this time. After a longer gap, part of the log may simply be missing.
 _RESTART = timedelta(minutes=10)
+_AGAIN = timedelta(hours=1)
 # A busy server prints its gauges every 10 s.
 _STILL_BUSY = timedelta(seconds=20)
 # Prometheus goes on scraping a pod that was told to stop until its grace period is over.
@@ -34,6 +35,7 @@ def unreported_failures(
     outages = [_restarts(stats, runs), _failing_health_checks(events, runs), _lost_targets(samples, runs)]
     found = [
         *(rows.with_columns(symptom=pl.lit(OUTAGE), failures=1) for rows in outages),
+        _errors_on_other_routes(events),
         _totals_of_lone_scrapes(samples, thresholds),
     ]
     return (
@@ -45,22 +47,33 @@ def unreported_failures(
 
 
 def _restarts(stats: pl.LazyFrame, runs: pl.DataFrame) -> pl.LazyFrame:
-    """A kill leaves no line: the log stops amid requests, and the same launch begins again."""
+    """A kill leaves no line: the log stops amid requests, and the same launch begins again.
+
+    Metrics do not show an orderly stop either, so there it takes a second restart soon after the first.
+    """
     following = {name: pl.col(name).shift(-1).over("server") for name in ("started_at", "model", "args")}
     is_same = pl.all_horizontal((following[name] == pl.col(name)).fill_null(True) for name in ("model", "args"))
-    lost = runs.sort("started_at").filter(
-        pl.col("end_reason") == "unknown", is_same, following["started_at"] - pl.col("last_seen_at") <= _RESTART
+    has_earlier_run = pl.col("end_reason").shift().over("server") == "unknown"
+    is_again = has_earlier_run & (following["started_at"] - pl.col("started_at") <= _AGAIN)
+    lost = (
+        runs.sort("started_at")
+        .with_columns(is_again=is_again)
+        .filter(
+            pl.col("end_reason") == "unknown", is_same, following["started_at"] - pl.col("last_seen_at") <= _RESTART
+        )
     )
     last_readings = (
         lost.lazy()
-        .select("server", started_at="last_seen_at")
-        .sort("started_at")
+        # A run's times and its readings are placed apart, and may differ within a second.
+        .select("server", "is_again", started_at="last_seen_at", until=pl.col("last_seen_at") + timedelta(seconds=1))
+        .sort("until")
         .join_asof(
-            (stats if lost.height else stats.clear()).filter("is_dated", source="log").sort("sampled_at"),
-            left_on="started_at", right_on="sampled_at", by="server", tolerance=_STILL_BUSY, check_sortedness=False,
+            (stats if lost.height else stats.clear()).filter("is_dated").sort("sampled_at"),
+            left_on="until", right_on="sampled_at", by="server", tolerance=_STILL_BUSY, check_sortedness=False,
         )
     )  # fmt: skip
-    return last_readings.filter(pl.col("running") > 0, pl.col("generation_tokens_per_s") > 0).select(
+    was_busy = (pl.col("running") > 0) & (pl.col("generation_tokens_per_s") > 0)
+    return last_readings.filter(was_busy, (pl.col("source") == "log") | pl.col("is_again")).select(
         "server", "started_at", "path", "line",
         statement=pl.lit("It started again amid requests, with no error or shutdown. Check its last exit code."),
     )  # fmt: skip
@@ -85,6 +98,24 @@ def _failing_health_checks(events: pl.LazyFrame, runs: pl.DataFrame) -> pl.LazyF
             statement=say("Its last health checks got HTTP {}.", "http_status"),
         )
     )  # fmt: skip
+
+
+def _errors_on_other_routes(events: pl.LazyFrame) -> pl.LazyFrame:
+    """Server errors on routes that do not run the model, such as loading an adapter, by the minute."""
+    call = pl.col("message").str.extract(r'"(POST [^\s?]+)')
+    return (
+        events.filter(~pl.col("is_inference"), pl.col("http_status") >= 500)
+        .filter(call.is_not_null())
+        .sort("logged_at", "path", "line")
+        .group_by("server", pl.col("logged_at").dt.truncate("1m").alias("minute"))
+        .agg(
+            pl.col("path", "line").first(),
+            started_at=pl.col("logged_at").first(),
+            failures=pl.len(),
+            statement=say("{} got HTTP {}.", call, "http_status").first(),
+        )
+        .with_columns(symptom=pl.lit("http_error"))
+    )
 
 
 def _lost_targets(samples: pl.LazyFrame, runs: pl.DataFrame) -> pl.LazyFrame:

@@ -9,7 +9,8 @@ from llmortem.readers.request_ids import client_ids
 
 MESSAGE = pl.col("message")
 _INFERENCE = (
-    r'"POST \S*/(?:completions|responses|messages|embeddings|generate|invocations|score|rerank|transcriptions)[ ?]'
+    r'"POST \S*/(?:completions|responses|messages|embeddings|generate|invocations|score|rerank|transcriptions'
+    r"|translations|classify|pooling|embed|encode)[ ?]"
 )
 # Records that name the engine's own id, which newer releases end with a random tail.
 _NAMES_ENGINE_ID = r"^(?:Added|Aborted|Finished) request|FSM|grammar|detokenization"
