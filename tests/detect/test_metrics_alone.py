@@ -71,7 +71,10 @@ CASES = {
     "sglang-transfers": ("kv_transfer_failure", [metric("sglang:num_transfer_failed_reqs_total", during(1))]),
     "aborts": ("client_timeout", [finished("abort", during(2))]),
     "few-aborts": (None, [finished("abort", during(0.2))]),
-    "truncation": ("max_tokens_truncation", [finished("length", during(6))]),
+    "truncation": ("max_tokens_truncation", [
+        finished("length", during(6)),
+        metric("vllm:num_requests_running", lambda at: 18 * (1200 <= at < 1800), engine="1"),
+    ]),
     "benchmark": (None, [finished("length", during(20, 0, 3600))]),
     "parser": ("tool_parser_failure", [
         parses("tool_call", during(1, 0, 2400)), parses("no_tool_call", lambda at: 2 * at - during(1, 0, 2400)(at)),

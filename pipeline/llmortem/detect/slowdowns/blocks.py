@@ -35,6 +35,7 @@ def read_blocks(
     signals: pl.DataFrame, histograms: pl.DataFrame, runs: pl.DataFrame, objectives: Objectives
 ) -> pl.DataFrame:
     """The columns of `model.work.BLOCK_COLUMNS` and of `_figures`, `_tails` and `_misses`, and `at` in Unix seconds."""
+    signals = _without_resets(signals)
     timed = signals.lazy().group_by("server", _BLOCK).agg(IS_BUSY.any().alias("is_busy"), **_figures())
     buckets = (
         histograms.lazy().sort("lower", "upper", "started_at").with_columns(pl.col("server").fill_null(""), _BLOCK)
@@ -49,6 +50,14 @@ def read_blocks(
         .sort("at", "server")
         .collect()
     )
+
+
+def _without_resets(signals: pl.DataFrame) -> pl.DataFrame:
+    """The scrape across a restart lacks the old process's last tokens, so its engine would look slow."""
+    at = pl.col("started_at").dt.epoch("s")
+    reset_since = pl.when("is_counter_reset").then(at + STEP_S - pl.col("resolution_s"))
+    next_reset_since = reset_since.backward_fill().over("server", order_by="started_at")
+    return signals.filter((at + STEP_S <= next_reset_since).fill_null(True))
 
 
 def _total(amount: pl.Expr) -> pl.Expr:
