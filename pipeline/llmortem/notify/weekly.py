@@ -36,7 +36,12 @@ def weekly_notices(situation: Situation, entry: Notify, ledger: Ledger) -> Itera
     week = situation.batch.week or ledger.get(_WANTED_WEEK)
     if not week or ledger.get(f"week:{week}"):
         return
-    report = measure(situation.lake, situation.settings, iso_week(week, ZoneInfo(situation.settings.report_timezone)))
+    report = measure(
+        situation.lake,
+        situation.settings,
+        iso_week(week, ZoneInfo(situation.settings.report_timezone)),
+        with_capacity=False,
+    )
     tone, first_line = headline.headline(report)
     clock = Clock(ZoneInfo(report.timezone), has_seconds=False)
     items = [Item(line) for line in headline.lead_lines(report, clock)]

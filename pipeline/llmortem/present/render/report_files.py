@@ -19,7 +19,7 @@ RENDERERS = {".html": as_html, ".md": as_markdown, ".json": as_json}
 def write_run_report(lake: Lake, settings: Settings, since: datetime, until: datetime) -> Path:
     """Write the HTML report on what a run just read, from its first record to its last, and return its path."""
     period = between(*Span(since, until).in_whole_buckets(), ZoneInfo(settings.report_timezone))
-    return save(report_path(lake, period, ".html"), as_html(measure(lake, settings, period)))
+    return save(report_path(lake, period, ".html"), as_html(measure(lake, settings, period, with_capacity=False)))
 
 
 def write_weekly_report(lake: Lake, settings: Settings, week: str | None) -> list[Path]:

@@ -11,6 +11,7 @@ from llmortem.lake.engine import literal, sql_text
 from llmortem.lake.noted_views import NOTES_NAME
 from llmortem.lake.notes import load_notes
 from llmortem.lake.store import Lake
+from llmortem.lake.tables import SOURCES
 from llmortem.present.report.causes import Failures, background_rates, rank_causes
 from llmortem.present.report.deployments import deployment_periods
 from llmortem.present.report.latency import Latency
@@ -54,23 +55,24 @@ def lake_extent(lake: Lake) -> Extent | None:
     return Extent(Span(row["first_at"], row["last_at"]).in_whole_buckets(), row["last_dated_at"] or row["last_at"])
 
 
-def measure(lake: Lake, settings: Settings, period: Period, deployment: str | None = None) -> Report:
+def measure(
+    lake: Lake, settings: Settings, period: Period, deployment: str | None = None, *, with_capacity: bool = True
+) -> Report:
+    """The capacity section reads eight weeks and simulates each deployment, which is too much for every batch."""
     with tempfile.TemporaryDirectory(prefix="llmortem-") as spill, open_views(lake, zone=period.zone) as connection:
         connection.execute(f"set temp_directory = {literal(spill)}")
         if deployment is not None:
-            names = [
-                name
-                for (name,) in connection.execute("select distinct deployment from sources order by 1").fetchall()
-                if name
-            ]
+            names = sorted(lake.read(SOURCES, columns=["deployment"])["deployment"].drop_nulls().unique())
             if deployment not in names:
                 raise LlmortemError(f"The lake has no deployment {deployment!r}. It has {some(names, 10) or 'none'}.")
             keep_to_deployment(connection, deployment)
         slowdowns = [one for one in stored_slowdowns(lake) if deployment in (None, one.deployment)]
-        return build_report(Scope(connection, period, settings, load_notes(lake), slowdowns))
+        return build_report(
+            Scope(connection, period, settings, load_notes(lake), slowdowns), with_capacity=with_capacity
+        )
 
 
-def build_report(scope: Scope) -> Report:
+def build_report(scope: Scope, *, with_capacity: bool = True) -> Report:
     """The scope's connection gains temporary tables, so it serves for one report."""
     period = scope.period
     latency, uptime = Latency(scope), Uptime(scope)
@@ -107,7 +109,7 @@ def build_report(scope: Scope) -> Report:
         fleets=latency.fleets(),
         rollouts=[RolloutSummary(**row) for row in scope.rows("rollouts")],
         callers=[Caller(**row) for row in scope.rows("callers", most=_MOST_CALLERS)],
-        loads=deployment_loads(scope),
+        loads=deployment_loads(scope) if with_capacity else [],
         worth_changing=merged(scope.rows("worth_changing")),
         remarks=remarks(scope),
     )
