@@ -104,7 +104,9 @@ def _require_truth(bench: Bench, dataset: Dataset, lake: Path, name: str) -> Res
     if problems:
         raise BenchmarkError("\n  ".join([f"The diagnosis of {name} in {lake} is wrong:", *problems]))
     count = sum(len(truth.incidents) for truth in dataset.truths)
-    return Result(f"Incidents in {name}", "those planted", f"{len(found)} found, no other", f"{count} planted")
+    return Result(
+        f"Incidents in {name}", "those planted", f"all, in {len(found)} incidents, and no other", f"{count} planted"
+    )
 
 
 def _client_records(bench: Bench, lake: Path) -> int:
