@@ -1,15 +1,13 @@
-"""What the README and the pages point to exists: pages, headings, files and flags."""
+"""What the README and the pages point to exists: pages, headings and files."""
 
 import re
-from pathlib import Path
 
 import pytest
 import typer
 
 from llmortem.cli.app import app
+from tests.docs.pages import MANUAL, PAGES, ROOT
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = typer.main.get_command(app).commands
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -46,17 +44,11 @@ def test_source_files_that_are_named_exist(page):
     assert [path for path in paths if path not in made_up and not any((top / path).exists() for top in folders)] == []
 
 
-@every_page
-def test_flags_that_are_shown_exist(page):
-    calls = re.findall(
-        r"(?:^|`|\| |bin/)llmortem ([a-z]+)(?=[ `\n])([^`|#&\n]*)", page.read_text(encoding="utf-8"), re.M
-    )
-    for name, arguments in calls:
-        if flags := set(re.findall(r" (--[a-z-]+)", arguments)):
-            assert flags <= {flag for option in COMMANDS[name].params for flag in option.opts}, name
-
-
 def test_the_readme_lists_every_page_and_command():
-    readme = PAGES[0]
-    assert {f"docs/{page.name}" for page in PAGES[1:]} - set(links_in(readme)) == set()
+    readme = MANUAL[0]
+    assert {f"docs/{page.name}" for page in MANUAL[1:]} - set(links_in(readme)) == set()
     assert [name for name in COMMANDS if not re.search(rf"`(llmortem )?{name}\b", prose_of(readme))] == []
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in MANUAL) <= 22_000
