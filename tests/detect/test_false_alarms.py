@@ -9,6 +9,7 @@ from llmortem.catalog.model import Sign
 from tests.ingest.staging import staged
 from tests.lakes import analyse
 from tests.readers.samples import API, CREATED, json_lines, lines
+from tests.telemetry import Log
 
 UNAVAILABLE = json.dumps({"object": "error", "message": "Not ready", "code": 503})
 REFUSED = "curl: (7) Failed to connect to 10.0.0.7 port 8000"
@@ -74,3 +75,12 @@ def test_a_call_as_text_names_the_parser_that_reads_it(tmp_path):
 
     assert "--tool-call-parser (now hermes) to qwen3_coder" in advice("hermes")
     assert "upgrade" in advice("qwen3_xml")
+
+
+@pytest.mark.parametrize(("stopped_at", "causes"), [(460, []), (900, [("engine_stall",)])])
+def test_a_log_that_ends_within_another_long_prefill_shows_no_stall(tmp_path, stopped_at, causes):
+    prefill = {"running": 1, "generated": 0, "prompt": 0}
+    log = Log().launch().stats(10, 100, running=1).stats(100, 110, **prefill)
+    log.stats(290, 300, running=1, generated=1, prompt=19_000).stats(300, 310, **prefill)
+    log.bare(stopped_at, "INFO:     Shutting down")
+    assert analyse(tmp_path / "lake", log.save(tmp_path / "server.log"))("select cause from incidents") == causes

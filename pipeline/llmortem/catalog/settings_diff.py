@@ -32,6 +32,11 @@ class SettingChange(NamedTuple):
 def changed_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[SettingChange]:
     """Both are rows of `server_runs`. What a run did not log is unknown, and is not counted as a change."""
     old, new = _settings(before), _settings(after)
+    engines = before.get("engine"), after.get("engine")
+    if None not in engines and engines[0] != engines[1]:
+        # Two engines name their settings differently, and their versions are unrelated.
+        models = [SettingChange("model", before["model"], after["model"])] * (before["model"] != after["model"])
+        return [SettingChange("engine", *engines), *models]
     # Metrics show a few settings with their defaults, and no model. A log shows only those that were given.
     are_alike = bool(before["model"] or before["version"]) == bool(after["model"] or after["version"])
 

@@ -21,7 +21,7 @@ class Account(NamedTuple):
     """Evidence that goes before and after what the findings say."""
 
     def around(self, evidence: list[EvidenceRow]) -> list[EvidenceRow]:
-        return sorted([*self.first, *evidence, *self.last], key=lambda row: ROLES.index(row.role))
+        return sorted(dict.fromkeys([*self.first, *evidence, *self.last]), key=lambda row: ROLES.index(row.role))
 
 
 def accounts(

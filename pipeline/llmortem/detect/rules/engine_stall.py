@@ -11,6 +11,7 @@ _LONG_PROMPT_TOKENS = 8192
 # Untimed lines, such as health checks, which show that a log went on after its gauges stopped.
 _LINES_AFTER_GAUGES = 3
 _SLOWEST_PREFILL_TOKENS_PER_S = 100
+_LONGER_PREFILL = 2
 _MADE_UP_RATIO = 1.6
 
 
@@ -32,6 +33,7 @@ def window_rule(readings: pl.DataFrame, t: Thresholds) -> pl.DataFrame:
         is_frozen,
         breaks=(KV.diff() != 0) | (pl.col("index").diff() != 1),
         working_before_s=pl.col("working_before_s").first(),
+        lane=pl.col("lane").first(),
         silent_until=pl.col("silent_until").last(),
         lines_after=pl.col("lines_after").last(),
         next_prompt=pl.col("next_prompt").last(),
@@ -47,6 +49,11 @@ def window_rule(readings: pl.DataFrame, t: Thresholds) -> pl.DataFrame:
         _LONG_PROMPT_TOKENS, _SLOWEST_PREFILL_TOKENS_PER_S * seconds
     )
     is_lone_prefill = (running.is_between(1, 2) & fills_the_time).fill_null(False)
+    # Where the data ends within a prefill, no prompt count follows. The engine's earlier ones say how long it may take.
+    longest_prefill_s = pl.when(is_lone_prefill).then(seconds).cum_max().forward_fill().over("lane")
+    is_lone_prefill |= (
+        pl.col("next_prompt").is_null() & running.is_between(1, 2) & (seconds <= _LONGER_PREFILL * longest_prefill_s)
+    ).fill_null(False)
     is_long = seconds >= t.stall_min_s
     ends_while_stalled = pl.col("is_final") & (
         (pl.col("lines_after") >= _LINES_AFTER_GAUGES) | (running > 2)

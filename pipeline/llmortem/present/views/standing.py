@@ -8,7 +8,7 @@ from llmortem.lake import tables as t
 from llmortem.lake.store import Lake
 from llmortem.present.views.document import Item, cited
 from llmortem.present.views.rows import SLACK, rows_of, span_of
-from llmortem.text.words import count
+from llmortem.text.words import count, percent
 
 _OUTCOME, _KIND = pl.col("outcome"), pl.col("kind")
 _KINDS = {
@@ -97,7 +97,7 @@ class Standing:
         failed = sum(causes["records"])
         total = max(failed, *traffic.select(pl.col("requests", "http_requests").sum()).collect().row(0))
         listed = ", ".join(f"{number:,} {cause}" for cause, number in causes.iter_rows())
-        share = f"{failed / total:.1%} of {total:,} requests"
+        share = f"{percent(failed / total, 1)} of {total:,} requests"
         text = f"{share} failed at a low, steady rate, outside any incident: {listed}."
         return [Item(text, "Background")]
 
