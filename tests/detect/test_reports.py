@@ -234,3 +234,11 @@ def test_a_trainers_error_is_not_given_to_the_server_beside_it(tmp_path):
     ((cause, step),) = analyse(tmp_path / "lake", log)("select cause, next_step from incidents")
     assert cause == "unknown"
     assert "not the engine's code" in step
+
+
+def test_a_pasted_answer_is_not_asked_for_again(tmp_path):
+    (tmp_path / "paste.txt").write_text("!" * 32 + "\n")
+    missing = analyse(tmp_path / "lake", tmp_path / "paste.txt")(
+        "select statement from evidence where role = 'missing'"
+    )
+    assert [statement for (statement,) in missing if "Responses would" in statement] == []

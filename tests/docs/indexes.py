@@ -51,7 +51,7 @@ path = "/var/log/vllm"
 slowdown_ratio = 1.5
 ```
 
-The next run applies a change to the whole lake, but for these: `date_order` and `[limits]` act on files that are yet to
+The next run applies a change to the whole lake, except that `date_order` and `[limits]` act on files that are yet to
 be read, and `store_text` [needs a rebuild](privacy.md). Defaults follow the `=`.
 
 """

@@ -69,6 +69,8 @@ def gather(incident: Incident, tallies: list[Tally], run: Run, tokens: pl.DataFr
         *(stop_token_facts(tokens) if cause.is_settled_by_stop_tokens else ()),
     ]
     lacks_text = cause.shows_in_answers and all(row["has_text"] is False for row in tallies if not row["is_claimed"])
+    # A paste is a log, and may still hold an answer.
+    kinds |= {"requests" for row in tallies if row["has_text"]}
     kinds -= {"requests"} if lacks_text else set()
     for other in cause.look_alikes:
         if lacks_text and CAUSES[other.cause].shows_in_answers:

@@ -172,8 +172,8 @@ def _victim_items(victims: list[Row], zone: str, *, is_public: bool) -> Iterator
             f"{name}={row[name]}" for name in ("prompt_tokens", "max_tokens", "temperature") if row[name] is not None
         ]
         traits += [word for word, name in (("structured", "is_structured"), ("streamed", "is_stream")) if row[name]]
-        when = stretch(row["started_at"], None, zone, is_dated=row["is_dated"])
-        text = f"{row['request_id'] or 'A request without an id'} at {when} {SYMPTOMS[row['symptom']]}"
+        when = f" at {stretch(row['started_at'], None, zone)}" if row["is_dated"] else ""
+        text = f"{row['request_id'] or 'A request without an id'}{when} {SYMPTOMS[row['symptom']]}"
         yield Item(
             text + (f" ({', '.join(traits)})." if traits else "."), "First" if row is victims[0] else "Then", cited(row)
         )

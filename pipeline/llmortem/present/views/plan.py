@@ -169,7 +169,7 @@ def _check(check: Check | None, zone: ZoneInfo) -> str:
     if check is None:
         return "The period is too short to test the model on a part of it."
     misses = (f"{_LABELS[name].lower()} {guess / seen - 1:+.1%}" for name, (guess, seen) in check.figures.items())
-    return f"Fitted before {_moment(check.since, zone)}, it is off after that by: {', '.join(misses)}."
+    return f"A model fitted only until {_moment(check.since, zone)} had these errors on the rest: {', '.join(misses)}."
 
 
 def _needed(needs: Replicas, zone: ZoneInfo) -> str:
@@ -214,7 +214,8 @@ def _cost(cost: Cost) -> list[Item]:
 
 def _load_test(test: LoadTest) -> list[Item]:
     why = (
-        f"This takes about {test.concurrency:,} running requests, and the data has up to {test.most_batch_seen:,.0f}. "
+        f"The prediction is for about {test.concurrency:,} running requests, "
+        f"and the data has up to {test.most_batch_seen:,.0f}. "
         "To narrow the ranges, send this to one replica for about ten minutes, and add its metrics to the lake:"
     )
     command = (
