@@ -9,7 +9,7 @@ import polars as pl
 
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import REQUESTS
-from llmortem.quality.accounting import rows_add_up
+from llmortem.quality.accounting import records_unaccounted
 from tests.lakes import analyse
 from tests.readers.samples import CREATED, REQUEST, chat, json_lines, lines, scrape, stats
 from tests.readers.test_trace_formats import envoy
@@ -24,13 +24,13 @@ def lake_of(folder, files):
         (folder / "input" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "input" / name).write_text(content)
     ask = analyse(folder / "lake", folder / "input")
-    assert accounting(folder)["passed"]
+    assert accounting(folder) == 0
     return ask
 
 
 def accounting(folder):
     lake = Lake(folder / "lake")
-    return rows_add_up(lake, lake.manifest()).row(0, named=True)
+    return records_unaccounted(lake, lake.manifest())
 
 
 def flat(n, **fields):
@@ -89,8 +89,7 @@ def test_requests_without_ids_from_two_callers_stay_apart(tmp_path):
     assert ask("select caller, count(*) from requests group by all order by all") == [("a", 9), ("b", 9)]
     day = Lake(tmp_path / "lake").published(REQUESTS, "2026-03-14")
     pl.read_parquet(day, hive_partitioning=False).head(15).write_parquet(day)
-    assert accounting(tmp_path)["detail"].startswith("18 request records were read")
-    assert accounting(tmp_path)["observed"] == 3
+    assert accounting(tmp_path) == 3
 
 
 def test_a_corrected_sheet_replaces_its_rows_and_a_new_one_adds_to_them(tmp_path):

@@ -109,26 +109,26 @@ def write_day(folder, day, *, stats_until=7300, scraped=range(0, 7300, 60), rate
     log = Log(start, pid=1).stats(0, stats_until).stats(7300, 7320)
     for n in range(30):
         log.say(20 * n, f"Added request chatcmpl-a{day}{n:030}.")
-    log.save(folder / f"server-{day}.log")
+    log.save(folder / f"server-{start:%F}.log")
     gauges = {"num_requests_running": 4, "generation_tokens_total": lambda at: rate * at}
-    save_scrapes(folder / f"scrapes-{day}.txt", scraped, start, **gauges)
+    save_scrapes(folder / f"scrapes-{start:%F}.txt", scraped, start, **gauges)
     calls = [exchange(20 * n, id_=f"chatcmpl-{ids}{day}{n:030}", start=start, **answer) for n in range(30)]
-    save_trace(folder / f"trace-{day}.jsonl", calls)
+    save_trace(folder / f"trace-{start:%F}.jsonl", calls)
 
 
 def test_bad_telemetry_fails_its_own_check_on_its_own_day(tmp_path, validator):
     faults = {
         3: (
             {"stats_until": 300},
-            {("log_events", "volume", "server-3.log"), ("engine_stats", "volume", "server-3.log")},
+            {("log_events", "volume", "server-2026-05-15.log"), ("engine_stats", "volume", "server-2026-05-15.log")},
         ),
         4: (
             {"scraped": [*range(0, 2000, 60), *range(4000, 7300, 60)]},
-            {("engine_stats", "scrape_gaps", "scrapes-4.txt")},
+            {("engine_stats", "scrape_gaps", "scrapes-2026-05-16.txt")},
         ),
-        5: ({"rate": 400}, {("engine_stats", "counters_match_logs", "scrapes-5.txt")}),
-        6: ({"ids": "b"}, {("requests", "unjoined_share", "trace-6.jsonl")}),
-        7: ({"usage": {"prompt_tokens": None}}, {("requests", "null_share", "trace-7.jsonl")}),
+        5: ({"rate": 400}, {("engine_stats", "counters_match_logs", "scrapes-2026-05-17.txt")}),
+        6: ({"ids": "b"}, {("requests", "unjoined_share", "trace-2026-05-18.jsonl")}),
+        7: ({"usage": {"prompt_tokens": None}}, {("requests", "null_share", "trace-2026-05-19.jsonl")}),
     }
     for day in range(8):
         write_day(tmp_path / "in", day, **faults.get(day, [{}])[0])

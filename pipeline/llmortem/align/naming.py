@@ -91,7 +91,9 @@ def _names_from(server: FleetServer, stream: Stream, *, has_neighbours: bool) ->
     folder = folder if len(stream.home) > len(stream.root) or is_given else ""
     model = short_model(server.models[0]) if server.models else ""
     prefix = dict(who.marks).get(PREFIX, "")
-    pod = who.name or (stem if has_neighbours or deployment_of(stem) else "") or folder
+    # `server2` tells a server from its neighbours, where a plain `server` says less than the folder does.
+    is_telling = has_neighbours and (is_distinctive(stem) or bool(re.search(r"\d", stem)) or not folder)
+    pod = who.name or (stem if is_telling or deployment_of(stem) else "") or folder
     name = pod or model or (stem if is_distinctive(stem) else "server")
     deployment = stream.deployment or deployment_of(pod) or model
     if prefix and has_neighbours and not who.name:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -25,9 +26,13 @@ def stopping_cleanly(message: str) -> Iterator[None]:
         os.set_blocking(end, False)
     earlier_descriptor = signal.set_wakeup_fd(sent)
     earlier_handlers = {number: signal.signal(number, signal.default_int_handler) for number in _SIGNALS}
+    # A library may also swallow it, and have Python print it as a traceback.
+    earlier_hook = sys.unraisablehook
+    sys.unraisablehook = lambda lost: None if lost.exc_type is KeyboardInterrupt else earlier_hook(lost)
     try:
         yield
     finally:
+        sys.unraisablehook = earlier_hook
         for number, handler in earlier_handlers.items():
             signal.signal(number, handler)
         signal.set_wakeup_fd(earlier_descriptor)

@@ -19,14 +19,14 @@ from llmortem.lake.tables import INCIDENTS, REQUESTS, TABLES
 
 def upgrade(lake: Lake, manifest: Manifest) -> None:
     widths = table_widths()
-    wider = [TABLES[name] for name, width in widths.items() if width > manifest.table_widths.get(name, 0)]
-    if not wider and manifest.format_version == FORMAT_VERSION:
+    changed = [TABLES[name] for name, width in widths.items() if width != manifest.table_widths.get(name, 0)]
+    if not changed and manifest.format_version == FORMAT_VERSION:
         return
     if manifest.format_version == 1:
         _leave_past_unannounced(lake, manifest)
-    for table in wider:
-        _add_columns(lake, table)
-    new_tables = [table for table in wider if table.name not in manifest.table_widths]
+    for table in changed:
+        _match_columns(lake, table)
+    new_tables = [table for table in changed if table.name not in manifest.table_widths]
     if new_tables and manifest.format_version > 1:
         # A lake of format 1 is worked out again anyway, since its rules and models are older.
         manifest.publish_again(lake.days(REQUESTS))
@@ -34,17 +34,17 @@ def upgrade(lake: Lake, manifest: Manifest) -> None:
             manifest.mark(lake.days(REQUESTS))
     export_catalog(lake)
     manifest.format_version = FORMAT_VERSION
-    manifest.table_widths |= {table.name: widths[table.name] for table in wider}
+    manifest.table_widths |= {table.name: widths[table.name] for table in changed}
     lake.commit(manifest)
 
 
-def _add_columns(lake: Lake, table: Table) -> None:
-    """llmortem reads files that lack a column, but other programs expect all of a table's files to agree."""
+def _match_columns(lake: Lake, table: Table) -> None:
+    """llmortem reads files with other columns, but other programs expect all of a table's files to agree."""
     for path in sorted(lake.published(table).parent.glob("*.parquet")):
-        if lake.is_readable(path) and not set(table.names) <= set(pl.scan_parquet(path, glob=False).collect_schema()):
-            wider = lake.scratch()
-            table.scan([path]).sink_parquet(wider, compression_level=1, row_group_size=ROW_GROUP_ROWS)
-            lake.publish(table, {path.stem: wider})
+        if lake.is_readable(path) and set(table.names) != set(pl.scan_parquet(path, glob=False).collect_schema()):
+            rewritten = lake.scratch()
+            table.scan([path]).sink_parquet(rewritten, compression_level=1, row_group_size=ROW_GROUP_ROWS)
+            lake.publish(table, {path.stem: rewritten})
 
 
 def _leave_past_unannounced(lake: Lake, manifest: Manifest) -> None:

@@ -24,7 +24,7 @@ _VARIABLE = (
     r"(?:^|_)(?:TOKENS?_(?:PROD|DEV)|TOKEN|KEYS?|PASS|PW|PAT|AUTH|JWT|CREDS?|DSN|SALT|WEBHOOK|HEADERS)(?:_|\d*$)"
 )
 SECRET_NAME = re.compile(
-    rf"(?i)^(?!.*(?:error|exception|warning|[-_](?:file|path|dir|name|env))$)"
+    rf"(?i)^(?!.*(?:error|exception|warning|[-_](?:file|path|dir|name|alias|env))$)"
     rf"(?:.*(?:{_CERTAIN})|(?:token|auth|pass)$|.*_pass$|.*(?-i:{_VARIABLE}))"
 )
 _POSSIBLE_NAME = re.compile(rf"(?:(?:^|[-_])(?i:{_POSSIBLE})|[a-z](?:Token|Key|Auth|Signature))\d*$")
