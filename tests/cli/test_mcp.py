@@ -8,6 +8,7 @@ import anyio
 import pytest
 from mcp import Client, StdioServerParameters
 
+import llmortem
 from llmortem.cli import mcp_server
 from llmortem.cli.mcp_answers import Answers
 from llmortem.errors import LlmortemError
@@ -90,5 +91,7 @@ def test_an_endless_query_is_stopped(lake, monkeypatch):
         async with Client(mcp_server.build_server(Answers(lake, None))) as client:
             return await client.call_tool("sql", {"query": "select sum(hash(range)) from range(100_000_000_000_000)"})
 
+    # The query's process imports the parent's main file. The command has one; a parallel test worker has none.
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", llmortem.__path__[0] + "/__main__.py", raising=False)
     monkeypatch.setattr(mcp_server, "TIMEOUT_S", 2)
     assert "took over 2 s, and was stopped" in anyio.run(converse).content[0].text

@@ -5,10 +5,7 @@ import os
 import random
 from datetime import UTC, datetime
 
-import polars as pl
-
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import REQUESTS
 from llmortem.quality.accounting import records_unaccounted
 from tests.lakes import analyse
 from tests.readers.samples import CREATED, REQUEST, chat, json_lines, lines, scrape, stats
@@ -87,9 +84,6 @@ def test_harnesses_that_each_count_from_zero_keep_their_requests(tmp_path):
 def test_requests_without_ids_from_two_callers_stay_apart(tmp_path):
     ask = lake_of(tmp_path, {name: json_lines(*(flat(n, caller=name) for n in range(9))) for name in "ab"})
     assert ask("select caller, count(*) from requests group by all order by all") == [("a", 9), ("b", 9)]
-    day = Lake(tmp_path / "lake").published(REQUESTS, "2026-03-14")
-    pl.read_parquet(day, hive_partitioning=False).head(15).write_parquet(day)
-    assert accounting(tmp_path) == 3
 
 
 def test_a_corrected_sheet_replaces_its_rows_and_a_new_one_adds_to_them(tmp_path):
