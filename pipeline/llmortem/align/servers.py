@@ -146,7 +146,8 @@ def _add_metrics(fleet: Fleet, streams: list[Stream]) -> None:
     for metrics, (servers, is_pointed_at) in options.items():
         servers = [server for server in servers if _has_room(server, metrics)]
         server = _only(servers) if is_pointed_at else None
-        if server is None or any(rivals(metrics, server)):
+        # Metrics in a folder of their own, with no log, are no rival to those beside one.
+        if server is None or any(options[other][1] for other in rivals(metrics, server)):
             server = by_curve(metrics, servers)
         fleet.add(metrics, server or _scraped_server(fleet, metrics))
 
