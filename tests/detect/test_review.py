@@ -52,8 +52,8 @@ def reviewed(tmp_path, **logs):
     ("text", "version", "rule", "says"),
     [
         ("vllm serve a/b --swap-space 4", "0.36.0", "unknown_flag", "Drop --swap-space."),
-        ("vllm serve a/b --task embed", None, "unknown_flag", "with --runner and --convert"),
-        ("vllm serve a/b --max-model-length 8192", None, "unknown_flag", "Write --max-model-len."),
+        ("vllm serve a/b --task embed", None, "flag_of_another_release", "with --runner and --convert"),
+        ("vllm serve a/b --max-model-length 8192", None, "flag_of_another_release", "Write --max-model-len."),
         ("sglang serve --model-path a/b --enable-dp-attention", "1.0.1", "unknown_flag", "--attn-dp-size"),
         ("vllm serve a/b --enforce-eager", None, "eager_mode", "--enforce-eager"),
         ("sglang serve --model-path a/b --disable-cuda-graph", "0.5.9", "eager_mode", "--cuda-graph-max-bs"),

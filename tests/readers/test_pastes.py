@@ -278,3 +278,33 @@ def test_a_command_does_not_make_a_lone_follow_on_error_a_kill(tmp_path):
     ask = analyse(tmp_path / "lake", tmp_path / "paste.txt")
     assert ask("select model, is_launch_logged from server_runs") == [("org/m", False)]
     assert ask("select cause from incidents") == [("unknown",)]
+
+
+def test_fenced_lines_without_a_level_stay_apart_although_one_sounds_like_an_error():
+    batch = (
+        "Decode batch. #running-req: 2, #token: 900, token usage: 1.00, gen throughput (token/s): 9.0, #queue-req: 0"
+    )
+    retracted = "Decode out of memory happened. #retracted_reqs: 1, #new_token_ratio: 0.1 -> 0.9"
+    logged = (f"[2026-03-14 09:20:0{n} TP0] {text}" for n, text in enumerate((batch, batch, retracted)))
+    assert records(lines("It gets slow:", "```", *logged, "```"), "stats", "preemption") == [batch, batch, retracted]
+
+
+@pytest.mark.parametrize("heading", ["EngineCore encountered a fatal error.", "WorkerProc hit an exception."])
+def test_a_traceback_that_is_cut_off_is_no_kill(tmp_path, heading):
+    (tmp_path / "paste.txt").write_text(lines(ERROR + heading, *LOGGED[:3]))
+    ((cause, advice),) = analyse(tmp_path / "lake", tmp_path / "paste.txt")("select cause, next_step from incidents")
+    assert cause == "unknown"
+    assert "down to its last line" in advice
+
+
+@pytest.mark.parametrize(
+    ("opening", "causes"),
+    [
+        ("[Bug]: The parser does something odd", [("unknown",)]),
+        ("[Performance]: Two requests at once take ages", [("unknown",)]),
+        (f"{SITE}/torchvision/io/image.py:14: UserWarning: Failed to load image Python extension", []),
+    ],
+)
+def test_a_complaint_above_a_quiet_log_gets_no_all_clear_and_a_warning_is_no_complaint(tmp_path, opening, causes):
+    (tmp_path / "paste.txt").write_text(lines(opening, "", stats()))
+    assert analyse(tmp_path / "lake", tmp_path / "paste.txt")("select cause from incidents") == causes

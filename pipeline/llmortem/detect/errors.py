@@ -151,7 +151,8 @@ def _unrecognised(error: LogError) -> ErrorMeaning | None:
     elif aftermath := re.search(message_pattern("engine_is_gone", "follows_a_death"), text):
         symptom, quote = "death", seen.quote(text.count("\n", 0, aftermath.start()))
     elif error.kind == "engine_death":
-        symptom = "death"
+        # A process that lived to print a traceback was not killed, even if the paste ends before the exception.
+        symptom = "exception" if seen.error.frames or says(text, "caught_an_exception") else "death"
     elif says(text, "exception_group", "no_failure") or not text:
         return None
     else:
@@ -159,10 +160,12 @@ def _unrecognised(error: LogError) -> ErrorMeaning | None:
     if symptom == "logged_error" and seen.stage == "starting" and not seen.is_fatal:
         return None
     cause = CAUSES.blamed_for(symptom)
+    quote = quote or "".join(f"Traceback through {frame.place}" for frame in seen.error.frames[-1:])
+    cut_off = {"is_cut_off": True} if symptom == "exception" and not raised else {}
     # The place where an exception was raised stays the same, whatever names and numbers its message holds.
     template = f"{raised.type} {raised.frames[0].place}" if raised and raised.frames else template_of(quote)
     return ErrorMeaning(
         cause, symptom, "suspected", quote, rule=f"{cause}.{symptom}",
-        parameters=with_derived(CAUSES[cause], seen.parameters(quote) | {"owner": seen.owner}),
+        parameters=with_derived(CAUSES[cause], seen.parameters(quote) | {"owner": seen.owner} | cut_off),
         template=template if symptom != "death" else None,
     )  # fmt: skip

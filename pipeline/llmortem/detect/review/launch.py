@@ -31,7 +31,7 @@ def _refused_names(run: Run) -> Iterator[Suggestion | None]:
     if run.version is None and (has_started or run.get("end_reason")):
         return
     flags = [f"--{name.replace('_', '-')}" for name in run.args if name.islower() and name not in _DERIVED]
-    yield _refused("unknown_flag", [] if has_started else flags, run)
+    yield _refused("unknown_flag" if run.version else "flag_of_another_release", [] if has_started else flags, run)
     yield refused_variables([name for name in run.args if _VARIABLE.fullmatch(name)], run)
 
 

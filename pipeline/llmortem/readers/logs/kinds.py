@@ -62,7 +62,7 @@ OPENS_RECORD = "^(?:" + "|".join(p for kind, p in KINDS.items() if kind != "shut
 _COMMON_KINDS = 6
 # pip goes on to install the packages all the same.
 _PIP_CONFLICT = "pip's dependency resolver does not"
-_PYTHON_WARNING = r"\S+:\d+: \w*Warning: "
+PYTHON_WARNING = r"\S+:\d+: \w*Warning: "
 # Records that no one writes by hand, so that whatever comes before them on the line is a logging header.
 AFTER_UNKNOWN_HEADER = (
     r"^(?:[^a-z'\x22\n]|[a-z]+[^a-z '\x22\n])[^'\x22\n]*?(?:[:|>\]-]|\d|INFO|ERROR)\s+((?:"
@@ -110,7 +110,7 @@ def _rare_kind() -> pl.Expr:
             for kind, p in list(KINDS.items())[_COMMON_KINDS:]
         ),
         pl.when(pl.col("unit").is_in(HOST_UNITS)).then(pl.lit("host")),
-        pl.when(message.str.contains(f"^(?:{_PIP_CONFLICT}|{_PYTHON_WARNING})")).then(pl.lit("warning")),
+        pl.when(message.str.contains(f"^(?:{_PIP_CONFLICT}|{PYTHON_WARNING})")).then(pl.lit("warning")),
         pl.when(level.is_in(["ERROR", "CRITICAL"]) | (level.is_null() & message.str.contains(BARE_ERROR))).then(
             pl.lit("error")
         ),

@@ -8,7 +8,7 @@ import polars as pl
 from llmortem.readers.logs.context import ENGINE_FRAMES
 from llmortem.readers.logs.errors import BARE_ERROR_LINE, CHAINED, FRAME, NOT_INSTALLED
 from llmortem.readers.logs.headers import ANY_HEADER, header_pattern
-from llmortem.readers.logs.kinds import AFTER_UNKNOWN_HEADER, OPENS_RECORD
+from llmortem.readers.logs.kinds import AFTER_UNKNOWN_HEADER, OPENS_RECORD, PYTHON_WARNING
 from llmortem.readers.logs.wrappers import MANGLED_COLOUR, PREFIXES, PROCESS_PREFIX
 
 _CHARS = 600
@@ -28,7 +28,7 @@ _ERROR_LINE = rf"{_WRAPPERS}(?:{BARE_ERROR_LINE}| *{FRAME}|Traceback \(most rece
 _OPENS_LOG = rf"{_WRAPPERS}(?:Traceback \(most recent|\[[\d :.-]{{19,}}\] server_args=)"
 _OTHER_OUTPUT = (
     rf"{_WRAPPERS}(?:{header_pattern('no time')}|{OPENS_RECORD[1:]}|{CHAINED}|\[?[IWEF]\d{{3,4}} \d\d:)"
-    rf"|.*(?:\d%\|| Completed \|)|{AFTER_UNKNOWN_HEADER}"
+    rf"|{PYTHON_WARNING}|.*(?:\d%\|| Completed \|)|{AFTER_UNKNOWN_HEADER}"
 )
 # Every line of an engine's holds one of these, so only such lines are tried one by one.
 _ENGINE_HINT = r" pid=\d|\d\d:\d\d:\d\d|Traceback \(most|File \x22"

@@ -150,6 +150,8 @@ def _is_lone_error(texts: list[str], *, is_fenced: bool) -> bool:
     """Whether a few lines read like an error's message, pasted without its type or header."""
     if not 0 < len(texts) <= (_MOST_LINES_OF_FENCED_ERROR if is_fenced else _MOST_LINES_OF_LONE_ERROR):
         return False
+    if sum(map(is_log_line, texts)) > 1:
+        return False
     text = "\n".join(texts)[:4000]
     if is_code(text) or _LEVEL.search(text) or re.match(r"""\s*(?:[#{<|-]|\[\s*["{\n]|\w+ ?=|[Ww]e )""", text):
         return False

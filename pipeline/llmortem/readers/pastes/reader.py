@@ -83,8 +83,13 @@ def _is_report(lines: list[Line]) -> bool:
     if prose.quoted_errors(lines, sentences) or answers.from_pieces(lines) or _lone_answer(lines, []):
         return True
     shown = answers.take_bare_answers(lines)
-    signs = (shown, find_symptom(sentences, shown, []), _is_about_serving(facts.facts_in(sentences, "")))
-    return sum(map(bool, signs)) >= 2
+    is_about_serving = _is_about_serving(facts.facts_in(sentences, "")) or _has_issue_title(sentences)
+    return sum(map(bool, (shown, find_symptom(sentences, shown, []), is_about_serving))) >= 2
+
+
+def _has_issue_title(sentences: list[Sentence]) -> bool:
+    """The engines' issue templates begin a title so."""
+    return bool(sentences) and sentences[0].text.startswith(("[Bug]", "[Performance]"))
 
 
 def _is_about_serving(said: Launch) -> bool:
@@ -139,6 +144,7 @@ def _read_paste(head: pl.DataFrame, rest: pl.DataFrame, chunk: Chunk) -> Parsed:
     printed = prose.with_quoted_errors(printed, lines, sentences)
     shown = shown or _lone_answer(lines, printed)
     is_report = bool(commands or listed or shown or exchanged or _is_about_serving(said) or _holds_output(printed))
+    is_report = is_report or _has_issue_title(sentences)
     texts = shown + (answers.contents_of(exchanged) if sentences else [])
     symptom = find_symptom(sentences, texts, printed) if is_report else None
     is_about_answers = bool(symptom or _is_about_serving(said)) and not _holds_output(printed)

@@ -57,6 +57,8 @@ def find_symptom(
     last_stats = [line for line in printed if "generation throughput" in line.text][-1:]
     everything = "\n".join([*(said.text for said in sentences), *(line.text for line in (*answers, *last_stats))])
     quotes = [Line(s.line, quote) for s in sentences for quote in re.findall(r'`[^`]+`|"[^"]+"', s.text)]
+    # A sentence may quote a marker only to explain it, so a quotation outranks only symptoms that name no cause.
+    shown = ((q.number, symptom) for symptom in described_symptoms() for q in quotes if _fits(symptom.shown, q.text))
     for symptom in described_symptoms():
         if not re.search(symptom.beside, everything, re.I) or re.search(symptom.unless, everything, re.I):
             continue
@@ -66,9 +68,7 @@ def find_symptom(
             *(line.number for line in printed if sentences and _fits(symptom.logged, line.text)),
         ]
         if lines:
-            return lines[0], symptom
-    # A sentence may quote a marker only to explain it, so this comes last.
-    shown = ((q.number, symptom) for symptom in described_symptoms() for q in quotes if _fits(symptom.shown, q.text))
+            return next(shown, (lines[0], symptom)) if symptom.cause == "unknown" else (lines[0], symptom)
     return next(shown, None)
 
 
