@@ -15,6 +15,14 @@ RECORDED = ("files", "rejects", "server_runs", "log_events", "metric_samples", "
 pytestmark = pytest.mark.parametrize("old", [FIRST, SECOND], ids=lambda old: old.name)
 
 
+def followed(lake, incidents):
+    """A slowdown's id comes from its start, which today's search may put elsewhere. Other ids must stay."""
+    new_ids = dict(
+        query(lake, "select incident_id, replaced_by from replaced_incidents where cause = 'prefix_cache_collapse'")
+    )
+    return [(new_ids.get(id_, id_), *rest) for id_, *rest in incidents]
+
+
 def test_it_opens_whole_with_every_column_of_today(old, tmp_path):
     lake = old.unpack(tmp_path)
     assert row_counts(lake, old.rows) == old.rows
@@ -28,13 +36,13 @@ def test_it_is_diagnosed_again_without_its_raw_files(old, tmp_path):
     lake = old.unpack(tmp_path)
     with Lake(lake).writing():
         mark_everything(Lake(lake))
-    assert analyse(lake)(INCIDENTS) == old.incidents
+    assert analyse(lake)(INCIDENTS) == followed(lake, old.incidents)
     assert row_counts(lake, RECORDED) == {name: old.rows[name] for name in RECORDED}
 
 
 def test_it_takes_new_data_and_announces_only_that(old, tmp_path):
     lake = old.unpack(tmp_path)
     sql = analyse(lake, save_trace(tmp_path / "new/trace.jsonl", [exchange(0, "!" * 50, "length")]))
-    assert set(sql(INCIDENTS)) > set(old.incidents)
+    assert set(sql(INCIDENTS)) > set(followed(lake, old.incidents))
     assert sql("select count(*) from requests") == [(old.rows["requests"] + 1,)]
     assert [due.incident["affected_requests"] for due in Ledger(Lake(lake), "fail-on-incident").due()] == [1]

@@ -9,7 +9,7 @@ from llmortem.detect.slowdowns.coverage import why_not_comparable
 from llmortem.lake.manifest import Manifest
 from llmortem.lake.store import Lake
 from llmortem.upkeep.prune import prune
-from tests.lakes import analyse, assert_same_contents, query
+from tests.lakes import CAPTURE, analyse, assert_same_contents, query
 from tests.report.lakes import report_on
 from tests.report.test_latency import text_of
 from tests.telemetry import START, Log, exchange, save_trace
@@ -227,6 +227,26 @@ def test_queues_are_named_for_their_limit_and_short_ones_in_a_long_record_are_le
         ("runaway", "repetition_loop"),
         ("standing", "kv_cache_exhaustion"),
     ]
+
+
+@pytest.mark.parametrize(("waiting", "causes"), [(90, ["concurrency_cap"]), (12, [])], ids=["long", "short"])
+def test_a_burst_at_the_cap_is_an_incident_if_its_queue_is_long_even_after_a_worse_one(tmp_path, waiting, causes):
+    log, late = Log().launch(version="0.32.0", max_num_seqs=64), 6 * 3600 + 600
+    surge = {"running": 62, "output": 1200, "prompt": 2400, "requests": 30}
+    serve(serve(log, 20, 3700), 3700, 3940, **surge, waiting=200)
+    serve(serve(log, late - 3600, late), late, late + 120, **surge, waiting=waiting)
+    sql = analyse(tmp_path / "lake", serve(log, late + 120, late + 600).save(tmp_path / "in/server.log"))
+    assert [cause for (cause,) in sql("select cause from incidents order by started_at")][1:] == causes
+
+
+def test_a_real_log_alone_shows_lost_prefix_hits_although_its_hit_rate_lags(tmp_path):
+    sql = analyse(tmp_path / "lake", CAPTURE.parent / "docs/examples/slowdown/server.log")
+    assert sql("select cause from incidents") == [("prefix_cache_collapse",)]
+
+
+def test_lost_prefix_hits_that_slow_nobody_are_no_incident(tmp_path):
+    log = serve(started(), 300, 600, prompt=4000, hits=0)
+    assert analyse(tmp_path / "lake", log.save(tmp_path / "in/server.log"))("select cause from incidents") == []
 
 
 def test_slowed_requests_point_to_their_incident_and_add_up_to_its_cost(lake):

@@ -26,12 +26,13 @@ def add_slowdowns(findings: pl.DataFrame, slowdowns: list[Slowdown], runs: pl.Da
     """Add a finding for each server of each slowdown that is no consequence. Its `slowdown` is its place in the list.
 
     A slowdown takes over the queues that it caused. But where a short record shows more work running into a limit, as
-    in a load test, the limit is the finding, and gets the slowdown in `set_off_by`.
+    in a load test, the limit is the finding, and gets the slowdown in `set_off_by`. So does the limit behind the long
+    queue of a remark.
     """
     findings = findings.with_columns(slowdown=pl.lit(None, pl.Int64), set_off_by=pl.lit(None, pl.Int64))
     rows = []
     for number, slowdown in enumerate(slowdowns):
-        if any(explains(other, slowdown) for other in slowdowns):
+        if any(explains(other, slowdown) for other in slowdowns if not other.is_remark):
             continue
         start, end = slowdown.start * SECOND, slowdown.end * SECOND
         is_near = (pl.col("deployment") == slowdown.deployment) & (start - _LAG_S * SECOND <= END) & (end >= START)
@@ -43,6 +44,9 @@ def add_slowdowns(findings: pl.DataFrame, slowdowns: list[Slowdown], runs: pl.Da
         is_queue = is_here & _IS_WINDOW & ~_IS_CLAIMED & (is_limit | _SYMPTOM.is_in(["backlog", "deferred"]))
         is_vague, is_upstream = slowdown.cause == "unexplained_slowdown", _is_upstream(slowdown)
         limits = findings.filter(is_queue, (_SYMPTOM != "backlog") | is_vague)
+        if slowdown.is_remark:
+            findings = findings.with_columns(set_off_by=pl.when(is_queue).then(number).otherwise("set_off_by"))
+            continue
         # Bursts that only crowd the steps have reached no limit that a setting could raise.
         is_upstream |= (
             slowdown.is_established and slowdown.rule == "bursts" and limits["cause"].str.starts_with("prefill").all()

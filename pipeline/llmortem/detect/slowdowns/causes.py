@@ -113,7 +113,7 @@ def _effects(seen: Period, questions: set[str]) -> dict[Named, float]:
         effects[Named("traffic_surge", "rate" if is_counted else "tokens", confidence)] = max(effect, rise)
     # The mix of callers moves the hit rate too. It is the cause only if it explains a good part of the harm.
     harm = max(1, seen["latency_mean_s"].ratio, seen["time_per_token_s"].ratio)
-    is_sure = "reuse_lost" in questions
+    is_sure = bool(questions & {"reuse_lost", "logged_hits_lost"})
     return {
         named: effect
         for named, effect in effects.items()

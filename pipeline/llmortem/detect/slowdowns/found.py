@@ -9,6 +9,8 @@ from llmortem.catalog.settings_diff import SettingChange
 
 Subject = Literal["engine", "waiting", "drafts"]
 """What was found: a slower engine, users who waited or sent more work, or drafts that are all rejected."""
+# A queue is long when this many requests stood in it for this long each, and for this many times their usual latency.
+_MANY_REQUESTS, _LONG_QUEUE_S, _LONG_QUEUE_RATIO = 100, 2, 3
 
 
 class Change(NamedTuple):
@@ -76,3 +78,13 @@ class Slowdown(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def requests(self) -> int:
         return sum(hit.requests for hit in self.hits)
+
+    @property
+    def has_long_queue(self) -> bool:
+        """If so, the limit that it ran into is an incident, however often such traffic comes."""
+        waiting, rate, latency = map(self.figures.get, ("waiting", "requests_per_s", "latency_mean_s"))
+        if not (waiting and rate and latency) or self.requests < _MANY_REQUESTS:
+            return False
+        # By Little's law, so that a log's gauges are enough. A few readings can be too high, so the latency must agree.
+        long_s = max(_LONG_QUEUE_S, _LONG_QUEUE_RATIO * latency.before)
+        return waiting.during > rate.during * long_s and latency.during - latency.before > long_s

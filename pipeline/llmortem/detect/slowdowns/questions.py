@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from llmortem.detect.slowdowns.baseline import Baseline, column, usual
+from llmortem.detect.slowdowns.baseline import FEWEST_REQUESTS, Baseline, column, usual
 from llmortem.detect.slowdowns.blocks import BLOCK_S
 from llmortem.detect.slowdowns.engine import Engine
 from llmortem.detect.slowdowns.found import Subject
@@ -38,6 +38,7 @@ QUESTIONS = {
     "waited_long": Question("waiting", most=15, longer=1.5, is_calibrated=False),
     "objective_missed": Question("waiting", most=15, longer=1.5, is_calibrated=False),
     "reuse_lost": Question("waiting", is_fault=True),
+    "logged_hits_lost": Question("waiting", most=1.5, is_fault=True),
     "much_more_work": Question("waiting", most=2),
     "more_work": Question("waiting", is_calibrated=False, is_remark=True),
     "drafts_rejected": Question("drafts", lasts_s=BLOCK_S, is_calibrated=False, is_fault=True),
@@ -64,6 +65,8 @@ def ask(blocks: pl.DataFrame, baseline: Baseline, thresholds: Thresholds) -> Ite
     """Each question that the baseline allows."""
     yield "drafts_rejected", _drafts(blocks, thresholds)
     yield from _waiting(blocks, baseline, thresholds)
+    if not blocks["is_measured"].all() and baseline.blocks["arrivals"].sum() >= FEWEST_REQUESTS:
+        yield "logged_hits_lost", _logged_hits_lost(blocks, baseline, thresholds)
     if blocks["missed"].count() and baseline.blocks["missed"].count():
         yield "objective_missed", _objective(blocks, baseline)
     if baseline.model:
@@ -168,6 +171,31 @@ def _reuse_lost(blocks: pl.DataFrame, baseline: Baseline) -> Floats:
     hits = baseline.quantile(pl.col("hit_ratio"), 0.02) - column(blocks, "hit_ratio")
     drafts = baseline.quantile(pl.col("tokens_per_step"), 0.02) / column(blocks, "tokens_per_step") - 1
     return np.asarray(np.fmax(hits / _LOST_HITS, drafts / _LOST_DRAFTS) - 1)
+
+
+# Prompts must need this many times the most computing that is usual, while the hit rate is this far below its median.
+_MORE_COMPUTED, _LOST_LOGGED_HITS = 2, 0.05
+# Below this hit rate, losing all hits could not do that.
+_LEAST_USUAL_HITS = 1 - 1 / _MORE_COMPUTED
+# The baseline's last moments may hold a loss that the hit rate did not show yet.
+_HITS_LAG_S = 60
+
+
+def _logged_hits_lost(blocks: pl.DataFrame, baseline: Baseline, thresholds: Thresholds) -> Answer:
+    """A log's hit rate is a lagging mean, and its few gauge readings prove no wait. But it counts tokens exactly.
+
+    So the evidence is the tokens computed for each request. The hit rate and the gauges need only agree.
+    """
+    is_settled = pl.col("at") <= pl.max("at") - _HITS_LAG_S
+    computed = pl.when(is_settled & (pl.col("arrivals") > 0)).then(pl.col("computed") / pl.col("arrivals"))
+    arrivals = np.where(blocks["is_measured"].to_numpy(), np.nan, column(blocks, "arrivals"))
+    more = column(blocks, "computed") / arrivals / baseline.quantile(computed, 0.98) / _MORE_COMPUTED
+    lost = (baseline.hit_ratio - column(blocks, "hit_ratio")) / _LOST_LOGGED_HITS
+    excess = np.minimum(2 * (more - 1), np.maximum(lost - 1, 0)) * (baseline.hit_ratio >= _LEAST_USUAL_HITS)
+    usual_s = baseline.blocks.drop_nulls("arrivals").select(pl.sum("spent_s") / pl.sum("arrivals")).item()
+    slow_s = max(usual_s * thresholds.slowdown_load_ratio, usual_s + thresholds.slowdown_min_added_s)
+    is_slow = column(blocks, "spent_s") >= slow_s * arrivals
+    return Answer(np.where(is_slow, excess, np.minimum(excess, 0)), arrivals**-0.5)
 
 
 _MORE_WORK = 2

@@ -51,7 +51,7 @@ def stored_slowdowns(lake: Lake) -> list[Slowdown]:
 
 
 def find_slowdowns(lake: Lake, changed_days: list[str], settings: Settings) -> list[Slowdown]:
-    """All of the lake's slowdowns but the remarks, after a search of what has changed."""
+    """The lake's slowdowns, less the remarks without a long queue, after a search of what has changed."""
     days, manifest = lake.days(SIGNALS), lake.manifest()
     changes = [manifest.changed_from(day) for day in changed_days if not manifest.is_pruned(day)]
     changes += [day_bounds(day)[0] for day in days if _read_found(lake, day) is None]
@@ -59,7 +59,7 @@ def find_slowdowns(lake: Lake, changed_days: list[str], settings: Settings) -> l
         search = Search(lake, settings)
         for day in search.resume(days, min(changes)):
             search.search_day(day)
-    return [slowdown for slowdown in stored_slowdowns(lake) if not slowdown.is_remark]
+    return [slowdown for slowdown in stored_slowdowns(lake) if not slowdown.is_remark or slowdown.has_long_queue]
 
 
 def _path(lake: Lake, day: str, suffix: str) -> Path:
