@@ -15,7 +15,7 @@ from llmortem.errors import LlmortemError
 from llmortem.times.typed import moment_in
 from tests.compare.fleets import Fleet
 from tests.lakes import analyse, command
-from tests.telemetry import save_scrapes
+from tests.telemetry import Log, save_scrapes
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -166,3 +166,12 @@ def test_a_moment_is_told_with_its_rollout_and_its_figures(lake):
     assert "Rollout" in run("explain", "2026-12-26", "--format", "markdown", lake)
     with pytest.raises(LlmortemError, match=r"no data for 2026-12-25 09:18:00 to .* The lake covers 2026-12-26"):
         run("explain", "2026-12-25T09:19", lake)
+
+
+def test_the_gate_stops_a_release_that_never_gets_ready(tmp_path):
+    for side in ("old", "new"):
+        Log().launch(model="org/embed").stats(10, 600).save(tmp_path / side / "embed.log")
+    Log().launch(model="org/chat").stats(10, 600).save(tmp_path / "old/chat.log")
+    Log().launch(700, model="org/chat", comes_up=False).save(tmp_path / "new/chat.log")
+    printed = run("compare", tmp_path / "old", tmp_path / "new", "--fail-on", "worse", status=3)
+    assert re.search(r"chat: worse\s+Why +No server of\s+\S+\s+got\s+ready", printed)

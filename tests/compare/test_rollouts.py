@@ -162,3 +162,19 @@ def test_metrics_alone_show_a_restart_and_its_cache_settings(tmp_path):
         scrapes.write_text(f"{scrapes.read_text()}vllm:cache_config_info{{{labels}}} 1\n")
     sql = analyse(tmp_path / "lake", tmp_path / "in")
     assert sql("select changes from rollouts") == [("enable_prefix_caching true → false",)]
+
+
+@pytest.mark.parametrize(("minutes", "announced"), [(63, "inconclusive"), (90, "worse")])
+def test_a_start_that_does_not_finish_is_announced_only_once_it_is_overdue(tmp_path, minutes, announced):
+    fleet = Fleet().start(OLD[0], 0, minutes).serve(OLD[0], 1, minutes)
+    history = fleet.start(NEW[0], 60, 61, version="0.33.0", comes_up=False).save(tmp_path)
+    assert judge_rollouts(history.lake, [])["verdict"].to_list() == [announced]
+    assert history.compare_rollout(history.rollouts[0]).verdict == "worse"
+
+
+def test_one_replica_that_never_gets_ready_outweighs_the_others_speed(tmp_path):
+    fleet = Fleet().start(OLD[0], 0, 60, "shutdown").start(OLD[1], 0, 60, "shutdown").serve(OLD[0], 1, 60)
+    fleet.start(NEW[0], 60, 120).serve(NEW[0], 61, 120, slower=0.5).start(NEW[1], 60, 61, comes_up=False)
+    history = fleet.save(tmp_path)
+    result = history.compare_rollout(history.rollouts[0])
+    assert (result.verdict, result.reasons[0]) == ("worse", "1 replica did not get ready in 1 h.")

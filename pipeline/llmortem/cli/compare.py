@@ -94,7 +94,8 @@ def compare(
 
 
 def _apply_gate(results: list["Comparison"], stopping: set[Gate]) -> None:
-    stopped = [result for result in results if result.verdict in stopping]
+    # A release that never gets ready is not worse than one that did not either, but must not pass.
+    stopped = [r for r in results if r.verdict in stopping or (Gate.worse in stopping and r.after.is_never_ready)]
     for result in stopped or results:
         words = f"{'Stopped' if stopped else 'Passed'}: {result.after.deployment} is {result.verdict}. {result.summary}"
         if not stopped and result.verdict == "inconclusive":

@@ -41,7 +41,9 @@ class _Folder:
     @property
     def deployments(self) -> list[str]:
         """A router's or a controller's log beside the engine's is left out."""
-        return [name for name in self.traffic["deployment"] if name in self.history.spans] or list(self.history.spans)
+        down = self.history.runs.filter(pl.col("up_at").is_null() | (pl.col("end_reason") == "crash"))
+        names = sorted({*self.traffic["deployment"], *down["deployment"]} & self.history.spans.keys())
+        return names or list(self.history.spans)
 
     @cached_property
     def stages(self) -> list[BenchmarkStage]:
@@ -49,19 +51,18 @@ class _Folder:
 
     def side(self, name: str | None) -> Side:
         if name is None:
-            never = datetime.fromtimestamp(0, UTC)
-            side = self.history.side(
-                next((stage.model for stage in self.stages if stage.model), "benchmark"), never, never
-            )
-        else:
-            side = whole_side(self.history, name)
-        return replace(side, name=self.path, starts_cold=True)
+            return self.empty_side(next((stage.model for stage in self.stages if stage.model), "benchmark"))
+        return replace(whole_side(self.history, name), name=self.path, starts_cold=True)
+
+    def empty_side(self, deployment: str) -> Side:
+        never = datetime.fromtimestamp(0, UTC)
+        return replace(self.history.side(deployment, never, never), name=self.path, starts_cold=True)
 
 
 def compare_folders(
     first: str, second: str, settings: Settings, only: str | None, tolerance: float, scratch: ExitStack
 ) -> list[Comparison]:
-    """Deployments are paired by name. Where each folder has only one, whatever it is called."""
+    """Deployments are paired by name. Where each folder has only one left over, whatever it is called."""
     # By default this signal would end the process without removing the temporary lakes.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     old, new = folders = [_read(path, settings, scratch) for path in (first, second)]
@@ -72,16 +73,27 @@ def compare_folders(
         return [compare_stages(before, after, old.stages, new.stages, tolerance)]
     if lacking := next((folder for folder in folders if not folder.deployments), None):
         raise LlmortemError(f"{lacking.path} holds only a benchmark's summary. Give one for the other side too.")
-    if is_one_each:
-        pairs = [(old.deployments[0], new.deployments[0])]
-    else:
-        pairs = [(name, name) for name in ([only] if only else old.deployments) if only or name in new.deployments]
+    pairs = [(old.side(only), new.side(only))] if only else _pairs(old, new)
     if not pairs:
         raise LlmortemError(
             f"{first} has {some(old.deployments)}, and {second} has {some(new.deployments)}. "
             "Give two folders that each hold one deployment, or deployments of the same names."
         )
-    return [compare(old.side(before), new.side(after), tolerance=tolerance) for before, after in pairs]
+    return [compare(before, after, tolerance=tolerance) for before, after in pairs]
+
+
+def _pairs(old: _Folder, new: _Folder) -> list[tuple[Side, Side]]:
+    """One without a partner is held against nothing, so that its crashes still count."""
+    shared = [name for name in old.deployments if name in new.deployments]
+    gone, added = ([name for name in folder.deployments if name not in shared] for folder in (old, new))
+    pairs = [(old.side(name), new.side(name)) for name in shared]
+    if len(gone) == len(added) == 1:
+        return [*pairs, (old.side(gone[0]), new.side(added[0]))]
+    return pairs and [
+        *pairs,
+        *((old.side(name), new.empty_side(name)) for name in gone),
+        *((old.empty_side(name), new.side(name)) for name in added),
+    ]
 
 
 def _read(path: str, settings: Settings, scratch: ExitStack) -> _Folder:

@@ -56,7 +56,9 @@ class SidesAsked:
         return compare(before, after, tolerance=self.tolerance, **options)
 
     def _with_data(self, results: list[Comparison], when: str) -> list[Comparison]:
-        found = [r for r in results if any(side.steps.height or side.crashes for side in (r.before, r.after))]
+        found = [
+            r for r in results if any(s.steps.height or s.crashes or s.is_never_ready for s in (r.before, r.after))
+        ]
         if not found:
             raise LlmortemError(f"There is no traffic {when}. {covered_time(self.history, self._zone.key)}")
         return found

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 
 import polars as pl
 
@@ -142,7 +142,8 @@ def judge_rollouts(lake: Lake, changed_days: list[str]) -> pl.DataFrame:
 
 
 def _row(rollout: Rollout, history: RolloutHistory) -> Row:
-    result = history.compare_rollout(rollout)
+    # A batch may run in the middle of a rollout, and must not announce that as harm.
+    result = history.compare_rollout(rollout, judge=partial(compare, waits_for_starts=True))
     latency, changes = result.of(LATENCY), rollout.changes
     ratios = latency.change if latency and latency.change.low > 0 else (None,) * 3
     is_followed = any(

@@ -32,10 +32,17 @@ _OF_FINISHED_REQUESTS = (
 )  # fmt: skip
 
 
-def compare(before: Side, after: Side, *, per_replica: bool = False, tolerance: float = TOLERANCE) -> Comparison:
+def compare(
+    before: Side,
+    after: Side,
+    *,
+    per_replica: bool = False,
+    tolerance: float = TOLERANCE,
+    waits_for_starts: bool = False,
+) -> Comparison:
     """Load is the whole side's, so that more replicas can help. With `per_replica` it is each server's."""
     old, new = cut_into_blocks(before, after)
-    result = Comparison(before, after, (old.extent, new.extent), tolerance, per_replica)
+    result = Comparison(before, after, (old.extent, new.extent), tolerance, per_replica, waits_for_starts)
     result.has_enough_traffic = min(old.sums.height, new.sums.height) >= FEWEST_BLOCKS
     figures = list(failure_figures(before, after))
     if result.has_enough_traffic:

@@ -12,7 +12,7 @@ from llmortem.catalog.symptoms import UNSERVED
 from llmortem.compare.blocks import Blocks, Buckets
 from llmortem.compare.sides import Side
 from llmortem.detect.rules.terms import OVERLOAD_STATUSES
-from llmortem.lake.tables import LOG_EVENTS
+from llmortem.lake.tables import LOG_EVENTS, REQUESTS
 from llmortem.measures.change import (
     Array,
     Estimate,
@@ -232,7 +232,12 @@ def _access_outcomes(side: Side) -> _Outcomes:
     statuses = dict(lines.group_by("http_status").len().drop_nulls().collect().iter_rows())
     failures = Counter({f"HTTP {status}": count for status, count in statuses.items() if status >= 400})
     by_caller = {f"HTTP {status}" for status in statuses if 400 <= status < 500 and status not in OVERLOAD_STATUSES}
-    return _Outcomes(sum(statuses.values()), failures, by_caller, sum(statuses.get(s, 0) for s in _TURNED_AWAY))
+    # A stream's access line says 200 however it ends. An abort that was judged harmless has no cause.
+    is_aborted = (pl.col("finish_reason") == "abort") & pl.col("cause").is_not_null()
+    aborted = side.rows(REQUESTS).filter(is_aborted).select(pl.len()).collect().item() if statuses else 0
+    failures += Counter(aborted=aborted)
+    unserved = aborted + sum(statuses.get(status, 0) for status in _TURNED_AWAY)
+    return _Outcomes(max(sum(statuses.values()), failures.total()), failures, by_caller, unserved)
 
 
 def _counted_outcomes(side: Side) -> _Outcomes:

@@ -28,6 +28,8 @@ class Comparison:
     extents: tuple[Extent, Extent]
     tolerance: float
     per_replica: bool = False
+    waits_for_starts: bool = False
+    """Whether a start that is still under way gets the time that one usually needs."""
     has_enough_traffic: bool = True
     matched_on: Measure | None = None
     """The load at which the sides are compared. None if they have too little in common, and are taken as they are."""

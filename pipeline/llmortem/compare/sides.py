@@ -82,6 +82,24 @@ class Side:
             has_failed(run) and (self.own_runs is not None or run["down_at"] <= self.until) for run in self.served_by
         )
 
+    @property
+    def is_never_ready(self) -> bool:
+        """Whether servers were started, and none of them came up."""
+        starts = self.served_by
+        return bool(starts) and all(run["up_at"] is None for run in starts) and self.steps.is_empty()
+
+    @cached_property
+    def unfinished_starts(self) -> list[timedelta]:
+        """For each server whose last start neither got ready nor failed, how long it is known to have had."""
+        runs = self.runs.filter(deployment=self.deployment)
+        last_starts = dict(runs.group_by("server").agg(_AT.max()).iter_rows())
+        heard_until = runs.select(pl.max("down_at")).item()
+        return [
+            (run["down_at"] if run["end_reason"] else heard_until) - run["started_at"]
+            for run in self.served_by
+            if run["up_at"] is None and not has_failed(run) and run["started_at"] == last_starts[run["server"]]
+        ]
+
     @cached_property
     def incidents(self) -> list[Row]:
         is_member = pl.col("server").is_in(self.servers) if self.servers else pl.col("deployment") == self.deployment

@@ -1,5 +1,7 @@
 """Did the change help? The verdict that follows from two sides' figures."""
 
+from datetime import timedelta
+
 from llmortem.catalog import CAUSES
 from llmortem.compare.figure_words import change_in_words, listed, short_change
 from llmortem.compare.figures import Figure
@@ -7,12 +9,14 @@ from llmortem.compare.readings import OTHER_WORK_BY, SAME_WITHIN, reading_of
 from llmortem.compare.result import Comparison, Reading, Verdict
 from llmortem.compare.sides import Side
 from llmortem.measures.definitions import ANSWER_LENGTH, LATENCY, PROMPT_LENGTH, TOKEN_TAIL, TOKEN_TIME, TTFT
-from llmortem.text.words import count
+from llmortem.text.words import count, duration
 
 # One crash that does not come back may be luck.
 _CRASHES_TO_CURE = 3
 # A first token that comes up to half later is no trade-off where the whole answer gains twenty times those seconds.
 _SMALL_FIRST_TOKEN_CHANGE, _DWARFS = 0.5, 20
+# A start is overdue after this many times the longest before the change, and this long at least.
+_OVERDUE_FACTOR, _SOONEST_OVERDUE, _UNSEEN_START = 3, timedelta(minutes=10), timedelta(minutes=10)
 
 
 def judge(result: Comparison) -> None:
@@ -25,10 +29,14 @@ def judge(result: Comparison) -> None:
 def _faults(result: Comparison) -> tuple[Verdict, list[str]] | None:
     """Crashes and failures outweigh speed."""
     before, after = result.before, result.after
-    rose, fell = [], []
+    rose, fell = _not_ready(result), []
+    if before.is_never_ready and not before.crashes and after.steps.height:
+        fell.append("No server got ready before the change, and one serves after it.")
     crashes = f"Crashes and failed starts went from {before.crashes} to {after.crashes}."
     if after.crashes > 2 * before.crashes:
-        rose.append(crashes)
+        rose.insert(0, crashes)
+    elif before.steps.height and after.steps.is_empty() and (after.crashes or _has_new_incident(after)):
+        rose.append("After the change it failed before it had served anything.")
     elif before.crashes and not after.crashes and after.steps.height:
         fell += [crashes] if before.crashes >= _CRASHES_TO_CURE or before.steps.is_empty() else []
     for reading, said in (("worse", rose), ("better", fell)):
@@ -54,6 +62,26 @@ def _faults(result: Comparison) -> tuple[Verdict, list[str]] | None:
     return None
 
 
+def _not_ready(result: Comparison) -> list[str]:
+    before, after = result.before, result.after
+    if before.is_never_ready:
+        return []
+    start_times = [run["ready_at"] - run["started_at"] for run in before.served_by if run["ready_at"]]
+    allowed = max(_SOONEST_OVERDUE, _OVERDUE_FACTOR * (max(start_times, default=None) or _UNSEEN_START))
+    old, new = ([took for took in side.unfinished_starts if took >= allowed] for side in (before, after))
+    if len(new) > 2 * len(old):
+        return [f"{count(len(new), 'replica')} did not get ready in {duration(max(new).total_seconds())}."]
+    return [_never_ready(after)] if after.is_never_ready and not result.waits_for_starts else []
+
+
+def _has_new_incident(side: Side) -> bool:
+    return any(row["started_at"] > side.since for row in side.incidents)
+
+
+def _never_ready(side: Side) -> str:
+    return f"No server {f'of {side.name}' if side.name else 'that was started'} got ready."
+
+
 def _spoiling_causes(side: Side) -> set[str]:
     spoiling = {id_ for id_, cause in CAUSES.items() if cause.may_spoil_answers and not cause.is_callers_fault}
     return {row["cause"] for row in side.incidents if row["confidence"] != "suspected"} & spoiling
@@ -75,7 +103,7 @@ def _in_words(result: Comparison, reading: Reading) -> list[str]:
 def _speed(result: Comparison) -> tuple[Verdict, list[str]]:
     if not result.has_enough_traffic:
         result.needs_more_data = True
-        return "inconclusive", [_too_little(result)]
+        return "inconclusive", [_never_ready(result.after) if result.after.is_never_ready else _too_little(result)]
     worse, better = _in_words(result, "worse"), _in_words(result, "better")
     if worse and better:
         if _outweighs(result, "better", "worse"):
