@@ -174,3 +174,14 @@ def test_a_note_corrects_the_listed_cause(tmp_path):
 def test_causes_are_listed_and_described():
     assert "Capacity kv_cache_exhaustion The KV cache is full" in said("causes")
     assert "Confirm Replay the load at half the concurrency." in said("causes", "kv_cache_exhaustion")
+
+
+def test_a_corrected_cause_does_not_inherit_the_evidence(lake, tmp_path):
+    lake = ("--lake", shutil.copytree(lake[1], tmp_path / "lake"))
+    id_ = incident_id(lake, "numerical_corruption")
+    said("note", id_, "--cause", "grammar_desync", *lake)
+    text = said("explain", id_, "--format", "markdown", *lake)
+    assert "first diagnosed as numerical_corruption - 65 requests" in text
+    assert "Evidence for" not in text and "Not grammar_desync" not in text
+    roles = said("sql", f"select distinct role from evidence where incident_id = '{id_}'", "--format", "csv", *lake)
+    assert roles == "role overruled"

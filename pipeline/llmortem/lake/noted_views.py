@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from llmortem.lake.engine import literal
 from llmortem.lake.schema import FLAG, TEXT, Column, Table
-from llmortem.lake.tables import INCIDENTS, REQUESTS
+from llmortem.lake.tables import EVIDENCE, INCIDENTS, REQUESTS
 
 NOTES_NAME = "notes.toml"
 NOTE_COLUMNS = (
@@ -19,6 +19,9 @@ NOTE_COLUMNS = (
 )
 NOTE_NAMES = [column.name for column in NOTE_COLUMNS]
 _CORRECTED = ("cause", "confidence", "summary", "next_step")
+OVERRULED = "overruled"
+"""The role of a fact that spoke for a cause which a note has corrected. Of that cause's other facts, only the
+consequences still hold."""
 
 
 class Excluding(Protocol):
@@ -49,6 +52,12 @@ def with_notes(table: Table, rows: str, noted: list[dict[str, Any]]) -> str:
         return (
             f"select * replace (if(cause is null, null, {_by_id('cause', corrected, 'cause')}) as cause, "
             f"if(cause is null, null, {blame}) as is_callers_fault) from {rows}"
+        )
+    if table is EVIDENCE and corrected:
+        is_corrected = f"incident_id in ({', '.join(literal(row['incident_id']) for row in corrected)})"
+        return (
+            f"select * replace (if({is_corrected} and role = 'for', '{OVERRULED}', role) as role) from {rows} "
+            f"where not {is_corrected} or role in ('for', 'consequence')"
         )
     return f"from {rows}"
 

@@ -18,7 +18,10 @@ from llmortem.present.report.model import Report
 from llmortem.text import words
 from llmortem.text.escaping import markdown_block, markdown_text, plain
 
-_ROLES = {"consequence": "Consequence", "against": "Against", "missing": "Not in the data"}
+_ROLES = {
+    "consequence": "Consequence", "against": "Against", "missing": "Not in the data",
+    "overruled": "For the overruled diagnosis",
+}  # fmt: skip
 _CODE = re.compile(r"`([^`\n]+)`")
 _BARE_FLAG = re.compile(r"`[^`\n]+`|(?<![\w-])(--[a-z][\w-]*|[A-Z]+_[A-Z_]+=\w+|vllm:\w+)")
 _LINK = re.compile(r"https?://[^\s<>\"'`\\|]+")

@@ -8,6 +8,7 @@ import polars as pl
 from llmortem.catalog import CAUSES, Run
 from llmortem.catalog.symptoms import SYMPTOMS
 from llmortem.lake import tables as t
+from llmortem.lake.noted_views import OVERRULED
 from llmortem.lake.notes import IncidentNote, load_notes
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
@@ -17,12 +18,13 @@ from llmortem.present.views.groups import IncidentGroup
 from llmortem.present.views.life import Lives
 from llmortem.present.views.lookup import group_of
 from llmortem.present.views.postmortem import postmortem_blocks
-from llmortem.present.views.rows import Row, rows_of, run_at
+from llmortem.present.views.rows import Row, evidence_of, rows_of, run_at
 from llmortem.settings import Settings
 from llmortem.text.words import some
 
 _ROLES = {
     "for": ("Evidence for", "Why", True),
+    OVERRULED: ("Why it was first diagnosed as {diagnosed_cause}", "Overruled", True),
     "consequence": ("What followed", "Effect", True),
     "against": ("Evidence against", "Against", True),
     "ruled_out": ("Look-alikes ruled out", "Ruled out", False),
@@ -113,7 +115,7 @@ class _Account:
 
     def topics(self) -> list[_Topic]:
         incident, run, zone = self._incident, self.run, self._zone
-        cause, evidence = CAUSES[incident["cause"]], self._rows(t.EVIDENCE)
+        cause, evidence = CAUSES[incident["cause"]], evidence_of(self._lake, incident).to_dicts()
         factors = [row for row in self._rows(t.FAILURE_FACTORS) if not self._is_public or row["factor"] != "caller"]
         load = _load_items(self._rows(t.LOAD_EFFECTS), has_victims=bool(self._victims))
         requests = [Item(row["statement"]) for row in factors]
@@ -131,7 +133,7 @@ class _Account:
         topics = [
             _Topic("What happened", "How", with_text(Item(chain), Item(cause.mechanism))),
             *(
-                _Topic(heading, label, _fact_items(evidence, role), is_essential)
+                _Topic(heading.format_map(incident), label, _fact_items(evidence, role), is_essential)
                 for role, (heading, label, is_essential) in _ROLES.items()
             ),
             _Topic("Is it the load?", "Load", [] if cause.takes_server_down else list(load)),

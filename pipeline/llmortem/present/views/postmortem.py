@@ -52,7 +52,7 @@ def _timeline(lake: Lake, group: IncidentGroup, zone: str) -> list[Item]:
 
 def _events(lake: Lake, group: IncidentGroup) -> Iterator[tuple[datetime, str]]:
     first, last = group.started_at, group.ended_at
-    yield first, f"The first sign of {group.cause}."
+    yield first, "The first sign."
     if last > first:
         yield last, "Its last sign."
     start, end = pl.col("started_at"), pl.coalesce("ended_at", "last_seen_at", "started_at")

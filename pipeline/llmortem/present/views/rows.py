@@ -6,9 +6,10 @@ from typing import Any
 import polars as pl
 
 from llmortem.lake.days import MARGIN, days_between
+from llmortem.lake.noted_views import OVERRULED
 from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import SERVER_RUNS
+from llmortem.lake.tables import EVIDENCE, SERVER_RUNS
 
 Row = dict[str, Any]
 SLACK = timedelta(minutes=1)
@@ -20,6 +21,15 @@ def rows_of(
 ) -> pl.LazyFrame:
     days = days_between(during[0] - MARGIN, during[1] + MARGIN) if during else None
     return lake.scan(table, days, published=True).filter(*conditions)
+
+
+def evidence_of(lake: Lake, incident: Row) -> pl.DataFrame:
+    """`incident` has its note applied. As in SQL, no fact about a corrected cause counts for the new one."""
+    facts = rows_of(lake, EVIDENCE, pl.col("incident_id") == incident["incident_id"]).collect()
+    if incident["cause"] == incident["diagnosed_cause"]:
+        return facts
+    role = pl.col("role")
+    return facts.filter(role.is_in(["for", "consequence"])).with_columns(role.replace("for", OVERRULED))
 
 
 def run_at(lake: Lake, server: str | None, moment: datetime) -> Row:

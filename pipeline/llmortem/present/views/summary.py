@@ -14,7 +14,7 @@ from llmortem.present.views.groups import IncidentGroup, merge_replicas, worst_f
 from llmortem.present.views.incident import note_items, whole_account
 from llmortem.present.views.latency import latency_items
 from llmortem.present.views.life import Lives
-from llmortem.present.views.rows import SLACK, rows_of, span_of
+from llmortem.present.views.rows import SLACK, evidence_of, rows_of, span_of
 from llmortem.present.views.standing import Standing, outcomes_in
 from llmortem.settings import Settings
 from llmortem.text.words import count
@@ -108,7 +108,7 @@ def _without_incidents(standing: Standing, unread: int, scope: str) -> Block:
 def describe_group(lives: Lives, group: IncidentGroup, prefix: str = "") -> Block:
     """An incident in a few lines: its cause, when and where, the main facts, and the next step."""
     lake, zone, lead = lives.lake, lives.settings.report_timezone, group.lead
-    evidence = rows_of(lake, t.EVIDENCE, pl.col("incident_id") == lead["incident_id"]).collect()
+    evidence = evidence_of(lake, lead)
     # A consequence is what the user noticed, so one is always among the facts.
     facts = evidence.filter(pl.col("role") == "consequence").head(1)
     facts = pl.concat(
