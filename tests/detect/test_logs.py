@@ -37,6 +37,16 @@ def aborting(ages):
     return log
 
 
+def aborted_share(percent):
+    """Without arrival lines, so no abort has an age."""
+    log = serving()
+    for at in range(10, 290):
+        log.access(at)
+        if at * 37 % 100 < percent:
+            log.say(at, f"Aborted request(s) cmpl-{at}x.")
+    return log
+
+
 def health_checks(log, at):
     for _ in range(10):
         log.access(at, route="GET /health")
@@ -82,6 +92,7 @@ CASES = {
     "disconnect": (serving().traceback(50, "Exception in ASGI application", "asyncio.exceptions.CancelledError"), []),
     "other-programs-kill": (serving().bare(100, "kernel: Out of memory: Killed process 9 (chrome) total-vm:1kB"), []),
     "people-cancelling": (aborting([3, 9, 14, 27, 41, 55]), []),
+    "few-aborts": (aborted_share(8), []),
     "draft-tokens": (serving(**SPECULATIVE).say(50, FSM.format("a1", 512), "ERROR"), []),
     "lone-prefill": (
         serving().stats(300, 310, running=1, generated=0, prompt=0).stats(400, 410, running=1, prompt=9000),
@@ -118,6 +129,7 @@ CASES = {
         ["numerical_corruption"],
     ),
     "shared-deadline": (aborting([30, 31, 30, 30, 4]), ["client_timeout"]),
+    "mostly-aborted": (aborted_share(80), ["client_timeout"]),
     "full-cache": (serving().stats(300, 400, running=20, waiting=40, kv=97), ["kv_cache_exhaustion"]),
     "few-huge-requests": (serving().stats(300, 400, running=3, waiting=9, kv=82), ["kv_cache_exhaustion"]),
     "logged-cap": (serving(max_num_seqs=8).stats(300, 400, running=8, waiting=40), ["concurrency_cap"]),

@@ -62,6 +62,7 @@ CASES = {
         for export in ({"prometheus_replica": "0"}, {"prometheus_replica": "1"})
     ]),
     "down": (None, [metric("up", after(3000, 0, 1), instance="a:80"), gauge(lambda at: 5 if at < 3000 else None)]),
+    "down-idle": (None, [metric("up", after(3000, 0, 1), instance="a:80"), gauge(lambda at: 0 if at < 3000 else None)]),
     "stopped": (None, [metric("up", after(3480, 0, 1), instance="a:80"), gauge(lambda at: 5 if at < 3480 else None)]),
     "few-errors": (None, [finished("error", during(0.01, 0, 3600))]),
     "transfers": (
@@ -71,10 +72,8 @@ CASES = {
     "sglang-transfers": ("kv_transfer_failure", [metric("sglang:num_transfer_failed_reqs_total", during(1))]),
     "aborts": ("client_timeout", [finished("abort", during(2))]),
     "few-aborts": (None, [finished("abort", during(0.2))]),
-    "truncation": ("max_tokens_truncation", [
-        finished("length", during(6)),
-        metric("vllm:num_requests_running", lambda at: 18 * (1200 <= at < 1800), engine="1"),
-    ]),
+    # The short answers end sooner, and the return to normal is no slowdown.
+    "truncation": ("max_tokens_truncation", [finished("length", during(6))]),
     "benchmark": (None, [finished("length", during(20, 0, 3600))]),
     "parser": ("tool_parser_failure", [
         parses("tool_call", during(1, 0, 2400)), parses("no_tool_call", lambda at: 2 * at - during(1, 0, 2400)(at)),
@@ -87,6 +86,11 @@ CASES = {
         *exited("OOMKilled", 137, at=0),
         metric("kube_pod_container_status_last_terminated_timestamp", after(0, EPOCH_S - 7200), container="vllm"),
     ]),
+    "evicted": ("engine_killed", [
+        metric("kube_pod_status_reason", after(1500, 1, 0), reason="Evicted", container="kube-state-metrics"),
+    ]),
+    "evicted-long-ago": (None, [metric("kube_pod_status_reason", after(0, 1), reason="Evicted")]),
+    "evicted-and-log": ("engine_killed", [metric("kube_pod_status_reason", after(1530, 1, 0), reason="Evicted")]),
     "xid": ("gpu_hardware_fault", [xid(after(1500, 79, 0))]),
     "neighbour": (None, [xid(after(1500, 79, 0), exported_pod="trainer-0")]),
     "old-xid": (None, [xid(after(0, 79))]),
@@ -99,10 +103,11 @@ def ask(tmp_path_factory):
     root = tmp_path_factory.mktemp("metrics") / "in"
     for name, (_, series) in CASES.items():
         serving = [metric("vllm:num_requests_running", lambda at: 3 + at % 7), finished("stop", lambda at: 2 * at)]
-        serving *= name not in ("down", "stopped")
+        serving *= name not in ("down", "down-idle", "stopped")
         labelled = [(labels | {"pod": name}, value) for labels, value in (*serving, *series)]
         save_range(root / name / "metrics.json", 30, 3600, *labelled)
     Log().launch().stats(20, 1500).crash(1500, ILLEGAL_ACCESS).save(root / "xid-and-log/server.log")
+    Log().launch().stats(20, 1500).say(1500, "Shutting down FastAPI HTTP server.").save(root / "evicted-and-log/a.log")
     for name, errors in (("one-bad-scrape", 900), ("one-good-scrape", 3)):
         totals = [finished("stop", lambda _: 600), finished("error", after(0, errors)), gauge(lambda _: 1)]
         save_range(root / name / "metrics.json", 30, 0, *((labels | {"pod": name}, value) for labels, value in totals))
@@ -138,6 +143,7 @@ def test_parts_under_an_unknown_label_add_up_and_two_exports_do_not(ask):
 def test_a_lost_target_and_a_lone_scrapes_failures_withhold_the_all_clear(ask):
     assert ask("select server, kind, records from outcomes where outcome = 'unexplained' order by 1") == [
         ("down", "outage", 1),
+        ("down-idle", "outage", 1),
         ("one-bad-scrape", "counted_request", 900),
     ]
 

@@ -51,11 +51,14 @@ GAUGES = {
     "node_load1": lambda at: 1,
     "vllm:prompt_tokens_created": lambda at: 1,
 }
-# The first three belong to the server, and the rest to its neighbours. They have a sample every 10 minutes.
+# The first five belong to the server's deployment, and the rest to its neighbours. They have a sample every 10 minutes.
 OTHERS = [
+    'up{instance="gpu-7:8000",pod="heron-0"}',
+    'kube_pod_status_reason{instance="state:8080",pod="heron-1",reason="NodeAffinity"}',
     'process_start_time_seconds{instance="gpu-7:8000"}',
     'DCGM_FI_DEV_SM_CLOCK{instance="gpu-7:9400",exported_pod="heron-0"}',
     'container_cpu_cfs_periods_total{instance="gpu-7:10250",pod="heron-0"}',
+    'up{instance="gpu-7:80",pod="heron-web-0"}',
     'process_start_time_seconds{instance="gpu-7:15020",pod="heron-0"}',
     'DCGM_FI_DEV_SM_CLOCK{instance="gpu-8:9400",exported_pod="trainer-0"}',
     'container_cpu_cfs_periods_total{instance="gpu-7:10250",pod="shop-0"}',
@@ -166,10 +169,12 @@ def test_start_times_and_gpu_and_container_series_come_for_the_engines_own_pods(
     others = "select distinct server, name, labels ->> 'instance' from metric_samples where name not like 'vllm%'"
     assert {row[1:] for row in ask(others)} == {
         ("process_start_time_seconds", "gpu-7:8000"),
+        ("up", "gpu-7:8000"),
+        ("kube_pod_status_reason", "state:8080"),
         ("DCGM_FI_DEV_SM_CLOCK", "gpu-7:9400"),
         ("container_cpu_cfs_periods_total", "gpu-7:10250"),
     }
-    assert ask("select distinct server from metric_samples") == [("heron-0",)]
+    assert ask("select distinct server from metric_samples order by 1") == [("heron-0",), ("heron-1",)]
     assert ask("select count(*) from metric_samples where labels like '%shop-0%'") == [(0,)]
 
 
@@ -256,7 +261,7 @@ def test_a_managed_server_is_asked_for_exact_names(gateway, tmp_path, refusal):
     gateway.interfere = lambda _, query: refusal if "__name__" in query else None
     ask = analyse(tmp_path, settings=settings(gateway.url, backfill_hours=0.5, related_series=True))
     assert ask(_WAITING) == [each for each in ALL if each[0] > NOW - 1800]
-    assert ask("select count(distinct name) from metric_samples") == [(6,)]
+    assert ask("select count(distinct name) from metric_samples") == [(8,)]
     assert gateway.statuses.count(refusal[0]) == 1
 
 
@@ -319,7 +324,7 @@ def test_a_live_look_needs_no_settings_and_no_home(url, clock, tmp_path):
         flags = ("--prometheus", url, "--loki", loki.url.removeprefix("http://"), "--since", "3h")
         result = command("run", *flags, cwd=tmp_path, env=os.environ | {"HOME": str(tmp_path / "home")})
         assert result.returncode == 0, result.stderr
-        assert "2 incidents on heron-0" in result.stdout
+        assert "2 incidents on 2 servers" in result.stdout
         assert [path.name for path in tmp_path.iterdir()] == ["llmortem-lake"]
 
         clock.now, lake = time.time(), tmp_path / "llmortem-lake"

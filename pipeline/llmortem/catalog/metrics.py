@@ -19,6 +19,8 @@ OTHER_PREFIXES = ("sglang:", "sglang_", "trtllm_")
 ENGINE_CONTAINER = "vllm|sglang|trt-?llm|^(?:modelserver|main|kserve-container|ray-(?:worker|head))$"
 SIDECAR = "proxy|sidecar|router|agent|exporter|collector|envoy|istio|linkerd|fluent|recorder|init|^POD$"
 """Patterns for the names of a pod's containers. One that fits both is a sidecar."""
+POD_SUFFIX = r"-(?:[a-z0-9]{6,10}-[a-z0-9]{5}|[0-9]+)"
+"""What a Deployment or a StatefulSet adds to its name for each pod."""
 
 _ENGINE_PREFIX = re.compile(r"^(?:ray_|kserve_)?(vllm|sglang|trtllm)([:_.])")
 _HISTOGRAM_SUFFIXES = ("_bucket", "_sum", "_count")

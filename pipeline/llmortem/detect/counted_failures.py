@@ -59,7 +59,7 @@ _SHORT, _LONG = timedelta(minutes=5), timedelta(hours=1)
 # A burst is five times the usual rate, as it is for traced failures. Under one in 200, it is too low to act on.
 _BURST_FACTOR, _LOWEST_RATE = 5, 0.005
 # Counters give no reason, and many callers cancel, send bad requests or ask for short answers on purpose.
-_LARGE_SHARE, _RISE = 0.2, 0.4
+LARGE_SHARE, _RISE = 0.2, 0.4
 # In standard deviations of a count. A server has 8,640 windows a day.
 _MARGIN = 4
 _FEWEST = 3
@@ -140,7 +140,11 @@ def _with_other_sources(steps: pl.DataFrame, requests: pl.LazyFrame, events: pl.
 
 def _exceeds(rate: pl.Expr | float, length: timedelta, among: pl.Expr) -> pl.Expr:
     """Whether the steps `among` those around one have more than chance gives at this rate."""
-    count, expected = _around(_COUNT * among, length), rate * _around(_TOTAL * among, length)
+    return is_beyond_chance(_around(_COUNT * among, length), _around(_TOTAL * among, length), rate)
+
+
+def is_beyond_chance(count: pl.Expr, total: pl.Expr, rate: pl.Expr | float) -> pl.Expr:
+    expected = rate * total
     return (count >= _FEWEST) & (count > expected + _MARGIN * (expected * (1 - rate)).sqrt() + 1)
 
 
@@ -148,7 +152,7 @@ def _with_bursts(steps: pl.DataFrame, counter: Counter, thresholds: Thresholds) 
     """Add `is_burst`."""
     every, is_calm = pl.lit(True), ~pl.col("is_burst")
     if counter.test == "large_share":
-        return steps.with_columns(is_burst=_exceeds(_LARGE_SHARE, _SHORT, every))
+        return steps.with_columns(is_burst=_exceeds(LARGE_SHARE, _SHORT, every))
     if counter.test == "none":
         return steps.with_columns(is_burst=True)
     if counter.test == "rise":

@@ -103,6 +103,8 @@ def _is_teardown() -> pl.Expr:
     is_earlier_line = (pl.col("path") == pl.col("run_end_path")) & (pl.col("line") < pl.col("run_end_line"))
     # A supervisor's own line about the stop may be the only one before the engine's errors.
     was_told_to_stop = (pl.col("stopped_at") > pl.max_horizontal("run_started_at", _READY)) & _says("engine_is_gone")
+    # The kubelet evicts with SIGTERM, so the stop follows from the eviction.
+    is_after_stop &= ~pl.col("message").str.starts_with("Warning Evicted")
     return ((is_after_stop & ~is_earlier_line.fill_null(False)) | was_told_to_stop).fill_null(False)
 
 

@@ -1,4 +1,4 @@
-"""Container exits from kube-state-metrics and Xid errors from DCGM, as the records that kubectl and the kernel print.
+"""Exits and evictions from kube-state-metrics and Xid errors from DCGM, as the records that kubectl and the kernel print.
 
 The catalogue's signatures and the weighing of crashes then treat them as they treat those records.
 """
@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 import polars as pl
 
-from llmortem.catalog.metrics import ENGINE_CONTAINER, SIDECAR
+from llmortem.catalog.metrics import ENGINE_CONTAINER, POD_SUFFIX, SIDECAR
 from llmortem.detect.rules.terms import say
 from llmortem.lake.tables import LOG_EVENTS
 
@@ -22,7 +22,14 @@ _OF_CONTAINER = {
 }
 _LAST_XID, _XID_COUNT = "gpu_last_xid", "gpu_xid_count"
 _AT, _MEANING, _VALUE = pl.col("sampled_at"), pl.col("meaning"), pl.col("value")
-_POD_SUFFIX = r"-(?:[a-z0-9]{6,10}-[a-z0-9]{5}|\d+)$"
+_POD_SUFFIX = f"{POD_SUFFIX}$"
+_POD_ENDED, _WAITING = "pod_end_reason", "container_waiting_reason"
+_ENDED_BY_NODE = {
+    "Evicted": "the pod was evicted",
+    "NodeLost": "the pod's node was lost",
+    "UnexpectedAdmissionError": "the node refused the pod",
+}
+_CANNOT_START = "ErrImagePull|ImagePullBackOff|InvalidImageName|CreateContainer|RunContainerError"
 # Kubernetes waits up to five minutes before a restart, and only then shows the exit as the last one.
 _BACK_OFF = timedelta(minutes=6)
 # DCGM reads the driver every 30 s, and Prometheus reads DCGM as often.
@@ -33,9 +40,9 @@ _NOTICED = timedelta(seconds=20)
 
 def exporter_records(samples: pl.LazyFrame, runs: pl.DataFrame, start: datetime, end: datetime) -> pl.DataFrame:
     """Rows of `log_events` from `start` to `end`. `samples` reach further, so that what is old can be told."""
-    rows = samples.filter(
-        _MEANING.is_in([*_OF_CONTAINER.values(), _LAST_XID, _XID_COUNT]), _VALUE.is_finite()
-    ).collect()
+    meanings = [*_OF_CONTAINER.values(), _POD_ENDED, _WAITING, _LAST_XID, _XID_COUNT]
+    is_off = _MEANING.is_in([_POD_ENDED, _WAITING]) & (_VALUE != 1)
+    rows = samples.filter(_MEANING.is_in(meanings), _VALUE.is_finite(), ~is_off).collect()
     if rows.is_empty():
         return LOG_EVENTS.frame()
     engines = (
@@ -48,8 +55,14 @@ def exporter_records(samples: pl.LazyFrame, runs: pl.DataFrame, start: datetime,
         )
         .collect()
     )  # fmt: skip
-    is_xid = _MEANING.is_in([_LAST_XID, _XID_COUNT])
-    found = pl.concat([_exits(rows.filter(~is_xid), engines), _xids(rows.filter(is_xid), engines)], how="diagonal")
+    found = pl.concat(
+        [
+            _exits(rows.filter(_MEANING.is_in(list(_OF_CONTAINER.values()))), engines),
+            _pod_states(rows.filter(_MEANING.is_in([_POD_ENDED, _WAITING])), engines),
+            _xids(rows.filter(_MEANING.is_in([_LAST_XID, _XID_COUNT])), engines),
+        ],
+        how="diagonal",
+    )
     found = _at_end_of_run(found, runs).filter(pl.col("logged_at").is_between(start, end, closed="left"))
     return LOG_EVENTS.conform(found.with_columns(kind=pl.lit("host"), is_dated=True, is_time_borrowed=False))
 
@@ -108,6 +121,29 @@ def _exits(rows: pl.DataFrame, engines: pl.DataFrame) -> pl.DataFrame:
         "server", "path", "line",
         message=message, logged_at=pl.coalesce(exited_at, _AT),
         earliest_at=pl.coalesce(exited_at - _NOTICED, _AT - _BACK_OFF),
+    )  # fmt: skip
+
+
+def _pod_states(rows: pl.DataFrame, engines: pl.DataFrame) -> pl.DataFrame:
+    """Pods that their node ended or refused, and containers that Kubernetes went on failing to create."""
+    reason, is_waiting = pl.col("reason"), _MEANING == _WAITING
+    # On a series about the whole pod, `container` is the exporter's own.
+    rows = rows.with_columns(
+        pod=_label("pod"), container=pl.when(is_waiting).then(_label("container")), reason=_label("reason")
+    ).filter(pl.when(is_waiting).then(reason.str.contains(_CANNOT_START)).otherwise(reason.is_in(list(_ENDED_BY_NODE))))
+    states = (
+        _of_engines(rows, engines)
+        .sort("sampled_at", "path", "line")
+        .group_by("server", "pod", "meaning")
+        .agg(pl.col("sampled_at", "path", "line", "reason", "container").first(), length=_AT.max() - _AT.min())
+    )
+    # An ended pod stays on show until it is deleted, so one that is there from the first scrape on may be old.
+    is_new = (pl.lit(engines["first_seen_at"]).min() + _XID_DELAY < _AT).fill_null(False)
+    what = pl.when(is_waiting).then(say("container {} cannot be created", "container"))
+    return states.filter(pl.when(is_waiting).then(pl.col("length") >= _BACK_OFF).otherwise(is_new)).select(
+        "server", "path", "line",
+        message=say("Warning {}: {}" + FROM_METRICS, reason, what.otherwise(reason.replace(_ENDED_BY_NODE))),
+        logged_at=_AT, earliest_at=_AT - _XID_DELAY,
     )  # fmt: skip
 
 

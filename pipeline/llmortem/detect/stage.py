@@ -13,6 +13,7 @@ from llmortem.detect.described import described_findings
 from llmortem.detect.event_findings import event_findings
 from llmortem.detect.exporter_records import exporter_records
 from llmortem.detect.keys import rules_key
+from llmortem.detect.mass_aborts import with_mass_aborts
 from llmortem.detect.request_findings import request_findings, request_traffic
 from llmortem.detect.start_signs import start_signs
 from llmortem.detect.unreported import unreported_failures
@@ -55,7 +56,7 @@ class Diagnose:
         signals = lake.scan(SIGNALS, days_between(start - USUAL_SPAN, end + MARGIN))
         reported = pl.concat([events, exporter_records(samples, runs, start, end).lazy()])
         parts = (
-            request_findings(requests, beside, runs, thresholds),
+            with_mass_aborts(request_findings(requests, beside, runs, thresholds), requests, signals),
             counted_failures(signals, requests, nearby, samples, self.bounds, thresholds),
             request_traffic(requests, runs),
             window_findings(prepare_readings(stats, nearby, runs), start, end, thresholds),

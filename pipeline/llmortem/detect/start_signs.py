@@ -21,7 +21,8 @@ _HOST_SIGNS = {
     "clean_exit": r"^Normal \w+: container \S+ exited with code 0",
     "crash_loop": r"^Warning (?:CrashLoopBackOff|Error): |Back-off restarting failed container",
     "cannot_start": r"^Warning (?:Failed(?:Scheduling|Mount|AttachVolume|CreatePodSandBox)?|ErrImagePull"
-    r"|ImagePullBackOff|CreateContainer\w*Error|RunContainerError|UnexpectedAdmissionError)\b[^:]*: ",
+    r"|ImagePullBackOff|InvalidImageName|CreateContainer\w*Error|RunContainerError|UnexpectedAdmissionError)"
+    r"\b[^:]*: ",
     "start_timed_out": r"\.service: [Ss]tart operation timed out",
     "running": r"^Normal (?:Running|Started)\b",
 }

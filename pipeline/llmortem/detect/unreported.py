@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import polars as pl
 
-from llmortem.catalog.metrics import RUNNING
+from llmortem.catalog.metrics import POD_SUFFIX, RUNNING
 from llmortem.detect.counted_failures import COUNTED
 from llmortem.detect.failed_records import UNMATCHED
 from llmortem.detect.rules.terms import say
@@ -23,6 +23,8 @@ _AGAIN = timedelta(hours=1)
 _STILL_BUSY = timedelta(seconds=20)
 # Prometheus goes on scraping a pod that was told to stop until its grace period is over.
 _DOWN = timedelta(minutes=5)
+# An engine answers only once it has started.
+_START = timedelta(minutes=30)
 _FEWEST = 3
 _FAILED_TOTAL = r"^admission_rejections_total$|^(?:nixl|mooncake)_num_failed_(?:transfers|recvs)_total$"
 
@@ -119,34 +121,45 @@ def _errors_on_other_routes(events: pl.LazyFrame) -> pl.LazyFrame:
 
 
 def _lost_targets(samples: pl.LazyFrame, runs: pl.DataFrame) -> pl.LazyFrame:
-    """Prometheus's `up` fell to 0 for an engine that had work, and stayed there."""
-    target = pl.col("labels").str.extract(r'"instance":"([^"]+)"').alias("target")
-    keys = ("server", "target")
+    """Prometheus's `up` stayed at 0 for an engine, or for a target like the engines that never answered."""
+    label = pl.col("labels").str.json_path_match
+    target, pod = label("$.instance").alias("target"), label("$.pod")
+    # Targets of one job, one deployment and one port are replicas of each other.
+    kind = pl.concat_str(
+        label("$.job"), label("$.namespace"), pod.str.replace(f"{POD_SUFFIX}$", ""), target.str.extract(r":\d+$", 0),
+        separator=" ", ignore_nulls=True,
+    ).alias("kind")  # fmt: skip
+    ups = samples.filter(name="up")
+    if ups.filter(_VALUE == 0).head(1).collect().is_empty():
+        return pl.LazyFrame(schema={"started_at": ups.collect_schema()["sampled_at"]})
     outages = (
-        samples.filter(name="up")
-        .select("server", "sampled_at", "value", "path", "line", target)
-        .sort("sampled_at")
-        .with_columns(stretch=_VALUE.rle_id().over(keys))
+        ups.sort("sampled_at")
+        .with_columns(stretch=_VALUE.rle_id().over("labels"), has_answered=(_VALUE > 0).any().over("labels"))
         .filter(_VALUE == 0)
-        .group_by(*keys, "stretch")
-        .agg(pl.col("path", "line").first(), started_at=_AT.min(), length=_AT.max() - _AT.min())
-        .filter(pl.col("length") >= _DOWN)
-        .sort("started_at")
-        .collect()
+        .group_by("labels", "stretch")
+        .agg(pl.col("server", "path", "line", "has_answered").first(), started_at=_AT.min(), until=_AT.max())
+        .with_columns(target, kind, name=pl.coalesce(pod, target), length=pl.col("until") - pl.col("started_at"))
     )
-    gauges = (samples if outages.height else samples.clear()).filter(_MEANING == RUNNING)
-    after_work = outages.lazy().join_asof(
-        gauges.select("server", "sampled_at", "value", target).sort("sampled_at", "value"),
-        left_on="started_at", right_on="sampled_at", by=keys, tolerance=_DOWN, check_sortedness=False,
-    )  # fmt: skip
+    engines = (
+        samples.filter(_MEANING == RUNNING)
+        .group_by("server", "labels")
+        .agg(first_seen_at=_AT.min())
+        .select("first_seen_at", target, kind, engine="server", name=pl.coalesce(pod, target))
+    )
+    own = engines.group_by("name", "target").agg(pl.col("first_seen_at", "engine").min())
+    has_served = pl.col("first_seen_at") < pl.col("started_at")
+    is_replica = pl.col("kind").is_in(engines.collect()["kind"].implode()) & ~pl.col("has_answered")
+    is_lost = pl.when(has_served).then(pl.col("length") >= _DOWN).otherwise(is_replica & (pl.col("length") >= _START))
+    lost = outages.join(own, on=["name", "target"], how="left").filter(is_lost)
+    # A run that ended in the log has its own account.
     return (
-        with_runs(after_work.filter(_VALUE > 0), runs, "sampled_at", "end_reason")
-        .filter(pl.col("run_end_reason").fill_null("unknown") == "unknown")
-        .select(
-            "server", "started_at", "path", "line",
-            statement=pl.lit("It stopped answering Prometheus amid requests. Add its log."),
-        )
-    )  # fmt: skip
+        with_runs(lost.with_columns(server=pl.coalesce("engine", "server")), runs, "started_at", "end_reason")
+        .filter((pl.col("run_end_reason").fill_null("unknown") == "unknown") | ~has_served.fill_null(False))
+        # A pair of Prometheus servers each have the series.
+        .sort("started_at", "path", "line")
+        .filter((pl.col("started_at") > pl.col("until").shift().over("name")).fill_null(True))
+        .select("server", "started_at", "path", "line", statement=say("{} stayed down for Prometheus.", "name"))
+    )
 
 
 def _totals_of_lone_scrapes(samples: pl.LazyFrame, thresholds: Thresholds) -> pl.LazyFrame:

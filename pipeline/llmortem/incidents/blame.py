@@ -3,6 +3,7 @@
 import polars as pl
 
 from llmortem.catalog import CAUSES
+from llmortem.catalog.symptoms import UNSERVED
 
 # A request or two wait between steps on any busy server.
 _SHORTEST_QUEUE = 3
@@ -17,5 +18,5 @@ def is_callers_fault() -> pl.Expr:
     caller gave up within seconds. After a longer wait, a slow server would look the same.
     """
     was_impatient = (pl.col("peak_waiting") < _SHORTEST_QUEUE) & (pl.col("latency_s") < _IMPATIENT_S)
-    has_evidence = (pl.col("symptom") != "timeout") | was_impatient.fill_null(False)
+    has_evidence = ~pl.col("symptom").is_in(UNSERVED) | was_impatient.fill_null(False)
     return pl.col("cause").is_in(CAUSES.having("is_callers_fault")) & has_evidence

@@ -105,7 +105,7 @@ def harm_sentence(slowdowns: list[Slowdown]) -> str:
         return f"{sentence(_moved(worst, figure))}." if figure else "Requests took longer than they need to."
     estimated = ", as estimated from the engine's gauges" * worst.is_estimated
     against = "on the other replicas" if worst.is_against_siblings else "before"
-    same = "" if worst.rule == "length" else " for requests of that size"
+    same = " for requests of that size" * (worst.rule != "length" and "answer_tokens" in worst.figures)
     bursts = f"In {len(slowdowns)} bursts, mean" if len(slowdowns) > 1 else "Mean"
     slow, usual = seconds(cost.latency_s), seconds(cost.usual_s)
     return f"{bursts} latency was {slow} s, against {usual} s {against}{same}{estimated}."

@@ -4,13 +4,14 @@ Samples may reach the server late, as after an outage of remote write. So the so
 periods that may yet fill, and each fetch begins by asking for those that did.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
 from typing import TypeVar
 
 import polars as pl
 
-from llmortem.catalog.metrics import METRICS
+from llmortem.catalog.metrics import METRICS, POD_SUFFIX
 from llmortem.errors import LlmortemError
 from llmortem.ingest.periods import Fetched
 from llmortem.ingest.prometheus_queries import GAUGE_BY_PREFIX, Census, PrometheusQueries, engine_names
@@ -30,8 +31,8 @@ LATEST_S = 24 * 3600
 _LATEST_WARNED_S = 30 * 86400
 # Each timeout costs minutes. A server that cannot answer for this much time is unwell, not overasked.
 _SHORTEST_SLOW_WINDOW_S = 120
-# A pod that is killed or cannot start exports nothing, and its container's series matter most then.
-_POD_MEMORY_S = 3600
+# An engine that is killed or cannot start exports nothing, and `up` and its container's series matter most then.
+_MEMORY_S = 3600
 _NAMES_PER_QUERY = 50
 _GPU_SERIES = (
     "DCGM_FI_DEV_(SM_CLOCK|MEM_CLOCK|GPU_TEMP|GPU_UTIL|POWER_USAGE|XID_ERRORS|CLOCKS_EVENT_REASONS"
@@ -39,11 +40,11 @@ _GPU_SERIES = (
     "|DCGM_EXP_(XID_ERRORS_(COUNT|TOTAL)|CLOCK_EVENTS_COUNT)|DCGM_FI_PROF_(PIPE_TENSOR|DRAM)_ACTIVE"
 )
 _CONTAINER_SERIES = (
-    "container_cpu_cfs_(periods|throttled_periods|throttled_seconds)_total|kube_pod_(info|status_ready)"
+    "container_cpu_cfs_(periods|throttled_periods|throttled_seconds)_total|kube_pod_(info|status_ready|status_reason)"
     "|kube_pod_container_status_(restarts_total|waiting_reason|last_terminated_(reason|exitcode|timestamp))"
 )
-_PROCESS_SERIES = "process_start_time_seconds|http_requests_total"
-_RELATED_NAMES = ["process_start_time_seconds", *(name for metric in METRICS.entries for name in metric.exporters)]
+_PROCESS_SERIES = "up|process_start_time_seconds|http_requests_total"
+_RELATED_NAMES = ["up", "process_start_time_seconds", *(name for m in METRICS.entries for name in m.exporters)]
 _AT = pl.col("written_at")
 T = TypeVar("T")
 
@@ -66,28 +67,45 @@ class _Targets:
         self.instances: set[str] = set()
         self.hosts: set[str] = set()
         self.pods: set[str] = set()
+        """Without their suffixes, so that a replica that never comes up is among them."""
+        self.jobs: set[str] = set()
+        """Of engines that are no pods."""
 
     def add(self, labels: dict[str, str]) -> None:
         instance = labels.get("instance", "")
         # Where a collector or Ray's agent passes the series on, `instance` is that process and not the engine.
         if "exported_instance" not in labels and not labels.get("__name__", "").startswith("ray_"):
             self.instances.add(instance)
-        self.pods.add(first_label(labels, POD_LABELS))
+        self.pods.add(_replicas_name(labels))
         if "pod" not in labels:
             self.hosts.add(instance.rpartition(":")[0])
+        if not first_label(labels, POD_LABELS):
+            self.jobs.add(labels.get("job", ""))
 
     def selectors(self) -> Iterator[Selector]:
         """Start times, GPU and container series of these servers alone. A cluster's would be mostly of others."""
         of_pods = f"{_GPU_SERIES}|{_CONTAINER_SERIES}"
         for names, label, values, suffix in (
             (_PROCESS_SERIES, "instance", self.instances, ""),
-            (of_pods, "pod", self.pods, ""),
-            (of_pods, "exported_pod", self.pods, ""),
+            ("up", "job", self.jobs, ""),
+            (f"up|{of_pods}", "pod", self.pods, f"(?:{POD_SUFFIX})?"),
+            (of_pods, "exported_pod", self.pods, f"(?:{POD_SUFFIX})?"),
             (_GPU_SERIES, "instance", self.hosts, ":[0-9]+"),
         ):
             listed = sorted(filter(None, values))
             for first in range(0, len(listed), _NAMES_PER_QUERY):
                 yield Selector(names, (f"{label}=~{any_of(listed[first : first + _NAMES_PER_QUERY], suffix)}",))
+
+
+def _replicas_name(labels: dict[str, str]) -> str:
+    return re.sub(f"{POD_SUFFIX}$", "", first_label(labels, POD_LABELS))
+
+
+def _remembered(memory: dict[str, int], names: set[str], window: _Window) -> set[str]:
+    memory |= {name: max(window.end, memory.get(name, 0)) for name in names if name}
+    for name in [name for name, seen_at in memory.items() if seen_at < window.start - _MEMORY_S]:
+        del memory[name]
+    return set(memory)
 
 
 class PrometheusFetcher:
@@ -96,6 +114,7 @@ class PrometheusFetcher:
         self._queries, self._selector = PrometheusQueries(api), Selector.parse(server.selector)
         self._full_width_s = self._width_s = max(int(server.window_minutes * 60), 1)
         self._pods: dict[str, int] = source.state.setdefault("pods", {})
+        self._instances: dict[str, int] = source.state.setdefault("instances", {})
         self._windows = [_Window(*row) for row in source.state.setdefault("windows", {}).get(server.selector, [])]
         self.until = now - SETTLE_S
 
@@ -191,17 +210,15 @@ class PrometheusFetcher:
     def _related(
         self, window: _Window, targets: _Targets, fetched: set[frozenset[tuple[str, str]]]
     ) -> Iterator[tuple[Parsed, bool]]:
-        self._pods |= {pod: max(window.end, self._pods.get(pod, 0)) for pod in targets.pods if pod}
-        for pod in [pod for pod, seen_at in self._pods.items() if seen_at < window.start - _POD_MEMORY_S]:
-            del self._pods[pod]
-        targets.pods = set(self._pods)
+        targets.pods = _remembered(self._pods, targets.pods, window)
+        targets.instances = _remembered(self._instances, targets.instances, window)
         for selector in targets.selectors():
             earlier = set(fetched)
             for first, results in self._samples(selector, _RELATED_NAMES, window.start, window.end):
                 new = [result for result in results if frozenset(result.metric.items()) not in earlier]
                 fetched.update(frozenset(result.metric.items()) for result in new)
                 # A pod in a crash loop is remembered for as long as Kubernetes reports it.
-                for pod in {first_label(result.metric, POD_LABELS) for result in new} & self._pods.keys():
+                for pod in {_replicas_name(result.metric) for result in new} & self._pods.keys():
                     self._pods[pod] = max(window.end, self._pods[pod])
                 yield self._parsed(new, first), False
 

@@ -116,6 +116,8 @@ def _waiting(blocks: pl.DataFrame, baseline: Baseline, thresholds: Thresholds) -
     stretch = usual(column(past, "spent_s") / past_need_s, past_need_s, baseline.noise(past))
     if np.isnan(stretch.median):
         return
+    if not past["output"].count():
+        stretch = stretch._replace(median=max(stretch.median, _lasting_latency_s(past)))
     usual_s = stretch.median * baseline.need_s(blocks)
     usual_outside_s = arrivals * baseline.quantile(pl.col("outside_s") / pl.col("arrivals"), 0.9)
     added_s = column(blocks, "spent_s") + np.fmax(column(blocks, "outside_s") - usual_outside_s, 0) - usual_s
@@ -141,6 +143,13 @@ def _waiting(blocks: pl.DataFrame, baseline: Baseline, thresholds: Thresholds) -
         "reuse_lost",
         Answer(np.minimum(added_s / margin_s - 1, _reuse_lost(blocks, baseline)), noise * usual_s / margin_s),
     )
+
+
+def _lasting_latency_s(past: pl.DataFrame) -> float:
+    """Without token counts, a spell of small requests looks like a faster server. So the slower times are the usual."""
+    bins = past.group_by("server", pl.col("at") // _LONG_WAIT_BIN_S).agg(pl.sum("spent_s", "arrivals"))
+    latency_s = (pl.col("spent_s") / pl.col("arrivals")).filter(pl.col("arrivals") >= FEWEST_REQUESTS)
+    return bins.select(latency_s.quantile(0.8, "lower")).item() or 0.0
 
 
 def _binned(blocks: pl.DataFrame, added_s: Floats, margin_s: Floats) -> Floats:
