@@ -1,4 +1,4 @@
-"""Exits and evictions from kube-state-metrics and Xid errors from DCGM, as the records that kubectl and the kernel print.
+"""Exits and evictions from kube-state-metrics and Xid errors from DCGM, as kubectl and the kernel print them.
 
 The catalogue's signatures and the weighing of crashes then treat them as they treat those records.
 """

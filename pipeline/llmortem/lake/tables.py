@@ -262,8 +262,8 @@ EVIDENCE = Table("evidence", "One row per fact for or against an incident's caus
     INCIDENT,
     Column("rank", INT, "Its place in the telling, from 1."),
     Column("role", TEXT, "`for`, `consequence`, `against`, `ruled_out` (a look-alike), `missing` (data that would "
-           "tell more) or `known_issue` (an upstream report, with its link). Once a note corrects the cause, `for` reads "
-           "`overruled`."),
+           "tell more) or `known_issue` (an upstream report, with its link). Once a note corrects the cause, "
+           "`for` reads `overruled`."),
     STATEMENT, PATH, LINE,
 ), key=("incident_id", "rank"))  # fmt: skip
 
