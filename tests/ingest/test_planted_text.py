@@ -125,6 +125,48 @@ def found_in(lake, needles):
     return found
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        "Invalid value `my friend zorba`", "unknown variant `zorba`, expected `auto`", "Bad ```a\nzorba``` block",
+        "No such file: '/data/zorba/scan'", "Cannot load 'scans/zorba_1.png'", "Cannot open file:///home/zorba/a",
+        "The path /home/zorba/x.png must be under /data", "Unexpected role 'zorba'", "Tool 'AnnZorba' not found",
+        "Invalid ‘my zorba’",
+    ],
+)  # fmt: skip
+def test_an_error_about_a_request_keeps_no_unknown_word(error):
+    masked = redact.without_request_values(pl.Series([f"ValueError: {error}"]))
+    assert "zorba" not in masked[0].lower() and masked[0].startswith(f"ValueError: {error[:4]}")
+    assert redact.without_request_values(masked).equals(masked)
+
+
+def test_an_error_about_a_request_keeps_the_programs_names():
+    error = (
+        "`max_tokens` or 'minItems' needs `--enable-auto-tool-choice`; the model `acme/zorba` has no attribute 'qq_zz'"
+    )
+    assert redact.without_request_values(pl.Series([error])).to_list() == [error]
+
+
+@pytest.mark.parametrize(
+    ("line", "secret"),
+    [
+        ("auth: {}", "hunter2"), ("key={}", "a1b2c3"), ("Bearer {}", "k3y"), ("--api-key {}", "zorba"),
+        ("passwd is {}", "zorba"), ("PIN={}", "4711"), ("export MY_SERVICE={} PORT=8000", "x9k2m"),
+        ("using {} to log in", "9f86d081884c7d659a2feaa0c55ad015"),
+    ],
+)  # fmt: skip
+def test_a_short_or_hexadecimal_secret_is_masked(line, secret):
+    kept = "Loading revision 9f86d081884c7d659a2feaa0c55ad015 with token=None"
+    records = pl.DataFrame({"message": [line.format(secret), kept], "level": "INFO", "logger": "x"})
+    assert privacy.safe_messages(records, "other", keeps_text=False).to_list() == [line.format(redact.MASK), kept]
+
+
+def test_a_stop_string_is_kept_only_if_it_is_no_text():
+    stops = pl.DataFrame({"stop": ["Patient Ann:", "<|im_end|>", "\n\n", None]})
+    kept = stops.select(redact.without_stop_text(pl.col("stop"))).to_series()
+    assert kept.to_list() == [redact.MASK, "<|im_end|>", "\n\n", None]
+
+
 def test_nothing_planted_reaches_the_lake(tmp_path):
     needles = planted(tmp_path / "in", FIRST_SEED)
     ask = analyse(tmp_path / "lake", tmp_path / "in")

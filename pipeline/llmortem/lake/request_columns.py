@@ -20,7 +20,7 @@ ANSWERED = (
     Column("error", TEXT, "The error that the client saw, in the body, in the stream or from its own library."),
     Column("has_client_left", FLAG, "Whether a proxy saw the client close its connection before the answer ended."),
     Column("stop_token_id", INT, "The token id that ended the answer: vLLM's numeric `stop_reason`. No error code."),
-    Column("stop_string", TEXT, "The stop string that ended the answer."),
+    Column("stop_string", TEXT, "The stop string that ended the answer. A caller's own words are masked."),
     Column("gateway_timeout", TEXT, "The gateway's own timeout that ended it, such as `envoy_route_timeout`."),
     Column("gateway_timeout_s", FLOAT, "The length of that timeout, where the gateway's record shows it."),
     Column("cached_tokens", INT, "Tokens of prompt that came from the prefix cache, where the usage gives them."),

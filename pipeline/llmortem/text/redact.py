@@ -12,7 +12,7 @@ import polars as pl
 
 from llmortem.text.quotes import MAY_QUOTE, mask_echoes_of, mask_quoted_values, possible_echoes
 from llmortem.text.secrets import MASK as MASK
-from llmortem.text.secrets import MAY_HOLD_SECRET, MAY_NAME_SECRET, mask_secrets
+from llmortem.text.secrets import MAY_HOLD_HEX_KEY, MAY_HOLD_SECRET, MAY_NAME_SECRET, mask_hex_keys, mask_secrets
 from llmortem.text.secrets import SECRET_NAME as SECRET_NAME
 
 NAME_COLUMNS = ("request_id", "custom_id", "model", "caller")
@@ -48,7 +48,7 @@ _USER_TEXT = (
 _ANY_USER_TEXT = "(?m)" + "|".join(f"(?:{pattern})" for pattern in _USER_TEXT)
 
 
-def _masked_rows(texts: pl.Series, suspect: str, mask: Callable[[str], str]) -> pl.Series:
+def masked_rows(texts: pl.Series, suspect: str, mask: Callable[[str], str]) -> pl.Series:
     """Few texts match `suspect`, and those repeat, so Python sees each of them once."""
     rows = texts.str.contains(suspect).arg_true()
     if rows.is_empty():
@@ -59,7 +59,20 @@ def _masked_rows(texts: pl.Series, suspect: str, mask: Callable[[str], str]) -> 
 
 
 def without_secrets(texts: pl.Series) -> pl.Series:
-    return _masked_rows(texts, MAY_HOLD_SECRET, mask_secrets)
+    return masked_rows(texts, MAY_HOLD_SECRET, mask_secrets)
+
+
+def without_hex_keys(texts: pl.Series) -> pl.Series:
+    return masked_rows(texts, MAY_HOLD_HEX_KEY, mask_hex_keys)
+
+
+def without_stop_text(stops: pl.Expr) -> pl.Expr:
+    """A stop string is the caller's own text, unless it is a special token, punctuation or SGLang's report of NaN."""
+    return (
+        pl.when(~stops.str.contains(r"^(?:<[\w|/｜▁]+>|\[/?[A-Z_]+\]|\W*|NaN happened)$"))
+        .then(pl.lit(MASK))
+        .otherwise(stops)
+    )
 
 
 def without_user_text(texts: pl.Series) -> pl.Series:
@@ -75,7 +88,7 @@ def without_user_text(texts: pl.Series) -> pl.Series:
 
 def without_request_values(errors: pl.Series) -> pl.Series:
     """Errors about a request, which may quote any part of it under any name."""
-    return _masked_rows(without_user_text(errors), MAY_QUOTE, mask_quoted_values)
+    return without_hex_keys(masked_rows(without_user_text(errors), MAY_QUOTE, mask_quoted_values))
 
 
 def without_echoes(errors: pl.Series, prompts: pl.Series) -> pl.Series:
@@ -91,7 +104,7 @@ def without_echoes(errors: pl.Series, prompts: pl.Series) -> pl.Series:
 def without_secret_names(names: pl.Series) -> pl.Series:
     """Ids and names, with a digest in place of any that is a key, so that different ones stay different."""
     # Some servers' request ids are random words, so that alone does not make a name a key.
-    masked = _masked_rows(names, MAY_NAME_SECRET, mask_secrets)
+    masked = masked_rows(names, MAY_NAME_SECRET, mask_secrets)
     if masked is names or (rows := (masked != names).arg_true()).is_empty():
         return names
     digests = (hashlib.blake2b(name.encode(), digest_size=4).hexdigest() for name in names.gather(rows))

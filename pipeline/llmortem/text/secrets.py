@@ -7,6 +7,8 @@ an operator makes up. A long random word is masked instead, whoever issued it. M
 import re
 from itertools import pairwise
 
+from llmortem.text.vocabulary import has_only_known_words
+
 MASK = "[redacted]"
 
 # Whatever follows a name with one of these words is a secret.
@@ -18,7 +20,7 @@ _CERTAIN = (
 # Engines use these for other things too (`eos_token`, a weight's key), so the name or the value must settle it.
 _POSSIBLE = (
     r"(?:tokens?|keys?)(?:[-_](?:data|value))?|(?:require)?pass|pw|pat|auth|sig|signature|session|sid|jwt|creds?|dsn"
-    r"|salt|seed|webhook|login|license"
+    r"|salt|seed|webhook|login|license|pin"
 )
 _VARIABLE = (
     r"(?:^|_)(?:TOKENS?_(?:PROD|DEV)|TOKEN|KEYS?|PASS|PW|PAT|AUTH|JWT|CREDS?|DSN|SALT|WEBHOOK|HEADERS)(?:_|\d*$)"
@@ -75,7 +77,7 @@ _PLACES = [
         r"""(\w://[^\s'"?#]{1,2000}+(?:\?|#(?=[\w-]+=)))[^\s'"]*[^\s'"),.:]""",
         r"""(/[^\s'"?/]*+\?)[^\s'"=]++=[^\s'"]*[^\s'"),.:]""",
         r"""(\w://[^\s'"]{0,200}?(?:hook[^\s'"/]*/|/bot(?=\d)))[^\s'"]+""",
-        r"(?i)(\bbearer(?:\s+|%20))[\w.~+/=-]{6,}",
+        r"(?i)(\bbearer(?:\s+|%20))(?:[\w.~+/=-]{6,}|(?=[a-z]*\d)\w{3,})",
         r"(\bBasic )(?=[a-zA-Z]*[\d+/=]|\w+[A-Z]\w*[A-Z])[\w+/=]{8,}",
         r"""((?<!\S)(?:-u|--(?:proxy-)?user)[ =]['"]?[^\s:'"]*+:)(?!\d+\s)[^\s'"]+""",
         rf"(\b{_PASSWORD_OPTION})(?!\d+\s)[^\s-]\S*",
@@ -86,6 +88,10 @@ _PLACES = [
 ]
 _LONG_WORD = re.compile(r"[A-Za-z0-9+]{32,}")
 _WORD = re.compile(r"[A-Za-z0-9]{10,}")
+_ONE_WORD = re.compile(r"[A-Za-z0-9]{4,}[.!]?")
+MAY_HOLD_HEX_KEY = r"[0-9a-f]{32}|[0-9A-F]{32}"
+_HEX_KEY = re.compile(r"(?<![\w/.@-])(?:[0-9a-f]{32,}|[0-9A-F]{32,})(?![\w/-])")
+_SAYS_ID = re.compile(r"(?i)req|ids?\b|hash|sha\d|md5|rev|commit|digest|checksum|etag|trace|cache|container|schedul")
 # Random text changes between capitals, small letters and digits at 6 places in 10, and class names at fewer than 4.
 _RANDOM_CHANGES = 0.45
 
@@ -94,6 +100,16 @@ def mask_secrets(text: str) -> str:
     for place in _PLACES:
         text = place.sub(rf"\1{MASK}", text)
     return _LONG_WORD.sub(lambda word: MASK if _is_random(word[0]) else word[0], _without_named_values(text))
+
+
+def mask_hex_keys(text: str) -> str:
+    """For free text. A long hexadecimal word stays only where its line says that it is an id or a hash."""
+
+    def masked(word: re.Match[str]) -> str:
+        before = text[max(word.start() - 2000, 0) : word.start()].rpartition("\n")[2]
+        return word[0] if _SAYS_ID.search(before) or len(set(word[0])) < 4 else MASK
+
+    return _HEX_KEY.sub(masked, text)
 
 
 def _without_named_values(text: str) -> str:
@@ -131,12 +147,21 @@ def _secret_after(assigned: re.Match[str]) -> tuple[int, int] | None:
     secret = text[span[0] : span[1]]
     if _NO_SECRET.fullmatch(secret) or ("TOKEN" in name and secret.isdigit()):
         return None
-    return span if (is_certain and not is_sentence) or _is_opaque(secret) else None
+    # "Secret" in a sentence is followed by the name of a Kubernetes object.
+    is_pointed_at = not is_sentence or (is_certain and not name.lower().startswith("secret"))
+    is_made_up = is_pointed_at and _ONE_WORD.fullmatch(secret) and _is_made_up(secret, name)
+    return span if (is_certain and not is_sentence) or is_made_up or _is_opaque(secret) else None
+
+
+def _is_made_up(word: str, name: str) -> bool:
+    if word.isdigit():
+        return name.lower() == "pin"
+    return not has_only_known_words(word) or len(re.findall(r"\d+|\D+", word)) > 2
 
 
 def _has_long_word_near(text: str, start: int) -> bool:
     """A cheap first test, which spares reading a long value to its end."""
-    return re.search(r"[A-Za-z0-9]{8}", text[start : start + 100]) is not None
+    return re.search(r"[A-Za-z0-9]{4}", text[start : start + 100]) is not None
 
 
 def _is_opaque(value: str) -> bool:

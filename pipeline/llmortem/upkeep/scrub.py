@@ -31,6 +31,7 @@ from llmortem.text.redact import (
     without_secret_names,
     without_secret_values,
     without_secrets,
+    without_stop_text,
     without_user_text,
 )
 
@@ -106,6 +107,7 @@ def _with_less_text(requests: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     shorter = excerpts(requests["excerpt"], EXCERPT_HEAD, EXCERPT_TAIL)
     return requests.with_columns(
         prompt=nothing,
+        stop_string=without_stop_text(pl.col("stop_string")),
         excerpt=nothing if settings.store_text == "none" else shorter,
         error=without_request_values(requests["error"]),
     )

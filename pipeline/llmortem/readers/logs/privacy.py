@@ -4,11 +4,23 @@ Where a record is known to be about a request's text, only its known parts are k
 crash, so it is kept, less whatever has the shape of a secret or of an echoed request.
 """
 
+import re
+
 import polars as pl
 
+from llmortem.readers.logs.commands import SETTING_VARIABLE
 from llmortem.readers.logs.errors import EXCEPTION_LINE, shorten_traceback
 from llmortem.readers.logs.fields import MESSAGE
-from llmortem.text.redact import MASK, excerpts, without_request_values, without_secrets, without_user_text
+from llmortem.text.redact import (
+    MASK,
+    excerpts,
+    masked_rows,
+    without_hex_keys,
+    without_request_values,
+    without_secrets,
+    without_user_text,
+)
+from llmortem.text.vocabulary import has_only_known_words
 
 # A launch configuration runs to some 10,000 characters. A crash dump can run to millions.
 _MESSAGE_HEAD, _MESSAGE_TAIL = 24_000, 8_000
@@ -38,6 +50,8 @@ _PRINTS_REQUEST = (
 )
 _PEM_END, _PEM_LINE = "-----END ", r"^\s*[A-Za-z0-9+/]+={0,2}\s*$"
 _LONGEST_BARE_LINE = 2000
+_ENVIRONMENT_LINE = r"^(?:\++ )?(?:export |declare -x |env )?[A-Z][A-Z0-9_]+="
+_VARIABLE = re.compile(r"""(?<!\S)([A-Z][A-Z0-9_]+)=(['"]?)([^\s'"]+)""")
 # The end of a request's line, or of a JSON body, whose beginning is not on this line.
 END_OF_REQUEST = (
     r"""['"], (?:params: \w+Params\(|(?:prompt|output)_token_ids: |finish_reason: |input_ids=|chunks=\d|'output_ids')"""
@@ -83,6 +97,8 @@ def safe_messages(records: pl.DataFrame, kind: str, *, keeps_text: bool) -> pl.S
     if kind in _FREE_TEXT_KINDS and not keeps_text:
         messages = without_user_text(_without_parsed_text(records))
         messages = _without_quoted_requests(records.with_columns(messages), kind)
+    if kind in _FREE_TEXT_KINDS:
+        messages = masked_rows(without_hex_keys(messages), _ENVIRONMENT_LINE, _mask_variables)
     if kind in ("error", "engine_death"):
         messages = _shorten_tracebacks(messages)
     return excerpts(_without_key_lines(messages), _MESSAGE_HEAD, _MESSAGE_TAIL)
@@ -134,6 +150,20 @@ def _without_quoted_requests(records: pl.DataFrame, kind: str) -> pl.Series:
         _PRINTS_REQUEST
     )
     return _without_values_in(records["message"], records.select(is_about_request).to_series())
+
+
+def _mask_variables(line: str) -> str:
+    """A script that prints its environment prints its keys, under any name. Settings, paths and plain words stay."""
+
+    def masked(found: re.Match[str]) -> str:
+        name, quote, value = found.groups()
+        is_plain = has_only_known_words(value) and not re.search(r"\d{6}|\d[A-Za-z]+\d", value)
+        is_kept = (
+            is_plain or value.startswith("/") or "://" in value or re.fullmatch(f"{SETTING_VARIABLE}|.*MODEL.*", name)
+        )
+        return found[0] if is_kept else f"{name}={quote}{MASK}"
+
+    return _VARIABLE.sub(masked, line)
 
 
 def _without_key_lines(messages: pl.Series) -> pl.Series:

@@ -11,7 +11,7 @@ from llmortem.readers.shapes import columns
 from llmortem.readers.times import Written, epoch_instant, iso_instants
 from llmortem.readers.traces.chat import Row, flat_row, prompt_of
 from llmortem.readers.traces.features import add_features, severity
-from llmortem.text.redact import excerpts, without_echoes, without_request_values, without_secrets
+from llmortem.text.redact import excerpts, without_echoes, without_request_values, without_secrets, without_stop_text
 
 _LONGEST_REQUEST_S = 30 * 86400
 _ERROR_CHARS = 400
@@ -120,12 +120,13 @@ def stage_rows(parsed: Parsed, parts: list[pl.DataFrame], chunk: Chunk) -> None:
     if rows.is_empty():
         return
     stop, url = pl.col("stop_reason"), pl.col("url")
+    stop_string = pl.when(stop.str.starts_with('"')).then(stop.str.json_path_match("$").str.head(40))
     rows = _with_servers_timings(rows).with_columns(
         pl.when(pl.col("latency_s", "ttft_s").is_between(0, _LONGEST_REQUEST_S))
         .then(pl.col("latency_s", "ttft_s"))
         .name.keep(),
         stop_token_id=stop.cast(pl.Int64, strict=False),
-        stop_string=pl.when(stop.str.starts_with('"')).then(stop.str.json_path_match("$").str.head(40)),
+        stop_string=stop_string if chunk.settings.store_text == "all" else without_stop_text(stop_string),
         address=url.str.extract(r"^\w+://(?:[^/@]*@)?([^/?]+)"),
         api=pl.coalesce(
             "api",
