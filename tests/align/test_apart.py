@@ -193,6 +193,25 @@ def test_servers_that_share_a_scripts_output_are_told_apart_by_their_pids(tmp_pa
     assert ("APIServer pid=12",) in sql("select server from incidents where cause = 'gpu_oom'")
 
 
+def test_pods_with_one_pid_and_no_prefix_each_keep_their_crash(tmp_path):
+    def pod(offset, until):
+        return (
+            Log(pid=1, is_stamped=False)
+            .launch(offset)
+            .stats(10 + offset, until, running=4 + offset, generated=100 + 25 * offset)
+        )
+
+    fault = "RuntimeError: CUDA error: an illegal memory access was encountered"
+    write(tmp_path / "in/joined/all.log", pod(0, 600).crash(600, fault).text() + pod(3, 600).crash(602, OOM).text())
+    stopped = pod(0, 600).say(600, "Shutting down FastAPI HTTP server.")
+    for name, first in (("crashed", pod(0, 600).crash(600, fault)), ("stopped", stopped)):
+        first.lines += pod(3, 620).crash(620, OOM).lines
+        first.save(tmp_path / "in" / name / "all.log")
+    sql = analyse(tmp_path / "lake", tmp_path / "in")
+    assert sql("select count(distinct server) from sources where path like '%joined/all.log'") == [(2,)]
+    assert sql("select cause, count(*) from incidents group by 1 order by 1") == [("gpu_oom", 3), ("kernel_fault", 2)]
+
+
 def test_a_restart_under_a_new_pid_is_the_same_server(tmp_path):
     write(tmp_path / "in/s.log", stepped(300).launch().text() + Log(pid=2).launch(400).stats(410, 600).text())
     assert ends(placed(tmp_path)) == {"model": ["unknown", None]}

@@ -141,9 +141,7 @@ def test_an_error_about_a_request_keeps_no_unknown_word(error):
 
 
 def test_an_error_about_a_request_keeps_the_programs_names():
-    error = (
-        "`max_tokens` or 'minItems' needs `--enable-auto-tool-choice`; the model `acme/zorba` has no attribute 'qq_zz'"
-    )
+    error = "`max_tokens` or 'minItems' needs `--enable-lora`; the model `acme/zorba` has no attribute 'qq_zz'"
     assert redact.without_request_values(pl.Series([error])).to_list() == [error]
 
 

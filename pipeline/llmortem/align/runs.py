@@ -66,10 +66,13 @@ class _Run:
     engine_deaths: dict[str, int] = field(default_factory=dict)
 
     def dies_again(self, at: int, message: str, process: str | None) -> bool:
-        """Whether an engine that had died says so once more. It was then started again, unseen."""
+        """Whether an engine that had died says so once more. It was started again unseen, or is another pod's."""
         if not message.startswith(_LAST_WORDS):
             return False
-        return at - self.engine_deaths.setdefault((process or "").partition(" pid=")[0], at) > _SAME_START_US
+        name, has_pid, _ = (process or "").partition(" pid=")
+        since_namesake = at - self.engine_deaths.setdefault(name, at)
+        since_own = at - self.engine_deaths.setdefault(process, at) if process and has_pid else 0
+        return since_namesake > _SAME_START_US or since_own > _CLEAN_UP_US
 
     def stops_itself(self, at: int, message: str) -> bool:
         """Whether a shutdown is the clean-up after a failed start. An interrupt comes from outside."""

@@ -17,7 +17,7 @@ from llmortem.readers.logs.kinds import HOST_UNITS, LIFECYCLE_KINDS, name_kinds
 from llmortem.readers.logs.outputs import logged_answers
 from llmortem.readers.logs.privacy import safe_messages, without_fragments
 from llmortem.readers.logs.records import REACH_LINES, group_records
-from llmortem.readers.logs.replicas import mark_replicas
+from llmortem.readers.logs.replicas import mark_parts, mark_replicas
 from llmortem.readers.logs.wrappers import COLOUR, FILE_LINES, PROCESS_PREFIX, unwrap
 from llmortem.settings import Settings
 from llmortem.text.redact import without_secrets
@@ -74,6 +74,7 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
     parsed = Parsed(format="log", state=chunk.state)
     end = lines["line"][-1] + 1
     lines, prefixes = mark_replicas(_unstack_prefixes(unwrap(lines)), chunk.state.get("prefixes", []))
+    lines, parts = mark_parts(lines, chunk.state.get("parts", []))
     if lines["unknown"].count():
         parsed.notes.append(_UNKNOWN_PREFIX)
     records, is_plain = _as_records(lines)
@@ -88,6 +89,7 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
         return parsed
     records, parsed.state = _with_times(_with_kinds(records, chunk.settings), chunk)
     parsed.state |= {"prefixes": prefixes} if prefixes else {}
+    parsed.state |= {"parts": parts} if parts else {}
     _add_rows(parsed, records if is_plain else _count_repeats(records), chunk.settings)
     return parsed
 
@@ -96,7 +98,7 @@ def read_many_logs(logs: list[tuple[pl.DataFrame, Chunk]]) -> list[Parsed]:
     """The same as `read_lines` on each of many small whole logs. Most of a step's cost is fixed, so they share it."""
     file = (pl.col("line") // FILE_LINES).alias("file")
     lines = pl.concat(lines.with_columns(pl.col("line") + n * FILE_LINES) for n, (lines, _) in enumerate(logs))
-    lines, results = mark_replicas(unwrap(lines), [])[0], [Parsed(format="log") for _ in logs]
+    lines, results = mark_parts(mark_replicas(unwrap(lines), [])[0], [])[0], [Parsed(format="log") for _ in logs]
     for n in lines.drop_nulls("unknown").select(file.unique()).to_series():
         results[n].notes.append(_UNKNOWN_PREFIX)
     records, is_plain = _as_records(lines)

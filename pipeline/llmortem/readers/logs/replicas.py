@@ -1,4 +1,7 @@
-"""Tells apart the servers whose lines are interleaved in one log, under prefixes that name no pod or host."""
+"""Tells apart the servers whose lines share one log, where nothing in it names a pod or host."""
+
+import re
+from datetime import datetime, timedelta
 
 import polars as pl
 
@@ -20,6 +23,12 @@ _SERVER_LINE = r"Avg prompt throughput: |vLLM (?:API )?server version|EngineCore
 # A prefix that few lines share is no server's name.
 _LEAST_LINES = 3
 _SAMPLE_LINES = 2000
+_START = r"server version \d|[█▄▀] +version \d"
+_HEADER_TIME = re.compile(r"\b[A-Z]+ (\d\d)-(\d\d) (\d\d):(\d\d):(\d\d)")
+# A start prints a few lines before its version, and an earlier log may end in many that have no time.
+_LINES_BEFORE_START = 500
+# Less may be a slow writer, and more is a New Year.
+_STEP_BACK = timedelta(minutes=1), timedelta(days=180)
 
 
 def mark_replicas(lines: pl.DataFrame, known: list[str]) -> tuple[pl.DataFrame, list[str]]:
@@ -50,6 +59,46 @@ def mark_replicas(lines: pl.DataFrame, known: list[str]) -> tuple[pl.DataFrame, 
             )
     nearest = pl.when(_LABEL.is_null()).then(server.forward_fill().over("file")).otherwise(server)
     return _marked(labelled, pl.when(is_mixed).then(nearest)).select(lines.columns), found
+
+
+def mark_parts(lines: pl.DataFrame, known: list[int]) -> tuple[pl.DataFrame, list[int]]:
+    """Whole logs that were put one after another, as `kubectl logs -l` does: a start steps back in time.
+
+    Alignment joins the parts again if they are one server's. `known`, and the list returned, are their first lines.
+    """
+    starts = (lines["text"].str.contains(_START) & lines["origin"].is_null()).arg_true()
+    firsts = sorted({*known, *filter(None, (_first_line_of_part(lines, row) for row in starts if row))})
+    if not firsts:
+        return lines, known
+    edges = pl.lit(pl.Series(firsts))
+    line = pl.col("line").cast(pl.Int64)
+    passed = edges.search_sorted(line, "right") - edges.search_sorted(line - line % FILE_LINES, "right")
+    return _marked(
+        lines, pl.when(passed > 0, pl.col("origin").is_null()).then(pl.format("part-{}", passed + 1))
+    ), firsts
+
+
+def _first_line_of_part(lines: pl.DataFrame, start_row: int) -> int | None:
+    before = lines[max(start_row - _LINES_BEFORE_START, 0) : start_row + 1].select("line", "stamp", "text").reverse()
+    rows = before.iter_rows()
+    first, stamp, text = next(rows)
+    started_at = stamp or _header_time(text)
+    for line, other_stamp, text in rows if started_at else ():
+        at = other_stamp if stamp else _header_time(text)
+        if line // FILE_LINES != first // FILE_LINES or (at and at < started_at - _STEP_BACK[0]):
+            break
+        if at and at - started_at > _STEP_BACK[0]:
+            return int(first) if at - started_at < _STEP_BACK[1] else None
+        first = line if at else first
+    return None
+
+
+def _header_time(text: str) -> datetime | None:
+    found = _HEADER_TIME.search(text, 0, 200)
+    try:
+        return found and datetime.fromisoformat("2000-{}-{}T{}:{}:{}".format(*found.groups()))
+    except ValueError:
+        return None
 
 
 def _by_process(lines: pl.DataFrame, known: list[str]) -> tuple[pl.DataFrame, list[str]]:
