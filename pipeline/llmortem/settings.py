@@ -127,7 +127,7 @@ class Loki(SettingsTable):
     tenant: Tenant | None = None
     """Sent as `X-Scope-OrgID`."""
     lag_minutes: Annotated[float, Field(ge=0)] = 10
-    """How late a line may reach Loki."""
+    """How much of the latest time is fetched again whole."""
     backfill_hours: Positive = 24
     """How far back the first fetch reaches."""
     window_minutes: Positive = 30

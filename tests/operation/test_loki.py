@@ -139,6 +139,16 @@ def test_a_late_line_is_read_by_the_next_batch_and_none_twice(loki, clock, tmp_p
     assert ask("select records from files") == [(6,)]
 
 
+def test_lines_that_a_collector_held_back_for_hours_are_read_once(loki, clock, tmp_path):
+    say(loki, 100, 900)
+    analyse(tmp_path, settings=settings(loki))
+    say(loki, 1500, 2500, 3500)
+    loki.push(LABELS | {"pod": "chat-new"}, [(T0 + 2000, log().say(2000, "Line 2000").lines[0][1])])
+    for _ in range(2):
+        clock.now += 3600
+        assert lines(analyse(tmp_path, settings=settings(loki))) == [100, 900, 1500, 2000, 2500, 3500]
+
+
 def test_an_outage_loses_nothing(loki, clock, tmp_path):
     say(loki, 100, 3300, 3700, 7000)
     chosen = settings(loki, selector='{container="vllm"}', events_selector="")

@@ -11,6 +11,7 @@ from itertools import chain, pairwise
 import polars as pl
 
 from llmortem.errors import LlmortemError
+from llmortem.ingest.loki_late import LATEST_S, LateLines
 from llmortem.ingest.loki_pages import NS, LogEntry, Pager
 from llmortem.ingest.loki_streams import find_streams
 from llmortem.ingest.periods import Fetched
@@ -46,11 +47,14 @@ class LokiFetcher:
         self._settled_until = now - int(server.lag_minutes * 60)
         self._lines_before, self._reader_state = source.line, source.state.get("reader", {})
         self._pods: dict[str, int] = source.state.setdefault("pods", {})
+        self._late_pager = Pager(api, LATEST_S / 60)
+        self._late = LateLines(source.state.setdefault("late", {}).setdefault(server.selector or "", {}))
         self.until = now + 1
 
     def fetch_late(self) -> Iterator[Fetched]:
-        """Nothing: the last minutes are staged as provisional, and so are fetched again."""
-        return iter(())
+        """Lines older than the last minutes, which are staged as provisional and so are fetched again anyway."""
+        if entries := self._late.find(self._late_pager):
+            yield self._read(entries, entries[0].ns // NS, entries[-1].ns // NS + 1, [])
 
     def fetch(self, start: int, until: int) -> Iterator[Fetched]:
         selectors = [self._server.selector] if self._server.selector else self._find_selectors(start, until)
@@ -62,18 +66,18 @@ class LokiFetcher:
                 entries.append(entry)
                 is_full = len(entries) >= CHUNK_ENTRIES or entry.ns // NS - first > _LONGEST_CHUNK_S
                 if is_full and first + _CONTEXT_S < (cut := entry.ns // NS - _CONTEXT_S) < last:
-                    yield self._read(entries, first, cut)
+                    yield self._read(entries, first, cut, selectors)
                     first, entries = cut, [kept for kept in entries if kept.ns >= (cut - _CONTEXT_S) * NS]
-            yield self._read(entries, first, last)
+            yield self._read(entries, first, last, selectors)
 
-    def _read(self, entries: list[LogEntry], start: int, end: int) -> Fetched:
-        """The records that begin from `start` to just before `end`."""
+    def _read(self, entries: list[LogEntry], start: int, end: int, selectors: list[str]) -> Fetched:
+        """The records that begin from `start` to just before `end`. Late lines have no `selectors`, and no events."""
         described = {labels: _describe(labels, self._server.deployment_label) for labels in {e.labels for e in entries}}
         lines: list[Line] = [(entry.ns, described[entry.labels][0], entry.text) for entry in entries]
         self._pods |= {pod: max(end, self._pods.get(pod, 0)) for pod, _ in described.values() if pod}
         for pod in [pod for pod, seen_at in self._pods.items() if seen_at < start - _POD_MEMORY_S]:
             del self._pods[pod]
-        lines = sorted([*lines, *self._events(start, end)], key=lambda line: line[0])
+        lines = sorted([*lines, *(self._events(start, end) if selectors else ())], key=lambda line: line[0])
         first, last = (bisect_left(lines, edge * NS, key=lambda line: line[0]) for edge in (start, end))
         parsed = self._parse(lines, first, last) if first < last else Parsed()
         for instant in self._pager.crowded_instants:
@@ -82,7 +86,13 @@ class LokiFetcher:
                 reason = f"lines of {when} may be missing: more like lines share one timestamp than Loki returns"
                 parsed.rejects.append((self._lines_before, reason))
         self._pager.crowded_instants = [instant for instant in self._pager.crowded_instants if instant >= end * NS]
-        if is_final := end <= self._settled_until:
+        own = [entry for entry in entries if start * NS <= entry.ns < end * NS]
+        is_final = end <= self._settled_until or not selectors
+        if not is_final:
+            self._late.note_ahead(own)
+        else:
+            self._late.note(own)
+            self._late.watch(selectors, start, end)
             self._source.line, self._source.state["reader"] = self._lines_before, self._reader_state
         return Fetched(start, end, parsed, is_final, {pod: name for pod, name in described.values() if pod and name})
 
