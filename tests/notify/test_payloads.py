@@ -136,3 +136,27 @@ def test_alertmanager_s_alert_is_renewed_relabelled_and_resolved(tmp_path, monke
     assert alerts(80) == [("concurrency_cap", timedelta(hours=3)), ("kv_cache_exhaustion", timedelta(0))]
     lake.state(changed, replaced={"a": "b"}, data_until=85)
     assert (alerts(85), alerts(90)) == ([("concurrency_cap", timedelta(0))], [])
+
+
+def pages(caught):
+    keys = list(dict.fromkeys(payload["dedup_key"] for payload in caught))
+    return [(payload["event_action"], keys.index(payload["dedup_key"])) for payload in caught]
+
+
+def test_a_worsening_pages_again_and_a_correction_afterwards_does_not(tmp_path, monkeypatch, caught):
+    monkeypatch.setenv("HOOK", PAGERDUTY)
+    lake, worse = StatedLake(tmp_path / "lake"), incident("a", until=20, affected_requests=900)
+    lake.state(incident("a")).titles()
+    lake.state(worse, data_until=20).titles()
+    lake.state(worse, data_until=60).titles(60)
+    lake.state(worse | {"cause": "concurrency_cap"}, data_until=60).titles(61)
+    assert pages(caught) == [("trigger", 0), ("trigger", 1), ("resolve", 0), ("resolve", 1)]
+
+
+def test_a_past_incident_s_page_stays_open_if_it_comes_back(tmp_path, monkeypatch, caught):
+    monkeypatch.setenv("HOOK", PAGERDUTY)
+    lake = StatedLake(tmp_path / "lake")
+    lake.state(incident("a"), data_until=25).titles(30)
+    for at in (35, 50):
+        lake.state(incident("a", until=34), data_until=34).titles(at)
+    assert pages(caught) == [("trigger", 0), ("trigger", 0)]

@@ -10,7 +10,7 @@ from llmortem.catalog import CAUSES
 from llmortem.errors import LlmortemError
 from llmortem.lake.note_writing import write_note
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import ROLLOUTS
+from llmortem.lake.tables import OUTCOMES, ROLLOUTS
 from llmortem.settings import Settings, load_settings
 from tests.notify.listeners import TOKEN, StatedLake, incident, minute
 
@@ -260,3 +260,19 @@ def test_bad_settings_are_refused(tmp_path, toml, problem):
     with pytest.raises(LlmortemError, match=problem) as refusal:
         load_settings(tmp_path / "llmortem.toml")
     assert TOKEN not in str(refusal.value)
+
+
+def test_a_refused_follow_up_still_says_what_is_new(lake, hook):
+    lake.state(incident("a")).titles()
+    hook.take()
+    hook.forbidden = "The cache was full"
+    lake.state(incident("a", until=20, affected_requests=900), data_until=20).titles()
+    assert [body["title"] for body in hook.take()] == ["Worse: kv_cache_exhaustion on chat"]
+
+
+def test_a_server_that_goes_down_without_an_error_is_told_of_once(lake):
+    down = {"server": "chat-0", "deployment": "chat", "kind": "outage", "outcome": "unexplained", "message": "Gone."}
+    lake.state()
+    with lake.lake.writing():
+        lake.lake.publish_whole(OUTCOMES, OUTCOMES.frame([down | {"first_at": minute(n)} for n in (5, 20)]))
+    assert (lake.titles(), lake.titles()) == (["chat-0 went down, and nothing says why."], [])

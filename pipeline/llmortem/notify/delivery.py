@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from http import HTTPStatus
+from itertools import chain
 
 from filelock import FileLock, Timeout
 
@@ -16,6 +17,7 @@ from llmortem.notify.digest import can_be_digested, digest
 from llmortem.notify.incidents import incident_notices
 from llmortem.notify.notice import Channel, DeliveryError, Notice
 from llmortem.notify.operations import failure_notices, quiet_notices
+from llmortem.notify.outages import outage_notices
 from llmortem.notify.pages import with_resolutions
 from llmortem.notify.rollouts import rollout_notices
 from llmortem.notify.situation import Situation
@@ -26,7 +28,7 @@ from llmortem.settings import Notify
 
 _MAKERS: dict[str, Callable[[Situation, Notify, Ledger], Iterator[Notice]]] = {
     "failure": failure_notices,
-    "incident": incident_notices,
+    "incident": lambda *given: chain(incident_notices(*given), outage_notices(*given)),
     "rollout": rollout_notices,
     "quiet": quiet_notices,
     "weekly": weekly_notices,
@@ -136,13 +138,14 @@ def _due(
     """Lazy, so that a failed batch is announced even if the lake can no longer be read."""
     # What needs no action wakes nobody, unless `events` asks for it.
     spares_sleep = channel and channel.is_pager and "events" not in entry.model_fields_set
-    waiting = []
+    keeps_alerts, waiting = channel and channel.keeps_alerts, []
     for event in (event for event in events if event in entry.events):
         for notice in _MAKERS[event](situation, entry, ledger):
-            if spares_sleep and notice.labels["severity"] == "info":
+            is_afterthought = notice.is_follow_up and notice.phase == "once" and not notice.is_open
+            if (spares_sleep and notice.labels["severity"] == "info") or (is_afterthought and keeps_alerts):
                 yield replace(notice, is_silent=True)
             # An alert that opens must stand alone, so that it can be closed.
-            elif can_be_digested(notice) and not (channel and channel.keeps_alerts and notice.phase != "once"):
+            elif can_be_digested(notice) and not (keeps_alerts and notice.phase != "once"):
                 waiting.append(notice)
             else:
                 yield notice

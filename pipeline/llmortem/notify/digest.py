@@ -8,7 +8,12 @@ from llmortem.present.views.document import Block, Item
 from llmortem.text.words import count
 
 _FEWEST_IN_FULL, _MOST_IN_FULL, _MOST_LISTED = 2, 4, 12
-_NOUNS = {"LlmortemIncident": "incident", "LlmortemRollout": "rollout", "LlmortemSourceQuiet": "quiet source"}
+_NOUNS = {
+    "LlmortemIncident": "incident",
+    "LlmortemOutage": "outage",
+    "LlmortemRollout": "rollout",
+    "LlmortemSourceQuiet": "quiet source",
+}
 
 
 def digest(notices: list[Notice], now: datetime) -> Notice:

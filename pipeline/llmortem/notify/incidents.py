@@ -195,7 +195,7 @@ class _Story:
         return self._as_follow_up(replace(notice, blocks=blocks, labels=_labels(told), phase="closes", is_open=False))
 
     def _as_follow_up(self, notice: Notice) -> Notice:
-        return replace(notice, is_silent="follow_up" not in self.entry.events)
+        return replace(notice, is_follow_up=True, is_silent="follow_up" not in self.entry.events)
 
     def _told_now(self, before: _Told | None) -> _Told:
         group, lead = self.group, self.group.lead

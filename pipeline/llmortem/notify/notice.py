@@ -35,6 +35,7 @@ class Notice:
     """Writes the report that it links to, and so is called only for a message that is sent."""
     is_open: bool = False
     """Whether it tells of an incident that has not ended, even if that is too old to keep an alert open."""
+    is_follow_up: bool = False
     harm_rank: int = 0
     """In a digest, the lowest comes first."""
     incident_memos: list[tuple[Standing, dict[str, Any]]] = field(default_factory=list)
@@ -48,7 +49,9 @@ class Notice:
     def without_quotes(self) -> "Notice":
         """For a receiver that refuses the full text, as a firewall may for what a log says."""
         items = [item for item in self.blocks[0].items if item.label in ("When", "State", "More")]
-        title = " on ".join(self.labels[name] for name in ("cause", "deployment") if name in self.labels) or self.title
+        # Only an incident's title may quote a log, and it does so after its cause.
+        news, cause, _ = self.title.partition(f"{self.labels.get('cause')} (")
+        title = f"{news}{self.labels['cause']} on {self.labels['deployment']}" if cause else self.title
         refused = Item("The full message was refused. `llmortem incidents` has the rest.", "Note")
         return replace(self, blocks=[Block(title, [*items, refused], self.blocks[0].tone)])
 

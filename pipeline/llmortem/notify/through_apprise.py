@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import re
+from dataclasses import replace
 
 from apprise import Apprise, AppriseAsset, NotifyFormat, NotifyType
 from apprise.plugins.pagerduty import NotifyPagerDuty, PagerDutyAction
@@ -43,11 +44,16 @@ class AppriseChannel:
 
     def send(self, notice: Notice) -> None:
         closes = notice.phase == "closes"
-        if notice.is_silent and not (self.is_pager and closes):
-            return
+        if not notice.is_silent or (self.is_pager and closes):
+            self._post(notice)
+        former = notice.former_labels
+        if self.is_pager and former and _page_key(former) != _page_key(notice.labels):
+            self._post(replace(notice, labels=former, phase="closes"))
+
+    def _post(self, notice: Notice) -> None:
+        closes = notice.phase == "closes"
         if isinstance(self._service, NotifyPagerDuty):
-            # Under one key, a follow-up updates or resolves the page, and does not page again.
-            self._service.action, self._service.dedup = PagerDutyAction.MAP, _page_key(notice)
+            self._service.action, self._service.dedup = PagerDutyAction.MAP, _page_key(notice.labels)
         title = title_of(notice.blocks)
         # A service with no title of its own gets it at the head of the body.
         room = min(self._service.body_maxlen, _LONGEST_BODY) - (0 if self._service.title_maxlen else len(title) + 2)
@@ -67,6 +73,7 @@ class AppriseChannel:
                 raise DeliveryError(f"{self._service.service_name} {problem}", int(status[1]) if status else None)
 
 
-def _page_key(notice: Notice) -> str:
-    identity = notice.labels.get("incident") or json.dumps(notice.labels, sort_keys=True)
+def _page_key(labels: dict[str, str]) -> str:
+    """Under one key, a follow-up updates or resolves the page and wakes nobody. So a worsening gets a new one."""
+    identity = (labels.get("incident") or json.dumps(labels, sort_keys=True)) + labels.get("escalation", "")
     return f"llmortem-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
