@@ -72,6 +72,18 @@ def test_a_log_is_followed_through_a_change_of_the_clocks(tmp_path, start, basis
     assert sql(PLACED)[0][0] == basis
 
 
+@pytest.mark.parametrize("start", [datetime(2026, 3, 29, tzinfo=UTC), datetime(2026, 10, 25, tzinfo=UTC)])
+def test_a_flat_log_is_followed_through_a_change_of_the_clocks_and_a_restart_just_after_it(tmp_path, start):
+    log = Log(start, is_stamped=False, zone=BERLIN).launch(420).stats(430, 3600).launch(3602).stats(3620, 5400)
+    dated(log.save(tmp_path / "in/s.log"), start + timedelta(days=1))
+    metrics = {"num_requests_running": 4, "process_start_time_seconds": start.timestamp() + 420}
+    save_scrapes(tmp_path / "in/m.txt", range(430, 3000, 15), start, **metrics)
+    sql = analyse(tmp_path / "lake", tmp_path / "in")
+    assert sql("select count(distinct server), max(logged_at) from log_events") == [
+        (1, start + timedelta(seconds=5390))
+    ]
+
+
 def test_the_process_start_time_gives_the_zone_of_a_flat_log(tmp_path):
     Log(is_stamped=False, zone=ZoneInfo("America/Denver")).launch().stats(10, 30_000).save(tmp_path / "in/s.log")
     save_scrapes(

@@ -19,6 +19,7 @@ _LEAST_CORRELATION, _LEAD = 0.8, 0.05
 _START_LAG_US = (-5_000_000, 3 * MINUTE_US)
 _SLACK_US = 5 * MINUTE_US
 _WALL = {edge: pl.col(edge) + pl.col("year_shift") for edge in ("hour", "first_at", "last_at")}
+_GAP = _WALL["first_at"] - _WALL["last_at"].cum_max().shift()
 
 
 @dataclass
@@ -37,7 +38,8 @@ class _Era:
     """A stretch of a stream in which its clock was not changed."""
 
     segments: pl.DataFrame
-    went_back: bool
+    step_us: int
+    """By how much the clock was seen to change at its start."""
     offset: int | None = None
     basis: str = "assumed_utc"
 
@@ -89,7 +91,7 @@ def by_matching(stream: Stream, reference: Reference) -> pl.DataFrame:
     for n in (*range(anchor + 1, len(eras)), *range(anchor - 1, -1, -1)):
         if eras[n].offset is None:
             known = eras[n - 1] if n > anchor else eras[n + 1]
-            step = -HOUR_US * eras[n].went_back if n > anchor else HOUR_US * known.went_back
+            step = eras[n].step_us if n > anchor else -known.step_us
             eras[n].offset, eras[n].basis = (known.offset or 0) + step, known.basis
     return pl.concat(
         era.segments.select("segment", offset_us=pl.lit(era.offset, pl.Int64), clock_basis=pl.lit(era.basis))
@@ -103,15 +105,18 @@ def _eras(segments: pl.DataFrame) -> list[_Era]:
     ordered = segments.sort(_WALL["hour"], "is_second_pass", _WALL["first_at"])
     second_night = pl.when("is_second_pass").then((_WALL["hour"] + HOUR_US) // (24 * HOUR_US))
     went_back = second_night.is_not_null() & second_night.is_first_distinct()
-    ordered = ordered.with_columns(went_back=went_back, era=(went_back | _may_have_jumped()).cum_sum())
-    return [_Era(part, part["went_back"][0]) for part in ordered.partition_by("era")]
+    # A log that was written right up to both edges of the missing hour was not silent in it.
+    leapt = _may_have_jumped() & (_GAP < HOUR_US + MINUTE_US)
+    step_us = HOUR_US * (leapt.cast(pl.Int64) - went_back.cast(pl.Int64))
+    ordered = ordered.with_columns(step_us=step_us, era=(went_back | _may_have_jumped()).cum_sum())
+    return [_Era(part, part["step_us"][0]) for part in ordered.partition_by("era")]
 
 
 def _may_have_jumped() -> pl.Expr:
     """For segments in the order of their times."""
-    moment, gap = _WALL["hour"].cast(pl.Datetime("us")), _WALL["first_at"] - _WALL["last_at"].cum_max().shift()
-    spans_a_night = (moment.dt.hour().cast(pl.Int64) - 4) * HOUR_US < gap
-    return ((gap >= HOUR_US) & spans_a_night & moment.dt.month().is_in(CLOCK_CHANGE_MONTHS)).fill_null(False)
+    moment = _WALL["hour"].cast(pl.Datetime("us"))
+    spans_a_night = (moment.dt.hour().cast(pl.Int64) - 4) * HOUR_US < _GAP
+    return ((_GAP >= HOUR_US) & spans_a_night & moment.dt.month().is_in(CLOCK_CHANGE_MONTHS)).fill_null(False)
 
 
 def _from_ids(era: _Era) -> int | None:

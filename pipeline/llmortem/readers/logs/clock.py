@@ -13,7 +13,7 @@ _DAY_US = 86_400_000_000
 _UNSET_US, _LONGEST_SILENCE_DAYS = 600_000_000, 300
 _UNDATED: dict[str, Any] = {"at": 0, "clock": "undated", "fold": 0}
 # Clocks go back in these months, north or south, and always at night.
-_WINTER_TIME_MONTHS = [3, 4, 9, 10, 11]
+WINTER_TIME_MONTHS = [3, 4, 9, 10, 11]
 
 
 def assign_times(records: pl.DataFrame, state: dict[str, Any]) -> tuple[pl.DataFrame, dict[str, Any]]:
@@ -62,7 +62,7 @@ def _time_one_origin(
         if has_jumps and (clock == "yearless" or "yearless" not in present | set(wall)):
             went_back = step.is_between(-3605, -1800) & ((_AT.dt.hour() < 4) | (_AT.dt.hour() == 23))
             # A slower process may write the old time once more, so only the night's first step back counts.
-            day = pl.when(went_back & _AT.dt.month().is_in(_WINTER_TIME_MONTHS)).then(_AT.dt.ordinal_day())
+            day = pl.when(went_back & _AT.dt.month().is_in(WINTER_TIME_MONTHS)).then(_AT.dt.ordinal_day())
             day_before = day.forward_fill().shift(1).fill_null(pl.lit(fold_day, pl.Int16))
             fold += (day.is_not_null() & day.ne_missing(day_before)).cum_sum()
             fold_day = records.select(day.drop_nulls().last()).item() or fold_day

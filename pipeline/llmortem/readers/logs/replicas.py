@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 import polars as pl
 
+from llmortem.readers.logs.clock import WINTER_TIME_MONTHS
 from llmortem.readers.logs.wrappers import FILE_LINES
 from llmortem.text.origins import PREFIX, SEPARATOR
 
@@ -88,7 +89,11 @@ def _first_line_of_part(lines: pl.DataFrame, start_row: int) -> int | None:
         if line // FILE_LINES != first // FILE_LINES or (at and at < started_at - _STEP_BACK[0]):
             break
         if at and at - started_at > _STEP_BACK[0]:
-            return int(first) if at - started_at < _STEP_BACK[1] else None
+            is_night = started_at.hour < 4 or started_at.hour == 23
+            is_winter_time = (
+                is_night and started_at.month in WINTER_TIME_MONTHS and at - started_at <= timedelta(hours=1)
+            )
+            return int(first) if at - started_at < _STEP_BACK[1] and (stamp or not is_winter_time) else None
         first = line if at else first
     return None
 
