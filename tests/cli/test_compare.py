@@ -15,7 +15,7 @@ from llmortem.errors import LlmortemError
 from llmortem.times.typed import moment_in
 from tests.compare.fleets import Fleet
 from tests.lakes import analyse, command
-from tests.telemetry import Log, save_scrapes
+from tests.telemetry import Log, exchange, failure, save_scrapes, save_trace
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -175,3 +175,15 @@ def test_the_gate_stops_a_release_that_never_gets_ready(tmp_path):
     Log().launch(700, model="org/chat", comes_up=False).save(tmp_path / "new/chat.log")
     printed = run("compare", tmp_path / "old", tmp_path / "new", "--fail-on", "worse", status=3)
     assert re.search(r"chat: worse\s+Why +No server of\s+\S+\s+got\s+ready", printed)
+
+
+def test_failures_count_where_the_sides_have_different_sources(tmp_path):
+    log = Log().launch().stats(10, 300)
+    for at in range(10, 300):
+        log.access(at)
+    log.save(tmp_path / "old/server.log")
+    save_trace(
+        tmp_path / "new/t.jsonl", [failure(at, "Oops", status=500) if at % 2 else exchange(at) for at in range(200)]
+    )
+    result = compared(tmp_path / "old", tmp_path / "new")
+    assert (result["verdict"], result["failure_ratio"]["after"]) == ("worse", pytest.approx(0.5, abs=0.01))

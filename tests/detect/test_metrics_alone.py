@@ -86,6 +86,13 @@ CASES = {
         *exited("OOMKilled", 137, at=0),
         metric("kube_pod_container_status_last_terminated_timestamp", after(0, EPOCH_S - 7200), container="vllm"),
     ]),
+    "worker-oom": ("host_oom", [metric("container_oom_events_total", after(1500, 1, 0), container="vllm")]),
+    "no-restart": ("host_oom", [
+        metric("kube_pod_container_status_terminated_reason", after(1500, 1), container="vllm", reason="OOMKilled"),
+    ]),
+    "crash-loop": ("unknown", [
+        metric("kube_pod_container_status_waiting_reason", after(900, 1), container="vllm", reason="CrashLoopBackOff"),
+    ]),
     "evicted": ("engine_killed", [
         metric("kube_pod_status_reason", after(1500, 1, 0), reason="Evicted", container="kube-state-metrics"),
     ]),

@@ -83,7 +83,10 @@ def by_matching(stream: Stream, reference: Reference) -> pl.DataFrame:
         if era.offset is None:
             era.offset, era.basis = _from_curves(era, curves), "curves"
         if era.offset is None:
-            era.offset, era.basis = _from_starts(era, stream.launch.starts, reference.process_starts), "process_start"
+            is_second, launch = era.segments["is_second_pass"][0], stream.launch
+            # Both passes of the repeated hour have the same times, and a start belongs to one.
+            starts = [at for at in launch.starts if (at in launch.second_pass_starts) == is_second or _is_by_day(at)]
+            era.offset, era.basis = _from_starts(era, starts, reference.process_starts), "process_start"
     anchor = next((n for n, era in enumerate(eras) if era.offset is not None), None)
     if anchor is None:
         anchor = 0
@@ -146,6 +149,10 @@ def _from_curves(era: _Era, others: dict[str, Curve]) -> int | None:
     # Load that changes slowly looks alike a quarter of an hour later too, so the lead counts against what is left.
     is_clear = best >= _LEAST_CORRELATION and best - second >= min(_LEAD, (1 - best) / 2 + 1e-6)
     return lag * MINUTE_US if is_clear else None
+
+
+def _is_by_day(wall_us: int) -> bool:
+    return 4 <= wall_us // HOUR_US % 24 < 23
 
 
 def _from_starts(era: _Era, starts: list[int], process_starts: list[int]) -> int | None:

@@ -38,7 +38,7 @@ def place(
     """Add `server`, `deployment`, `server_role`, `offset_us`, `clock_basis` and `shift_us`."""
     segments = mark_second_passes(segments)
     records = (
-        lifecycle.join(segments.select("segment", "stream", "year_shift", "clock"), on="segment")
+        lifecycle.join(segments.select("segment", "stream", "year_shift", "clock", "is_second_pass"), on="segment")
         .with_columns(wall=pl.col("written_at").cast(pl.Int64) + pl.col("year_shift"))
         .sort("wall", "line")
     )
@@ -82,6 +82,7 @@ def _launches(records: pl.DataFrame) -> dict[int, Launch]:
         dead_engines=pl.col("process").filter(is_death & is_engine).unique(),
         has_failed=(is_death | is_traceback).any(),
         starts=pl.col("wall").filter(is_opening),
+        second_starts=pl.col("wall").filter(is_opening & pl.col("is_second_pass")),
         process_starts=(seconds * 1e6).cast(pl.Int64, strict=False).drop_nulls().unique().sort(),
     )
     distinct = records.filter(is_opening).select("stream", "kind", "message").unique(maintain_order=True)
@@ -89,13 +90,14 @@ def _launches(records: pl.DataFrame) -> dict[int, Launch]:
     # Replicas log the same start.
     read = cache(read_settings)
     launches = {}
-    for stream, deaths, dead_engines, has_failed, starts, process_starts in streams.iter_rows():
+    for stream, deaths, dead_engines, has_failed, starts, second_starts, process_starts in streams.iter_rows():
         found = sorted(
             (read(*record) for record in opening.get(stream, [])), key=lambda s: "served_model_name" not in s
         )
         ports = [str(settings["port"]) for settings in found if "port" in settings]
         launches[stream] = Launch(
             starts=starts,
+            second_pass_starts=frozenset(second_starts),
             process_starts=process_starts,
             deaths=deaths,
             dead_engines=frozenset(dead_engines),

@@ -50,6 +50,8 @@ class Launch:
     """What a stream's records of starts and failures say. Times are as written."""
 
     starts: list[int] = field(default_factory=list)
+    second_pass_starts: frozenset[int] = frozenset()
+    """Those of `starts` that were written after the clocks had gone back, in the same night."""
     process_starts: list[int] = field(default_factory=list)
     """Its values of `process_start_time_seconds`, in microseconds."""
     deaths: list[int] = field(default_factory=list)

@@ -33,7 +33,7 @@ _ALIKE = 0.07
 _LEAST_SHARED = 0.3
 # The most that the loads may still differ after weighting.
 _BALANCED = 1.15
-_FEWEST_REQUESTS = 10
+_FEWEST_REQUESTS = 5
 # A quantile is shown only where this many requests lie beyond it.
 BEYOND_QUANTILE = 5
 _TURNED_AWAY = (*OVERLOAD_STATUSES, 503)
@@ -194,11 +194,13 @@ class _Outcomes:
 
 def failure_figures(before: Side, after: Side) -> Iterator[Figure]:
     """From the best source that both sides have: the totals, then each cause."""
-    for count_outcomes in (_client_outcomes, _access_outcomes, _counted_outcomes):
+    for count_outcomes in (_client_outcomes, _access_outcomes, _counted_outcomes, _any_outcomes):
         old = count_outcomes(before)
         if old.requests >= _FEWEST_REQUESTS and (new := count_outcomes(after)).requests >= _FEWEST_REQUESTS:
             break
     else:
+        return
+    if count_outcomes is _any_outcomes and not (old.failures or new.failures):
         return
     by_caller, kinds = old.by_caller | new.by_caller, [kind for kind, _ in (old.failures + new.failures).most_common()]
 
@@ -230,22 +232,34 @@ def _client_outcomes(side: Side) -> _Outcomes:
 def _access_outcomes(side: Side) -> _Outcomes:
     lines = side.rows(LOG_EVENTS, pl.col("logged_at")).filter("is_inference", "is_dated")
     statuses = dict(lines.group_by("http_status").len().drop_nulls().collect().iter_rows())
-    failures = Counter({f"HTTP {status}": count for status, count in statuses.items() if status >= 400})
-    by_caller = {f"HTTP {status}" for status in statuses if 400 <= status < 500 and status not in OVERLOAD_STATUSES}
     # A stream's access line says 200 however it ends. An abort that was judged harmless has no cause.
     is_aborted = (pl.col("finish_reason") == "abort") & pl.col("cause").is_not_null()
     aborted = side.rows(REQUESTS).filter(is_aborted).select(pl.len()).collect().item() if statuses else 0
+    return _by_status(statuses, aborted)
+
+
+def _by_status(statuses: dict[int, int], aborted: int = 0) -> _Outcomes:
+    failures = Counter({f"HTTP {status}": count for status, count in statuses.items() if status >= 400})
     failures += Counter(aborted=aborted)
+    by_caller = {f"HTTP {status}" for status in statuses if 400 <= status < 500 and status not in OVERLOAD_STATUSES}
     unserved = aborted + sum(statuses.get(status, 0) for status in _TURNED_AWAY)
     return _Outcomes(max(sum(statuses.values()), failures.total()), failures, by_caller, unserved)
 
 
-def _counted_outcomes(side: Side) -> _Outcomes:
+def _any_outcomes(side: Side) -> _Outcomes:
+    """For sides with different sources: the failures that every source shows. An absent counter has counted none."""
+    if side.has_client_records:
+        return _by_status(dict(side.requests["http_status"].fill_null(200).value_counts().iter_rows()))
+    logged = _access_outcomes(side)
+    return logged if logged.requests else _counted_outcomes(side, needs_counters=False)
+
+
+def _counted_outcomes(side: Side, *, needs_counters: bool = True) -> _Outcomes:
     """As the engine counted them. A request that was turned away or refused is not among those that it finished."""
     warm = side.steps.filter("is_warm")
     count = {name: round(warm[name].sum()) for name in ("requests", *_COUNTED)}
     failures = +Counter({kind: count[name] for name, kind in _COUNTED.items()})
     requests = max(count["requests"] + count["rejected_requests"] + count["refused_requests"], failures.total())
     unserved = count["aborted_requests"] + count["rejected_requests"]
-    has_counters = any(warm[name].count() for name in _COUNTED)
+    has_counters = not needs_counters or any(warm[name].count() for name in _COUNTED)
     return _Outcomes(requests * has_counters, failures, {_COUNTED["refused_requests"]}, unserved)

@@ -23,25 +23,36 @@ _OF_CONTAINER = {
 _LAST_XID, _XID_COUNT = "gpu_last_xid", "gpu_xid_count"
 _AT, _MEANING, _VALUE = pl.col("sampled_at"), pl.col("meaning"), pl.col("value")
 _POD_SUFFIX = f"{POD_SUFFIX}$"
-_POD_ENDED, _WAITING = "pod_end_reason", "container_waiting_reason"
-_ENDED_BY_NODE = {
-    "Evicted": "the pod was evicted",
-    "NodeLost": "the pod's node was lost",
-    "UnexpectedAdmissionError": "the node refused the pod",
-}
-_CANNOT_START = "ErrImagePull|ImagePullBackOff|InvalidImageName|CreateContainer|RunContainerError"
 # Kubernetes waits up to five minutes before a restart, and only then shows the exit as the last one.
 _BACK_OFF = timedelta(minutes=6)
 # DCGM reads the driver every 30 s, and Prometheus reads DCGM as often.
 _XID_DELAY = timedelta(seconds=90)
 # The other ranks notice a lost GPU a little later, and clocks differ a little.
 _NOTICED = timedelta(seconds=20)
+_OOM_KILLS = "container_oom_kills_total"
+_CANNOT_START = ("ImagePullBackOff", "InvalidImageName", "CreateContainerError", "CreateContainerConfigError")
+# A state with a length counts once it has lasted so long. A new node may take ten minutes to come.
+_STATES = pl.DataFrame(
+    [
+        ("pod_end_reason", "Evicted", "Warning Evicted: the pod was evicted", None),
+        ("pod_end_reason", "NodeLost", "Warning NodeLost: the pod's node was lost", None),
+        ("pod_end_reason", "UnexpectedAdmissionError", "Warning UnexpectedAdmissionError: the node refused it", None),
+        ("container_exit_reason", "OOMKilled", "Warning OOMKilled: a process was killed for memory", None),
+        (_OOM_KILLS, "", "Warning OOMKilled: a process was killed for memory", None),
+        ("pod_unschedulable", "", "Warning FailedScheduling: no node can take the pod", timedelta(minutes=20)),
+        ("container_waiting_reason", "CrashLoopBackOff", "Warning CrashLoopBackOff: it keeps exiting", _BACK_OFF),
+        *(("container_waiting_reason", name, f"Warning {name}: it cannot start", _BACK_OFF) for name in _CANNOT_START),
+    ],
+    schema={"meaning": pl.String, "reason": pl.String, "message": pl.String, "lasts": pl.Duration},
+    orient="row",
+)  # fmt: skip
 
 
 def exporter_records(samples: pl.LazyFrame, runs: pl.DataFrame, start: datetime, end: datetime) -> pl.DataFrame:
     """Rows of `log_events` from `start` to `end`. `samples` reach further, so that what is old can be told."""
-    meanings = [*_OF_CONTAINER.values(), _POD_ENDED, _WAITING, _LAST_XID, _XID_COUNT]
-    is_off = _MEANING.is_in([_POD_ENDED, _WAITING]) & (_VALUE != 1)
+    states = _STATES["meaning"].to_list()
+    meanings = [*_OF_CONTAINER.values(), *states, _LAST_XID, _XID_COUNT]
+    is_off = _MEANING.is_in(states) & (_MEANING != _OOM_KILLS) & (_VALUE != 1)
     rows = samples.filter(_MEANING.is_in(meanings), _VALUE.is_finite(), ~is_off).collect()
     if rows.is_empty():
         return LOG_EVENTS.frame()
@@ -55,10 +66,11 @@ def exporter_records(samples: pl.LazyFrame, runs: pl.DataFrame, start: datetime,
         )
         .collect()
     )  # fmt: skip
+    exits = _exits(rows.filter(_MEANING.is_in(list(_OF_CONTAINER.values()))), engines)
     found = pl.concat(
         [
-            _exits(rows.filter(_MEANING.is_in(list(_OF_CONTAINER.values()))), engines),
-            _pod_states(rows.filter(_MEANING.is_in([_POD_ENDED, _WAITING])), engines),
+            exits,
+            _pod_states(rows.filter(_MEANING.is_in(states)), engines, exits),
             _xids(rows.filter(_MEANING.is_in([_LAST_XID, _XID_COUNT])), engines),
         ],
         how="diagonal",
@@ -124,27 +136,36 @@ def _exits(rows: pl.DataFrame, engines: pl.DataFrame) -> pl.DataFrame:
     )  # fmt: skip
 
 
-def _pod_states(rows: pl.DataFrame, engines: pl.DataFrame) -> pl.DataFrame:
-    """Pods that their node ended or refused, and containers that Kubernetes went on failing to create."""
-    reason, is_waiting = pl.col("reason"), _MEANING == _WAITING
-    # On a series about the whole pod, `container` is the exporter's own.
-    rows = rows.with_columns(
-        pod=_label("pod"), container=pl.when(is_waiting).then(_label("container")), reason=_label("reason")
-    ).filter(pl.when(is_waiting).then(reason.str.contains(_CANNOT_START)).otherwise(reason.is_in(list(_ENDED_BY_NODE))))
+def _pod_states(rows: pl.DataFrame, engines: pl.DataFrame, exits: pl.DataFrame) -> pl.DataFrame:
+    """What no restart shows: evictions, kills that no restart follows, and pods that cannot run."""
+    before = _VALUE.shift().over("server", "labels", "meaning", order_by="sampled_at")
+    rows = (
+        rows.filter(pl.when(_MEANING == _OOM_KILLS).then(before < _VALUE).otherwise(_VALUE == 1))
+        .with_columns(
+            pod=_label("pod"),
+            # On a series about the whole pod, `container` is the exporter's own.
+            container=pl.when(~_MEANING.is_in(["pod_end_reason", "pod_unschedulable"])).then(_label("container")),
+            reason=_label("reason").fill_null(""),
+        )
+        .join(_STATES, on=["meaning", "reason"])
+    )
     states = (
         _of_engines(rows, engines)
         .sort("sampled_at", "path", "line")
-        .group_by("server", "pod", "meaning")
-        .agg(pl.col("sampled_at", "path", "line", "reason", "container").first(), length=_AT.max() - _AT.min())
-    )
+        .group_by("server", "pod", "message")
+        .agg(pl.col("sampled_at", "path", "line", "lasts").first(), length=_AT.max() - _AT.min())
+        .sort("sampled_at")
+        .join_asof(
+            exits.select("server", "logged_at").sort("logged_at"), left_on="sampled_at", right_on="logged_at",
+            by="server", strategy="nearest", tolerance=_BACK_OFF, check_sortedness=False,
+        )
+    )  # fmt: skip
     # An ended pod stays on show until it is deleted, so one that is there from the first scrape on may be old.
     is_new = (pl.lit(engines["first_seen_at"]).min() + _XID_DELAY < _AT).fill_null(False)
-    what = pl.when(is_waiting).then(say("container {} cannot be created", "container"))
-    return states.filter(pl.when(is_waiting).then(pl.col("length") >= _BACK_OFF).otherwise(is_new)).select(
-        "server", "path", "line",
-        message=say("Warning {}: {}" + FROM_METRICS, reason, what.otherwise(reason.replace(_ENDED_BY_NODE))),
-        logged_at=_AT, earliest_at=_AT - _XID_DELAY,
-    )  # fmt: skip
+    is_told_by_exit = pl.col("logged_at").is_not_null() & pl.col("message").str.contains("OOMKilled|CrashLoop")
+    return states.filter((pl.col("length") >= pl.col("lasts")).fill_null(is_new), ~is_told_by_exit).select(
+        "server", "path", "line", message=pl.col("message") + FROM_METRICS, logged_at=_AT, earliest_at=_AT - _XID_DELAY
+    )
 
 
 def _of_engines(rows: pl.DataFrame, engines: pl.DataFrame) -> pl.DataFrame:

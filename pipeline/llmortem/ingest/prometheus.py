@@ -40,8 +40,9 @@ _GPU_SERIES = (
     "|DCGM_EXP_(XID_ERRORS_(COUNT|TOTAL)|CLOCK_EVENTS_COUNT)|DCGM_FI_PROF_(PIPE_TENSOR|DRAM)_ACTIVE"
 )
 _CONTAINER_SERIES = (
-    "container_cpu_cfs_(periods|throttled_periods|throttled_seconds)_total|kube_pod_(info|status_ready|status_reason)"
-    "|kube_pod_container_status_(restarts_total|waiting_reason|last_terminated_(reason|exitcode|timestamp))"
+    "container_cpu_cfs_(periods|throttled_periods|throttled_seconds)_total|container_oom_events_total"
+    "|kube_pod_(info|status_(ready|reason|unschedulable))"
+    "|kube_pod_container_status_(restarts_total|(waiting|terminated)_reason|last_terminated_(reason|exitcode|timestamp))"
 )
 _PROCESS_SERIES = "up|process_start_time_seconds|http_requests_total"
 _RELATED_NAMES = ["up", "process_start_time_seconds", *(name for m in METRICS.entries for name in m.exporters)]

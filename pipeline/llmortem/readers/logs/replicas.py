@@ -84,7 +84,9 @@ def _first_line_of_part(lines: pl.DataFrame, start_row: int) -> int | None:
     rows = before.iter_rows()
     first, stamp, text = next(rows)
     started_at = stamp or _header_time(text)
-    for line, other_stamp, text in rows if started_at else ():
+    if started_at is None:
+        return None
+    for line, other_stamp, text in rows:
         at = other_stamp if stamp else _header_time(text)
         if line // FILE_LINES != first // FILE_LINES or (at and at < started_at - _STEP_BACK[0]):
             break
@@ -101,7 +103,7 @@ def _first_line_of_part(lines: pl.DataFrame, start_row: int) -> int | None:
 def _header_time(text: str) -> datetime | None:
     found = _HEADER_TIME.search(text, 0, 200)
     try:
-        return found and datetime.fromisoformat("2000-{}-{}T{}:{}:{}".format(*found.groups()))
+        return datetime.fromisoformat("2000-{}-{}T{}:{}:{}".format(*found.groups())) if found else None
     except ValueError:
         return None
 
