@@ -3,6 +3,8 @@ create macro steps_of(since_s, until_s) as generate_series(floor(since_s / 10)::
 
 create macro overlap_s(step, since_s, until_s) as least(until_s, step * 10 + 10) - greatest(since_s, step * 10);
 
+create type histogram_measure as enum ('latency_s', 'output_tokens', 'prompt_tokens', 'queue_s', 'token_time_s', 'ttft_s');
+
 create table scraped_buckets as
 with cumulative as (
     select
@@ -28,7 +30,7 @@ select
         when 'request_queue_time_seconds_bucket' then 'queue_s'
         when 'request_prompt_tokens_bucket' then 'prompt_tokens'
         when 'request_generation_tokens_bucket' then 'output_tokens'
-    end as measure,
+    end::histogram_measure as measure,
     -- After a reset, nothing says how much of a long gap the new process has seen.
     until_s - if(bool_or(is_reset) over whole_scrape, least(step_s, 300), step_s) as since_s,
     until_s,
@@ -43,7 +45,7 @@ qualify count > 1e-9;
 
 create table engine_histograms as
 select
-    server::varchar as server,
+    server,
     step,
     measure,
     lower,

@@ -1,4 +1,7 @@
 -- engine_signals: what each server's metrics and log say about each 10 s. Metrics win where both have a figure.
+-- Each `filter` clause slices the columns of all aggregates, which is slow where there are fifty.
+create macro sum_if(amount, is_wanted) as sum(case when is_wanted then amount end);
+
 -- A count belongs to the time since the reading before, and is shared out evenly over the steps of that time.
 create table counted as
 with scrapes as (
@@ -8,51 +11,52 @@ with scrapes as (
         epoch(sampled_at) as until_s,
         bool_or(value < previous) as is_reset,
         bool_or(is_sglang) as is_sglang,
-        sum(increase) filter (measure in ('request_success_total', 'num_requests_total')) as requests,
-        sum(increase) filter (measure = 'prompt_tokens_total') as prompt_tokens,
-        sum(increase) filter (measure = 'generation_tokens_total') as generated,
-        sum(increase) filter (measure = 'realtime_decode_total') as realtime_generated,
-        sum(increase) filter (measure = 'prompt_tokens_cached_total') as cached_tokens,
-        sum(increase) filter (measure in ('prompt_local_compute_total', 'realtime_prefill_compute_total')) as computed_tokens,
+        sum_if(increase, measure in ('request_success_total', 'num_requests_total')) as requests,
+        sum_if(increase, measure = 'prompt_tokens_total') as prompt_tokens,
+        sum_if(increase, measure = 'generation_tokens_total') as generated,
+        sum_if(increase, measure = 'realtime_decode_total') as realtime_generated,
+        sum_if(increase, measure = 'prompt_tokens_cached_total') as cached_tokens,
+        sum_if(increase, measure in ('prompt_local_compute_total', 'realtime_prefill_compute_total')) as computed_tokens,
         coalesce(
-            sum(increase) filter (measure = 'prompt_external_kv_transfer_total'),
-            sum(increase) filter (measure = 'external_prefix_cache_hits_total'),
-            sum(increase) filter (measure = 'prompt_tokens_total' and is_decoder)
+            sum_if(increase, measure = 'prompt_external_kv_transfer_total'),
+            sum_if(increase, measure = 'external_prefix_cache_hits_total'),
+            sum_if(increase, measure = 'prompt_tokens_total' and is_decoder)
         ) as transferred_tokens,
-        sum(increase) filter (measure = 'prefix_cache_queries_total') as prefix_queries,
-        sum(increase) filter (measure = 'prefix_cache_hits_total') as prefix_hits,
-        sum(increase) filter (measure = 'spec_decode_num_draft_tokens_total') as draft_tokens,
-        sum(increase) filter (measure = 'spec_decode_num_accepted_tokens_total') as accepted_tokens,
-        sum(increase) filter (measure = 'num_preemptions_total') as preemptions,
-        sum(increase) filter (measure = 'e2e_request_latency_seconds_count') as latency_count,
-        sum(increase) filter (measure = 'e2e_request_latency_seconds_sum') as latency_sum_s,
-        sum(increase) filter (measure = 'time_to_first_token_seconds_count') as ttft_count,
-        sum(increase) filter (measure = 'time_to_first_token_seconds_sum') as ttft_sum_s,
-        sum(increase) filter (measure = 'inter_token_latency_seconds_count') as token_gaps,
-        sum(increase) filter (measure = 'inter_token_latency_seconds_sum') as decoding_s,
-        sum(increase) filter (measure = 'request_queue_time_seconds_count') as phase_count,
-        sum(increase) filter (measure = 'request_queue_time_seconds_sum') as queue_sum_s,
-        sum(increase) filter (measure = 'request_prefill_time_seconds_sum') as prefill_sum_s,
-        sum(increase) filter (measure = 'request_decode_time_seconds_sum') as decode_sum_s,
-        sum(increase) filter (measure = 'request_generation_tokens_count') as size_count,
-        sum(increase) filter (measure = 'request_prompt_tokens_sum') as prompt_sum_tokens,
-        sum(increase) filter (measure = 'request_generation_tokens_sum') as output_sum_tokens,
-        sum(increase) filter (regexp_matches(measure, '(_xfer_time_seconds|^kv_transfer_latency_ms)_count$')) as kv_transfer_count,
-        sum(increase / if(measure like '%_ms_sum', 1000, 1))
-            filter (regexp_matches(measure, '(_xfer_time_seconds|^kv_transfer_latency_ms)_sum$')) as kv_transfer_sum_s,
-        sum(increase) filter (measure = 'admission_rejections_total') as rejected_requests,
-        sum(increase * (detail = 'max_num_queued_tokens')::int) filter (measure = 'admission_rejections_total') as rejected_for_tokens,
-        sum(increase) filter (measure = 'http_overloaded_total') as http_overloaded,
-        sum(increase) filter (measure = 'http_5xx_total') as http_5xx,
-        sum(increase) filter (measure = 'http_4xx_total') as refused_requests,
-        sum(increase) filter (measure = 'request_success_total' and detail = 'error') as errored_requests,
-        sum(increase) filter (measure = 'request_success_total' and detail = 'length') as truncated_requests,
-        sum(increase) filter (measure = 'request_success_total' and detail = 'repetition') as looping_requests,
-        sum(increase) filter (measure = 'num_aborted_requests_total' or (measure = 'request_success_total' and detail = 'abort'))
+        sum_if(increase, measure = 'prefix_cache_queries_total') as prefix_queries,
+        sum_if(increase, measure = 'prefix_cache_hits_total') as prefix_hits,
+        sum_if(increase, measure = 'spec_decode_num_draft_tokens_total') as draft_tokens,
+        sum_if(increase, measure = 'spec_decode_num_accepted_tokens_total') as accepted_tokens,
+        sum_if(increase, measure = 'num_preemptions_total') as preemptions,
+        sum_if(increase, measure = 'e2e_request_latency_seconds_count') as latency_count,
+        sum_if(increase, measure = 'e2e_request_latency_seconds_sum') as latency_sum_s,
+        sum_if(increase, measure = 'time_to_first_token_seconds_count') as ttft_count,
+        sum_if(increase, measure = 'time_to_first_token_seconds_sum') as ttft_sum_s,
+        sum_if(increase, measure = 'inter_token_latency_seconds_count') as token_gaps,
+        sum_if(increase, measure = 'inter_token_latency_seconds_sum') as decoding_s,
+        sum_if(increase, measure = 'request_queue_time_seconds_count') as phase_count,
+        sum_if(increase, measure = 'request_queue_time_seconds_sum') as queue_sum_s,
+        sum_if(increase, measure = 'request_prefill_time_seconds_sum') as prefill_sum_s,
+        sum_if(increase, measure = 'request_decode_time_seconds_sum') as decode_sum_s,
+        sum_if(increase, measure = 'request_generation_tokens_count') as size_count,
+        sum_if(increase, measure = 'request_prompt_tokens_sum') as prompt_sum_tokens,
+        sum_if(increase, measure = 'request_generation_tokens_sum') as output_sum_tokens,
+        sum_if(increase, regexp_matches(measure, '(_xfer_time_seconds|^kv_transfer_latency_ms)_count$')) as kv_transfer_count,
+        sum_if(increase / if(measure like '%_ms_sum', 1000, 1), regexp_matches(measure, '(_xfer_time_seconds|^kv_transfer_latency_ms)_sum$'))
+            as kv_transfer_sum_s,
+        sum_if(increase, measure = 'admission_rejections_total') as rejected_requests,
+        sum_if(increase * (detail = 'max_num_queued_tokens')::int, measure = 'admission_rejections_total') as rejected_for_tokens,
+        sum_if(increase, measure = 'http_overloaded_total') as http_overloaded,
+        sum_if(increase, measure = 'http_5xx_total') as http_5xx,
+        sum_if(increase, measure = 'http_4xx_total') as refused_requests,
+        sum_if(increase, measure = 'request_success_total' and detail = 'error') as errored_requests,
+        sum_if(increase, measure = 'request_success_total' and detail = 'length') as truncated_requests,
+        sum_if(increase, measure = 'request_success_total' and detail = 'repetition') as looping_requests,
+        sum_if(increase, measure = 'num_aborted_requests_total' or (measure = 'request_success_total' and detail = 'abort'))
             as aborted_requests,
-        sum(increase) filter (measure = 'num_retraction_aborted_requests_total') as evicted_requests,
-        sum(increase) filter (measure = 'num_grammar_timeout_total') as grammar_timeouts,
-        sum(increase) filter (
+        sum_if(increase, measure = 'num_retraction_aborted_requests_total') as evicted_requests,
+        sum_if(increase, measure = 'num_grammar_timeout_total') as grammar_timeouts,
+        sum_if(
+            increase,
             measure in (
                 'nixl_num_failed_transfers_total', 'nixl_num_kv_expired_reqs_total', 'mooncake_num_failed_transfers_total',
                 'mooncake_num_failed_recvs_total', 'mooncake_num_kv_expired_reqs_total', 'hf3fs_num_failed_load_total',
@@ -60,10 +64,10 @@ with scrapes as (
             )
             or (measure = 'linker_failures_total' and detail = 'load')
         ) as kv_transfer_failures,
-        sum(increase) filter (measure = 'tool_call_parser_invocations_total') as tool_parses,
-        sum(increase) filter (measure = 'tool_call_parser_invocations_total' and starts_with(detail, 'tool_call')) as tool_calls,
-        sum(increase) filter (measure = 'cpu_periods_total') as cpu_periods,
-        sum(increase) filter (measure = 'cpu_throttled_periods_total') as cpu_throttled_periods
+        sum_if(increase, measure = 'tool_call_parser_invocations_total') as tool_parses,
+        sum_if(increase, measure = 'tool_call_parser_invocations_total' and starts_with(detail, 'tool_call')) as tool_calls,
+        sum_if(increase, measure = 'cpu_periods_total') as cpu_periods,
+        sum_if(increase, measure = 'cpu_throttled_periods_total') as cpu_throttled_periods
     from measures
     join measured_series using (series_id)
     where increase >= 0 and is_dated and upper_bound is null
@@ -338,3 +342,6 @@ select server::varchar as server, step, arg_min(columns(* exclude (server, step,
 from sources
 where step >= bucket(day_start()) and step < bucket(day_end())
 group by server, step;
+
+drop table measures;
+drop table scraped_buckets;

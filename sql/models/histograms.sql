@@ -2,15 +2,21 @@
 -- A traced request counts in the step in which it ended. Its buckets end on two significant digits, so that a
 -- round objective such as 2.5 s is the edge of one.
 with observed as (
-    select server, deployment, floor(end_s / 10)::bigint as step, unnest([
-        {measure: 'latency_s', value: latency_s, count: 1},
-        {measure: 'ttft_s', value: ttft_s, count: 1},
-        {measure: 'queue_s', value: queue_s, count: 1},
-        {measure: 'token_time_s', value: coalesce(decode_s, latency_s - ttft_s) / (completion_tokens - 1), count: completion_tokens - 1},
-        {measure: 'prompt_tokens', value: prompt_tokens, count: 1},
-        {measure: 'output_tokens', value: completion_tokens, count: 1}
-    ], recursive := true)
-    from timed
+    select
+        server,
+        deployment,
+        floor(end_s / 10)::bigint as step,
+        measure,
+        case measure
+            when 'latency_s' then latency_s
+            when 'ttft_s' then ttft_s
+            when 'queue_s' then queue_s
+            when 'token_time_s' then coalesce(decode_s, latency_s - ttft_s) / (completion_tokens - 1)
+            when 'prompt_tokens' then prompt_tokens
+            when 'output_tokens' then completion_tokens
+        end as value,
+        if(measure = 'token_time_s', completion_tokens - 1, 1) as count
+    from timed, (select unnest(enum_range(null::histogram_measure))::histogram_measure as measure)
 ),
 
 sized as (
@@ -31,7 +37,7 @@ traced as (
         round(greatest(widths - 1, 0) * width, 6) as lower,
         round(greatest(widths, 1) * width, 6) as upper,
         sum(count) as count,
-        'traces' as source
+        true as is_traced
     from sized
     group by server, deployment, step, measure, lower, upper
 ),
@@ -41,7 +47,10 @@ candidates as (
     from (
         select * from traced
         union all by name
-        select engine_histograms.*, coalesce(deployment, server) as deployment, 'metrics' as source
+        select
+            engine_histograms.* replace (server::timed_place as server),
+            coalesce(deployment, server)::timed_place as deployment,
+            false as is_traced
         from engine_histograms
         join deployments using (server)
     )
@@ -56,19 +65,22 @@ chosen as (
         deployment,
         five_minutes,
         measure,
-        coalesce(sum(count) filter (candidates.source = 'metrics'), 0) as scraped,
-        if(sum(count) filter (candidates.source = 'traces') >= 0.9 * scraped, 'traces', 'metrics') as source
+        coalesce(sum(count) filter (not is_traced), 0) as scraped,
+        coalesce(sum(count) filter (is_traced) >= 0.9 * scraped, false) as takes_traces
     from candidates
     group by server, deployment, five_minutes, measure
     qualify server is not null or sum(scraped) over (partition by deployment, five_minutes, measure) = 0
 )
 
-select candidates.* replace (round(count, 6) as count), to_timestamp(step * 10) as started_at
+select
+    candidates.* replace (round(count, 6) as count),
+    if(is_traced, 'traces', 'metrics') as source,
+    to_timestamp(step * 10) as started_at
 from candidates
 semi join chosen
     on candidates.server is not distinct from chosen.server
     and candidates.deployment is not distinct from chosen.deployment
     and candidates.five_minutes = chosen.five_minutes
     and candidates.measure = chosen.measure
-    and candidates.source = chosen.source
+    and is_traced = takes_traces
 order by deployment, server, measure, step, lower

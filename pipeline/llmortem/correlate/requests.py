@@ -13,11 +13,11 @@ _NAMES_A_REQUEST = """
 """
 
 
-def join_requests(database: DayDatabase) -> tuple[Path, int]:
-    """The draft of `requests`, and its rows."""
+def join_requests(database: DayDatabase) -> Path:
+    """The draft of `requests`."""
     connection = database.connection
     if not connection.sql(_NAMES_A_REQUEST).fetchall():
-        return database.lake.write(REQUESTS, REQUESTS.frame()), 0
+        return database.lake.write(REQUESTS, REQUESTS.frame())
     database.run("request_records")
     # Most days have one recorder and no rewritten file, and skip the search.
     if connection.sql("from may_share_requests").fetchall()[0][0]:

@@ -1,17 +1,14 @@
 """Builds a day of `signals` and `histograms`: from the engines' metrics and logs, then with the joined requests."""
 
-from datetime import datetime
 from pathlib import Path
 
 import polars as pl
-import pyarrow as pa
 
-from llmortem.lake.days import DayDatabase, open_day
-from llmortem.lake.store import Lake
+from llmortem.lake.days import DayDatabase, day_bounds
+from llmortem.lake.parts import Bounds
 from llmortem.lake.tables import HISTOGRAMS, REQUESTS, SIGNALS
 
 SIGNAL_TABLES = (SIGNALS, HISTOGRAMS)
-_FROM_ENGINES = ("engine_signals", "engine_histograms")
 _FIRST_TO_LOG_COMPUTED_TOKENS = 16
 
 
@@ -25,26 +22,12 @@ def log_versions(runs: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def engine_signals(database: DayDatabase, versions: pl.DataFrame) -> dict[str, pa.Table]:
-    """What the engines say of themselves, by the name under which `write_signals` gives it to the models."""
-    database.connection.from_arrow(versions.to_arrow()).create("versions")
-    database.run("engine_histograms", "engine_signals")
-    return {name: database.connection.table(name).to_arrow_table() for name in _FROM_ENGINES}
-
-
-def write_signals(
-    lake: Lake,
-    bounds: tuple[datetime, datetime],
-    engines: dict[str, pa.Table],
-    placed: pl.DataFrame,
-    requests: Path,
-    tasks: int,
-) -> dict[str, tuple[Path, int]]:
-    """The file and the number of rows of each of `SIGNAL_TABLES`."""
-    deployments = placed.drop_nulls("server").group_by("server").agg(pl.col("deployment").min())
-    with open_day(lake, bounds, tasks) as database:
-        for name, rows in (engines | {"deployments": deployments.to_arrow()}).items():
-            database.connection.from_arrow(rows).create(name)
-        database.attach(REQUESTS.name, REQUESTS, [requests])
-        database.run("timed_requests")
-        return {table.name: database.write(table) for table in SIGNAL_TABLES}
+def write_signals(database: DayDatabase, bounds: Bounds, requests: Path) -> dict[str, Path]:
+    """The file of each of `SIGNAL_TABLES`. `requests` also holds those that began before the bounds and reach them."""
+    start, end = bounds
+    # A request that outlasts the day counts in its last step.
+    database.set_bounds((start, day_bounds(f"{start:%F}")[1]))
+    database.attach(REQUESTS.name, REQUESTS, [requests])
+    database.run("timed_requests")
+    where = f"started_at >= timestamptz '{start}' and started_at < timestamptz '{end}'"
+    return {table.name: database.write(table, where=where) for table in SIGNAL_TABLES}

@@ -11,10 +11,9 @@ import polars as pl
 from llmortem.correlate.parts import Part
 from llmortem.correlate.reach import Reach, as_written, reach_of, within
 from llmortem.correlate.requests import join_requests
-from llmortem.correlate.signals import SIGNAL_TABLES, engine_signals, log_versions, write_signals
+from llmortem.correlate.signals import SIGNAL_TABLES, log_versions, write_signals
 from llmortem.lake.days import MARGIN, ROW_GROUP_ROWS, DayDatabase, day_bounds, open_day
 from llmortem.lake.parts import Bounds, day_of
-from llmortem.lake.schema import INSTANT, Table
 from llmortem.lake.staged import LOGS, RECORDS, REQUEST_BODIES, SAMPLES, SPANS
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, METRIC_SAMPLES, REQUESTS
@@ -62,16 +61,13 @@ class CorrelatePart:
         placed = _with_overlaps(within(self.part.placed, window))
         with open_day(lake, (start, end), self.tasks) as database:
             self._attach(database, placed, window)
-            database.run("placed", "logs", "samples", "measures", "readings")
-            written = {table.name: database.write(table)[0] for table in _ROW_TABLES}
-            engines = engine_signals(database, log_versions(self.runs))
+            database.run("placed", "logs", "samples", "measures", "readings", "engine_histograms", "engine_signals")
+            written = {table.name: database.write(table) for table in _ROW_TABLES}
             # A request counts in `signals` until it ends, so those that began shortly before are joined too.
             database.set_bounds((max(window[0], midnight), end))
-            requests, _ = join_requests(database)
-        signals = write_signals(lake, (start, day_end), engines, placed, requests, self.tasks)
-        for table in (*SIGNAL_TABLES, REQUESTS):
-            path = requests if table is REQUESTS else signals[table.name][0]
-            written[table.name] = path if is_whole_day else self._own_rows(table, path)
+            requests = join_requests(database)
+            written |= write_signals(database, (start, end), requests)
+        written[REQUESTS.name] = requests if start == midnight else self._own_requests(requests)
         return self.key(math.ceil(reach.watched.total_seconds())), written
 
     def _runs_of(self, placed: pl.DataFrame) -> pl.DataFrame:
@@ -86,6 +82,7 @@ class CorrelatePart:
             "ports": ports.drop_nulls().unique(),
             "listed_series": self.series,
             "body_files": self.body_files,
+            "versions": log_versions(self.runs),
         }
         for name, frame in frames.items():
             database.connection.from_arrow(frame.to_arrow()).create(name)
@@ -99,11 +96,11 @@ class CorrelatePart:
         bodies = [self.lake.staged(name) for name in self.body_files["file"].unique()]
         database.attach("staged_request_bodies", REQUEST_BODIES, bodies)
 
-    def _own_rows(self, table: Table, path: Path) -> Path:
-        at, own = next(name for name, type_, _ in table.columns if type_ == INSTANT), self.lake.scratch()
-        rows = table.scan([path]).filter(pl.col(at).is_between(*self.part.bounds, closed="left"))
-        rows.collect().write_parquet(own, compression_level=1, row_group_size=ROW_GROUP_ROWS)
-        path.unlink()
+    def _own_requests(self, draft: Path) -> Path:
+        own = self.lake.scratch()
+        rows = REQUESTS.scan([draft]).filter(pl.col("started_at") >= self.part.bounds[0])
+        rows.collect().write_parquet(own, compression="lz4", row_group_size=ROW_GROUP_ROWS)
+        draft.unlink()
         return own
 
 

@@ -66,11 +66,11 @@ def _records(events: pl.LazyFrame, matcher: Matcher, settings: Settings) -> pl.D
         .then(_MESSAGE)
         .str.contains_any(matcher.telling_words, ascii_case_insensitive=True)
     )
-    is_wanted = _KIND.is_in(["error", "engine_death", "host", "request_failed"]) | (
-        _KIND.is_in(["warning", "other"])
-        & (pl.lit(bool(settings.signatures)) | may_match | _says("script_is_done", "drops_requests"))
-    )
-    wanted = events.filter(is_wanted & ~_says("state_dump"))
+    is_failure = _KIND.is_in(["error", "engine_death", "host", "request_failed"])
+    is_telling = pl.lit(bool(settings.signatures)) | may_match | _says("script_is_done", "drops_requests")
+    # In one filter, the patterns would be run on every access line too.
+    candidates = events.filter(is_failure | _KIND.is_in(["warning", "other"])).cache()
+    wanted = candidates.filter((is_failure | is_telling) & ~_says("state_dump"))
     counted = (
         wanted.group_by("server", "logged_at", "is_dated", "path", "kind", "level", _IS_QUOTED, shape=_SHAPE)
         .agg(pl.col("line").min(), repeats=pl.col("repeats").fill_null(1).sum())
@@ -80,7 +80,8 @@ def _records(events: pl.LazyFrame, matcher: Matcher, settings: Settings) -> pl.D
     alike = ("server", "path", "kind", "level", "shape", _AT.dt.truncate("10s"))
     counted = counted.with_columns(first_line=pl.col("line").first().over(*alike))
     messages = (
-        wanted.join(counted.lazy().select("path", line="first_line"), on=["path", "line"], how="semi")
+        (events.filter(_KIND.is_in(counted["kind"].unique().implode())) if counted.height else events.clear())
+        .join(counted.lazy().select("path", line="first_line"), on=["path", "line"], how="semi")
         .select("path", "message", first_line="line", shape=_SHAPE)
         .collect(engine="streaming")
         .sort("message")

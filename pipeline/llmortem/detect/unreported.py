@@ -34,10 +34,15 @@ def unreported_failures(
     bounds: Bounds, thresholds: Thresholds,
 ) -> pl.DataFrame:  # fmt: skip
     """The readings, records and samples reach past the bounds."""
-    outages = [_restarts(stats, runs), _failing_health_checks(events, runs), _lost_targets(samples, runs)]
+    # Collected first, so that no pattern is run on the many lines of inference calls.
+    calls = events.filter(~pl.col("is_inference")).select(
+        "server", "logged_at", "path", "line", "http_status", "message"
+    )
+    calls = calls.collect().lazy()
+    outages = [_restarts(stats, runs), _failing_health_checks(calls, runs), _lost_targets(samples, runs)]
     found = [
         *(rows.with_columns(symptom=pl.lit(OUTAGE), failures=1) for rows in outages),
-        _errors_on_other_routes(events),
+        _errors_on_other_routes(calls),
         _totals_of_lone_scrapes(samples, thresholds),
     ]
     return (
@@ -81,9 +86,9 @@ def _restarts(stats: pl.LazyFrame, runs: pl.DataFrame) -> pl.LazyFrame:
     )  # fmt: skip
 
 
-def _failing_health_checks(events: pl.LazyFrame, runs: pl.DataFrame) -> pl.LazyFrame:
+def _failing_health_checks(calls: pl.LazyFrame, runs: pl.DataFrame) -> pl.LazyFrame:
     """Checks also fail during a start or a stop, so they count only if a run that goes on ends with them."""
-    checks = events.filter(~pl.col("is_inference"), pl.col("message").str.contains(r'"GET /(?:health\w*|ping)[ ?]'))
+    checks = calls.filter(pl.col("message").str.contains(r'"GET /(?:health\w*|ping)[ ?]'))
     has_failed = pl.col("http_status") >= 500
     return (
         with_runs(checks, runs, "logged_at", "started_at", "end_reason")
@@ -102,11 +107,11 @@ def _failing_health_checks(events: pl.LazyFrame, runs: pl.DataFrame) -> pl.LazyF
     )  # fmt: skip
 
 
-def _errors_on_other_routes(events: pl.LazyFrame) -> pl.LazyFrame:
+def _errors_on_other_routes(calls: pl.LazyFrame) -> pl.LazyFrame:
     """Server errors on routes that do not run the model, such as loading an adapter, by the minute."""
     call = pl.col("message").str.extract(r'"(POST [^\s?]+)')
     return (
-        events.filter(~pl.col("is_inference"), pl.col("http_status") >= 500)
+        calls.filter(pl.col("http_status") >= 500)
         .filter(call.is_not_null())
         .sort("logged_at", "path", "line")
         .group_by("server", pl.col("logged_at").dt.truncate("1m").alias("minute"))

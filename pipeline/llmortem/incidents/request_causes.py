@@ -48,7 +48,7 @@ class PublishPart:
             for table in (ENGINE_STATS, LOG_EVENTS):
                 database.attach(table.name, table, [lake.published(table, self.part)])
             database.connection.execute("set variable degenerate = ?", [sorted(DEGENERATE)])
-            return requests, database.write(TIMELINE)[0]
+            return requests, database.write(TIMELINE)
 
     def _with_causes(self, requests: pl.LazyFrame) -> pl.LazyFrame:
         is_recorded = pl.col("recorded_server").is_not_null()

@@ -98,8 +98,9 @@ class ByteStream:
         return bytes(memoryview(self._ahead)[:size])
 
     def read(self, size: int) -> bytes:
-        if self.file and not self._ahead:
-            return self.file.read(size)
+        if self.file and len(self._ahead) < size and not self._has_ended:
+            ahead, self._ahead = bytes(self._ahead), bytearray()
+            return ahead + self.file.read(size - len(ahead))
         data = self.peek(size)
         del self._ahead[:size]
         return data

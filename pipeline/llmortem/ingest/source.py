@@ -4,6 +4,7 @@ import hashlib
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -25,12 +26,23 @@ _LONGEST_WAIT_BYTES = 32 * MIB
 CHUNK_LINES = 400_000
 
 
+def _hash(data: bytes) -> "hashlib.blake2b":
+    return hashlib.blake2b(data, digest_size=12)
+
+
 def digest(data: bytes) -> str:
-    return hashlib.blake2b(data, digest_size=12).hexdigest()
+    return _hash(data).hexdigest()
 
 
-def opens_like(head: bytes, source: Source) -> bool:
-    return len(head) >= source.head_bytes and digest(head[: source.head_bytes]) == source.head_hash
+def opening_like(head: bytes, sources: list[Source]) -> list[Source]:
+    """The sources whose first bytes `head` begins with. It is hashed once, however many there are."""
+    digests, running = {}, _hash(b"")
+    for start, end in pairwise(
+        [0, *sorted({source.head_bytes for source in sources if source.head_bytes <= len(head)})]
+    ):
+        running.update(head[start:end])
+        digests[end] = running.hexdigest()
+    return [source for source in sources if digests.get(source.head_bytes) == source.head_hash]
 
 
 def skip_known(stream: ByteStream, source: Source, *, is_same_file: bool) -> tuple[bytes, bytes] | None:

@@ -28,6 +28,8 @@ MARGIN = timedelta(hours=1)
 """How far a day's work looks into its neighbours. A request or a counter's step that is longer is cut there."""
 ROW_GROUP_ROWS = 61_440
 _PARQUET = f"format parquet, parquet_version v2, write_bloom_filter false, row_group_size {ROW_GROUP_ROWS}"
+# Learning a model's columns takes as long as running it on a quiet day.
+_MODEL_TYPES: dict[Table, dict[str, str]] = {}
 
 
 def day_bounds(day: str) -> tuple[datetime, datetime]:
@@ -63,11 +65,13 @@ class DayDatabase:
         for name, moment in zip(("day_start", "day_end"), bounds, strict=True):
             self.connection.execute(f"create or replace macro {name}() as timestamptz '{moment}'")
 
-    def write(self, table: Table, *, is_draft: bool = False) -> tuple[Path, int]:
-        """Write the table's model to a scratch file, in the table's declared shape. Returns it and its rows."""
+    def write(self, table: Table, *, where: str = "true", is_draft: bool = False) -> Path:
+        """Write the table's model to a scratch file, in the table's declared shape."""
         query, path = sql_text(f"models/{table.name}"), self.lake.scratch()
-        model = self.connection.sql(query)
-        present = dict(zip(model.columns, map(str, model.types), strict=True))
+        if table not in _MODEL_TYPES:
+            model = self.connection.sql(query)
+            _MODEL_TYPES[table] = dict(zip(model.columns, map(str, model.types), strict=True))
+        present = _MODEL_TYPES[table]
 
         def shaped(name: str, type_: pa.DataType) -> str:
             # An enum is written as text, and faster than text would be.
@@ -76,9 +80,9 @@ class DayDatabase:
 
         columns = ", ".join(shaped(name, type_) for name, type_, _ in table.columns)
         options = f"{_PARQUET}, compression " + ("snappy" if is_draft else "zstd, compression_level 1")
-        copy = f"copy (select {columns} from ({query}\n) as model) to {literal(path)} ({options})"
-        copied = self.connection.execute(copy).fetchall()
-        return path, copied[0][0]
+        rows = f"select {columns} from ({query}\n) as model where {where}"
+        self.connection.execute(f"copy ({rows}) to {literal(path)} ({options})").fetchall()
+        return path
 
 
 @contextmanager
