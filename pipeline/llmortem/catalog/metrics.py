@@ -23,7 +23,8 @@ POD_SUFFIX = r"-(?:[a-z0-9]{6,10}-[a-z0-9]{5}|[0-9]+)"
 """What a Deployment or a StatefulSet adds to its name for each pod."""
 
 _ENGINE_PREFIX = re.compile(r"^(?:ray_|kserve_)?(vllm|sglang|trtllm)([:_.])")
-_HISTOGRAM_SUFFIXES = ("_bucket", "_sum", "_count")
+_TOTALS = ("_sum", "_count")
+_HISTOGRAM_SUFFIXES = ("_bucket", *_TOTALS)
 
 
 class Metric(CatalogEntry, frozen=True, kw_only=True):
@@ -34,7 +35,10 @@ class Metric(CatalogEntry, frozen=True, kw_only=True):
     other_engines: tuple[str, ...] = ()
     """What SGLang and TensorRT-LLM call it, without their prefix."""
     title: str = ""
-    """A pattern for the column titles and panel names that mean it, once their words are joined by underscores."""
+    """A pattern for the column titles and panel names that mean it, once their words are joined by underscores.
+
+    A histogram's are followed by `_sum` or `_count`.
+    """
     exporters: tuple[str, ...] = ()
     """For a metric that is not the engine's own: its full names."""
     split_by: tuple[str, ...] = ()
@@ -70,7 +74,12 @@ class Metrics:
         self._exporters = {
             name.lower(): MetricMeaning(metric.name) for metric in self.entries for name in metric.exporters
         }
-        self._titles = [(re.compile(metric.title, re.VERBOSE), metric.name) for metric in self.entries if metric.title]
+        self._titles = [
+            (f"(?x)(?:{metric.title}){suffix}", metric.name + suffix)
+            for metric in self.entries
+            if metric.title
+            for suffix in (_TOTALS if metric.kind == "histogram" else ("",))
+        ]
         for metric in self.entries:
             self._vllm |= _index(metric, metric.name) | _index(metric, *metric.old_names, is_old_name=True)
             self._other_engines |= _index(metric, *metric.other_engines)
@@ -109,9 +118,13 @@ class Metrics:
     def _of_title(self, title: str) -> MetricMeaning:
         words = "_".join(re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", title).lower()))
         known = self._vllm.get(words)
-        if known and (known.is_old_name or str(known.name).endswith("_total")) and known.name not in self.of_machine:
+        if known and (known.is_old_name or is_counter(known.name)) and known.name not in self.of_machine:
             return known
-        return MetricMeaning(next((name for pattern, name in self._titles if pattern.fullmatch(words)), None))
+        return MetricMeaning(next((name for pattern, name in self._titles if re.fullmatch(pattern, words)), None))
+
+
+def is_counter(meaning: str | None) -> bool:
+    return str(meaning).endswith(("_total", *_TOTALS))
 
 
 def _repeats_another_series(labels: Mapping[str, str], *, is_gauge: bool) -> bool:

@@ -1,7 +1,7 @@
 """Decides what each JSON value in a file is, and puts stream events back together into requests."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from llmortem.readers.base import Chunk, Parsed, safe_cut
 from llmortem.readers.json_formats import format_of
 from llmortem.readers.logs.exports import is_log_entry, read_log_entries
+from llmortem.readers.metrics.columns import as_reading, read_metric_columns
+from llmortem.readers.sheets import sheet_of
 from llmortem.readers.traces.answers import first_of
 from llmortem.readers.traces.apis import Json, api_of_body, api_of_event, error_of
 from llmortem.readers.traces.exchanges import Exchange, stage_request_bodies
@@ -49,6 +51,7 @@ class Collector:
         self._latest: _Stream | None = None
         self._streams: list[_Stream] = []
         self._bodies: list[Exchange] = []
+        self._readings: list[tuple[int, Json]] = []
         self._suggestions_left = _SUGGESTION_TRIES if chunk.lines_before == 0 else 0
 
     @property
@@ -99,9 +102,12 @@ class Collector:
         else:
             self._set_body_aside()
         stage_request_bodies(parsed, [body for body in self._bodies if body.line < cut], self.chunk)
+        if readings := [reading for reading in self._readings if reading[0] < cut]:
+            polls = read_metric_columns(sheet_of(readings, self.chunk.settings.date_order), self.chunk)
+            parsed.absorb(replace(polls, format="metrics json"))
         if self._holds_only_failed_scrapes():
-            parsed.format, self.exchanges = "failed scrape", []
-            parsed.notes.append("It holds only errors from fetching metrics or a health check, which are no requests.")
+            parsed.format, self.exchanges = parsed.format or "failed scrape", []
+            parsed.notes.append("Its errors are from fetching metrics or a health check, and are no requests.")
         for line, other in self.others:
             if line < cut:
                 parsed.absorb(other)
@@ -118,7 +124,7 @@ class Collector:
         if not self.exchanges or not all(map(is_bare_error, self.exchanges)):
             return False
         name = "/".join(self.chunk.path.split("/")[-2:])
-        is_scrape = _SCRAPE_NAME.search(name) or _SCRAPE_TEXT.search(self.chunk.data)
+        is_scrape = self._readings or _SCRAPE_NAME.search(name) or _SCRAPE_TEXT.search(self.chunk.data)
         return bool(is_scrape) and not _INFERENCE_TEXT.search(self.chunk.data)
 
     def _take(self, value: Any, line: int, last_line: int, is_event: bool) -> None:
@@ -139,6 +145,8 @@ class Collector:
             self.exchanges += exchanges
         elif inner := self._wrapped_records(value):
             self._take(inner, line, last_line, is_event)
+        elif not self.mapping and not is_flat_record(value) and (reading := as_reading(value)):
+            self._readings.append((line, reading))
         elif exchange := from_record(value, line, self.mapping):
             self._add(exchange, last_line, self._take_context())
         elif is_request_body(value) or is_request_body(value.get("body")):
@@ -196,14 +204,16 @@ class Collector:
 
 
 def _nested_records(value: Json) -> list[Any]:
-    """The requests that an object holds as its values (keyed by their number, say), or in lists under any key."""
+    """The requests or readings that an object holds as its values, or in lists under any key."""
 
     def are_requests(items: list[Any]) -> bool:
         first = next(iter(items), None)
         if not isinstance(first, dict):
             return False
         known = format_of(first, is_mapped=False)
-        return known.is_trace if known else is_flat_record(first) or any(map(_is_response, [first, *first.values()]))
+        if known:
+            return known.is_trace
+        return is_flat_record(first) or any(map(_is_response, [first, *first.values()])) or bool(as_reading(first))
 
     values = list(value.values())
     if all(isinstance(item, dict) for item in values) and are_requests(values):

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import polars as pl
 
@@ -15,7 +16,10 @@ from llmortem.readers.times import epoch_instant, iso_instant, parse_time
 from llmortem.settings import MIB
 
 _SEPARATORS = ",;\t|"
-_TIME_TITLE = re.compile(r"(?i)^_?(?:time|date|ts\b|elapsed|epoch|unix|sampled_at|scraped_at|@timestamp|t$)")
+TIME_TITLE = re.compile(
+    r"(?i)^_?(?:time(?!_to_|_per_|out)|date|ts(?![a-z])|elapsed|epoch|unix|sampled_at|scraped_at|@timestamp|wall_?(?:time|clock)"
+    r"|(?:t|at|rel|t_rel|offset|utc|iso)(?:_(?:s|secs?|seconds|ms))?$|sec(?:ond)?s$)"
+)
 _EMPTY = ["", "null", "none", "undefined", "n/a", "#n/a", "na", "-", "nan"]
 _DAY_MONTH = r"^(\d{1,2})([/.-])(\d{1,2})[/.-](?:\d{4}|\d\d)\b"
 _SCALES = {"%": 0.01, "k": 1e3, "K": 1e3, "Mil": 1e6, "Bil": 1e9, "ms": 1e-3, "s": 1.0, "min": 60.0}
@@ -54,7 +58,7 @@ class Sheet:
         return replace(self, rows=rows)
 
     def time_title(self) -> str | None:
-        titles = [title for title in self.titles if _TIME_TITLE.match(title)]
+        titles = [title for title in self.titles if TIME_TITLE.match(title)]
         return min(titles, key=lambda title: title.lower() != "date", default=None)
 
     def numeric_titles(self) -> set[str]:
@@ -175,6 +179,21 @@ def _stacked(rows: pl.DataFrame, titles: list[str]) -> pl.DataFrame:
     )
 
 
+def sheet_of(rows: list[tuple[int, dict[str, Any]]], date_order: str | None) -> Sheet:
+    """Flat JSON objects with their lines, as the table that a CSV of them would be."""
+    titles = [title for title in dict.fromkeys(key for _, row in rows for key in row) if _own_title(title) == title]
+    cells = {title: [None if (value := row.get(title)) is None else str(value) for _, row in rows] for title in titles}
+    frame = pl.DataFrame(cells, dict.fromkeys(titles, pl.String)).with_columns(
+        line=pl.Series([line for line, _ in rows])
+    )
+    return Sheet(titles, frame, frame, ",", date_order)
+
+
+def _own_title(title: str) -> str:
+    """Titles become column names, so they may not be taken for a pattern or for one of this reader's own columns."""
+    return f"{title} " if title in ("line", "written_at", "clock", "*") or title.startswith("^") else title
+
+
 def read_sheet(text: str, date_order: str | None, parsed: Parsed) -> Sheet:
     separator, width = find_layout(text[:MIB]) or (",", 1)
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
@@ -200,10 +219,7 @@ def read_sheet(text: str, date_order: str | None, parsed: Parsed) -> Sheet:
         raise RefusedError(
             f"several columns are called {repeated[0]!r}. Export with the pod or instance in the legend."
         )
-    # Titles become column names, so they may not be taken for a pattern or for one of this reader's own columns.
-    kept = {
-        i: f"{t} " if t in ("line", "written_at", "clock", "*") or t.startswith("^") else t for i, t in kept.items()
-    }
+    kept = {index: _own_title(title) for index, title in kept.items()}
     lines = pl.Series("line", [int(row[0]) for row in rows], pl.Int64)
     columns = list(zip(*rows, strict=True)) or [()] * (len(titles) + 1)
     stacked = pl.Series([cell for index in kept for cell in columns[index]], dtype=pl.String)

@@ -26,7 +26,7 @@ from llmortem.settings import MIB
 _TIME_FIELDS = ("started_at", "ended_at")
 _NUMBER_FIELDS = (
     "latency_s", "latency_ms", "ttft_s", "ttft_ms", "prompt_tokens", "completion_tokens", "max_tokens", "temperature",
-    "cached_tokens",
+    "cached_tokens", "queue_s",
 )  # fmt: skip
 
 

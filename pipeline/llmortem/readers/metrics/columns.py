@@ -1,22 +1,44 @@
-"""A table with a time column and one column per metric, as Grafana and polling scripts write it."""
+"""A table with a time column and one column per metric, as Grafana and polling scripts write it, in CSV or JSON."""
 
 import re
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import PurePosixPath
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from llmortem.catalog.metrics import KV_USAGE, meaning_of
+from llmortem.catalog.metrics import KV_USAGE, RUNNING, WAITING, is_counter, meaning_of
 from llmortem.errors import SkippedError
 from llmortem.readers.base import Chunk, Parsed
 from llmortem.readers.metrics.origins import REPLICA_LABELS
 from llmortem.readers.metrics.series import MetricSeries, add_samples, make_series, split_series
-from llmortem.readers.sheets import Sheet
+from llmortem.readers.sheets import TIME_TITLE, Sheet
 
 _LABELS = {"__name__", "metric", "name", "engine", "le", "gpu", "model_name", *map(str.lower, REPLICA_LABELS)}
 _GPU_TITLES = ("index", "gpu", "uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id")
 _UNIT = re.compile(r"\s*[(\[][^)\]]*[)\]]$")
+
+# A restart sets a counter back. A count for each interval falls at about every second step that it takes.
+_MOST_FALLS = 0.2
+
+
+def as_reading(record: dict[str, Any]) -> dict[str, Any] | None:
+    """One poll of a server's gauges as a flat row, or None if the object is something else."""
+    inner = (value for value in record.values() if isinstance(value, dict))
+    pairs = (pair for part in (*inner, record) for pair in part.items())
+    row = {key: value for key, value in pairs if not isinstance(value, dict | list | bool)}
+    keys = tuple(key for key, value in row.items() if not isinstance(value, str) or TIME_TITLE.match(key))
+    return row if _is_reading(keys) else None
+
+
+@lru_cache(maxsize=64)
+def _is_reading(keys: tuple[str, ...]) -> bool:
+    if not any(map(TIME_TITLE.match, keys)):
+        return False
+    meanings = {series_of(key, "", {}).meaning for key in keys}
+    return len(meanings & {RUNNING, WAITING, KV_USAGE}) >= 2
 
 
 def series_of(title: str, path: str, labels: dict[str, str]) -> MetricSeries:
@@ -85,8 +107,24 @@ def read_metric_columns(sheet: Sheet, chunk: Chunk) -> Parsed:
     samples = sheet.rows.select("line", "written_at", "clock")[row].with_columns(
         value=values, series=pl.Series(index, dtype=pl.UInt32)
     )
-    add_samples(parsed, _with_usage_as_ratio(samples.drop_nulls(), series, value_titles, parsed), series)
+    samples = _without_falling_counters(samples.drop_nulls(), series, value_titles, parsed)
+    add_samples(parsed, _with_usage_as_ratio(samples, series, value_titles, parsed), series)
     return parsed
+
+
+def _without_falling_counters(
+    samples: pl.DataFrame, series: list[MetricSeries], titles: list[str], parsed: Parsed
+) -> pl.DataFrame:
+    """A title such as `preemptions` may stand over a rate, or over a count for each interval."""
+    step, index = pl.col("value").sort_by("written_at").diff(), pl.col("series")
+    counters = samples.filter(index.is_in([number for number, one in enumerate(series) if is_counter(one.meaning)]))
+    steps = counters.group_by("series").agg(falls=(step < 0).sum(), changes=(step != 0).sum())
+    falling = steps.filter(pl.col("falls") > 1 + _MOST_FALLS * pl.col("changes"))["series"].sort()
+    for number in falling:
+        parsed.notes.append(
+            f"{titles[number % len(titles)]!r} keeps falling, so it is no running total, and was left out."
+        )
+    return samples.filter(~index.is_in(falling.implode()))
 
 
 def _series_of_row(titles: list[str], label_titles: list[str], key: tuple[str, ...], path: str) -> list[MetricSeries]:

@@ -18,6 +18,7 @@ ALIASES = {
     "latency_ms": ("latency_ms", "duration_ms", "elapsed_ms"),
     "ttft_s": ("ttft_s", "ttft"),
     "ttft_ms": ("ttft_ms", "time_to_first_token_ms"),
+    "queue_s": ("queue_s",),
     "model": ("model", "model_name"),
     "caller": ("caller", "user", "client", "end_user", "app"),
     "url": ("url", "endpoint", "api_base"),
@@ -36,6 +37,7 @@ ALIASES = {
     "response": (),
 }  # fmt: skip
 MOMENTS = ("started_at", "ended_at", "first_chunk_at")
+_OF_A_MODEL = {"ttft_s", "ttft_ms", "first_chunk_at", "completion_tokens"}
 _KNOWN = {name: field for field, names in reversed(ALIASES.items()) for name in names}
 _UNITS_S = {
     "ns": 1e-9, "nanos": 1e-9, "us": 1e-6, "micros": 1e-6, "ms": 1e-3, "millis": 1e-3, "msec": 1e-3,
@@ -46,14 +48,15 @@ _RUNNING_CLOCK = {"monotonic", "mono", "perf", "counter", "rel", "relative", "of
 # As a Unix time this is 1989, and as a machine's uptime it is 19 years.
 _EARLIEST_DATE_S = 6e8
 _FILLERS = {"request", "req", "client", "t", "at", "ts", "timestamp", "wall", "utc", "unix", "epoch", "iso", "num", "n"}
-# Each pattern must match all the remaining words, so that `mean_ttft` or `queue_latency` is not a request's own time.
+# Each pattern must match all the remaining words, so that `mean_ttft` or `decode_latency` is not a request's own time.
 _BY_WORDS = {
-    "started_at": r"(start(ed)?|sen[dt]|begin|submit(ted)?|dispatch(ed)?)( time)?",
+    "started_at": r"(start(ed)?|sen[dt]|begin|submit(ted)?|dispatch(ed)?|arriv(al|ed)|issued?)( time)?",
     "ended_at": r"(end(ed)?|finish(ed)?|done|completed?|completion time)( time)?",
     "first_chunk_at": r"first (token|chunk|content)( time)?",
     "ttft_s": r"ttft|time to first token|first token latency|ttft latency",
     "latency_s": r"((e2e|end to end|total) )?(latency|duration|elapsed)( time)?|e2el?( time)?|(total|response) time",
-    "prompt_tokens": r"(prompt|input|in) (tokens?|toks?|len|length)( count)?|tokens in|isl",
+    "queue_s": r"queue(d|ing|ueing)?( (time|wait|delay|latency))?",
+    "prompt_tokens": r"(prompt|input|query|in) (tokens?|toks?|len|length)( count)?|tokens in|isl",
     "completion_tokens": r"(completion|output|out|gen|generated) (tokens?|toks?|len|length)( count)?|tokens out|osl",
 }
 
@@ -79,8 +82,12 @@ def meaning_of(name: str) -> Meaning | None:
     rest = rest.removeprefix("time ") if rest != "time to first token" else rest
     field = next((field for field, pattern in _BY_WORDS.items() if re.fullmatch(pattern, rest)), None)
     unit_s = next((_UNITS_S[word] for word in words if word in _UNITS_S), None)
-    # With a unit of time, `output_tokens_s` is a rate.
-    if field is None or (unit_s and field.endswith("_tokens")):
+    # With a unit of time, `output_tokens_s` is a rate. Without one, `queued` is a count, and `queued_at` a moment.
+    if (
+        field is None
+        or (unit_s and field.endswith("_tokens"))
+        or (field == "queue_s" and (not unit_s or "at" in words))
+    ):
         return None
     return Meaning(field, unit_s, not _RUNNING_CLOCK.isdisjoint(words))
 
@@ -104,4 +111,6 @@ def is_flat_record(names: Iterable[object]) -> bool:
     has_timing = bool({"latency_s", "latency_ms", "ttft_s", "ttft_ms"} & fields) or {*MOMENTS} <= fields
     if fields & {"http_status", "error", "content", "is_ok"} and (has_timing or "completion_tokens" in fields):
         return True
-    return "finish_reason" in fields or (has_timing and {"prompt_tokens", "completion_tokens"} <= fields)
+    is_one_request = {"prompt_tokens", "completion_tokens"} <= fields or {"request_id", "started_at"} <= fields
+    is_one_request |= "started_at" in fields and "completion_tokens" in fields
+    return "finish_reason" in fields or (has_timing and is_one_request and bool(fields & _OF_A_MODEL))

@@ -26,7 +26,7 @@ from llmortem.times.instants import EPOCH
 
 _REQUEST_KEYS = {"messages", "prompt", "input", "max_tokens", "temperature", "model"}
 _SEARCH_DEPTH = 4
-_WORDED = ("latency_s", "ttft_s", "prompt_tokens", "completion_tokens")
+_WORDED = ("latency_s", "ttft_s", "queue_s", "prompt_tokens", "completion_tokens")
 _FAILURE_WORDS = ("error", "errored", "failure", "failed", "timeout")
 SERVER_ID = re.compile(r"(?:chat)?cmpl-|resp_")
 
@@ -220,4 +220,4 @@ def add_timings(exchange: Exchange, fields: Json) -> None:
         started = (ended[0] - timedelta(seconds=min(max(exchange.record["latency_s"] or 0, 0), 86400)), ended[1])
     elif started is None and "started_at" in running:
         started = (EPOCH + timedelta(seconds=running["started_at"]), "undated")
-    exchange.started = started
+    exchange.started, exchange.queue_s = started, exchange.queue_s or as_number(fields.get("queue_s"))

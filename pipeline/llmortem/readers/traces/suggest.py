@@ -12,6 +12,7 @@ from llmortem.readers.traces.apis import Json
 SUGGESTION = "It looks like requests in a format that is not known. To read it, check this and add it to llmortem.toml:"
 _DEPTH, _MOST_VALUES = 5, 400
 _KEY = re.compile(r"[\w@ ()/-]{1,40}")
+_STATISTIC = re.compile(r"(?i)(?:^|[\W_])(?:avg|mean|median|std|p\d\d)(?:$|[\W_])(?!.*(?:itl|tpot|logprob))")
 _QUESTION = r"prompt|question|input|query|request|instruction|user|system"
 # Each field's name as a pattern, on the words of a path, and the kind of value that it needs.
 _FIELDS = {
@@ -37,8 +38,10 @@ _FIELDS = {
 
 
 def suggest_mapping(record: Json, path: str) -> str | None:
-    """None unless the record has an answer or token counts, and at least two more fields of a request."""
+    """None unless the record has an answer or token counts, and two more fields of a request, and is no summary."""
     values = dict(pair for _, pair in zip(range(_MOST_VALUES), _values(record, "", _DEPTH), strict=False))
+    if sum(bool(_STATISTIC.search(name)) for name in values) > 1:
+        return None
     fields = {}
     for field, (pattern, kind) in _FIELDS.items():
         for name, value in values.items():
