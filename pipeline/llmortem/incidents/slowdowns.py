@@ -51,7 +51,8 @@ def add_slowdowns(findings: pl.DataFrame, slowdowns: list[Slowdown], runs: pl.Da
         is_upstream |= (
             slowdown.is_established and slowdown.rule == "bursts" and limits["cause"].str.starts_with("prefill").all()
         )
-        if not is_upstream and (is_vague or slowdown.cause in TRAFFIC_CAUSES) and limits.height:
+        is_work = not is_upstream and (is_vague or slowdown.cause in TRAFFIC_CAUSES)
+        if (is_work and limits.height) or _was_evicted(slowdown, limits):
             findings = findings.with_columns(set_off_by=pl.when(is_queue).then(number).otherwise("set_off_by"))
             continue
         # A queue that stood well before the slowdown is a problem of its own.
@@ -89,6 +90,14 @@ def _is_upstream(slowdown: Slowdown) -> bool:
     in_flight = slowdown.figures.get("requests_in_flight")
     has_same_callers = in_flight is not None and in_flight.ratio < _LOAD_TEST_RATIO
     return has_same_callers and slowdown.cause in ("prefix_cache_collapse", "longer_prompts", "restart_regression")
+
+
+def _was_evicted(slowdown: Slowdown, limits: pl.DataFrame) -> bool:
+    """A full cache evicts prefixes. It is the cause of lost hits if it came first, or with many more callers."""
+    full = limits.filter(CAUSES.blamed_for("preemption") == _CAUSE)
+    came_first = not full.filter((slowdown.start - _LAG_S) * SECOND > START).is_empty()
+    is_crowded = not full.is_empty() and not _is_upstream(slowdown)
+    return slowdown.cause == "prefix_cache_collapse" and (came_first or is_crowded)
 
 
 def _covered(findings: pl.DataFrame, slowdown: Slowdown, slack_s: int = 0) -> float:

@@ -18,6 +18,7 @@ from llmortem.settings import Thresholds
 _NAMED_FROM_S = 1800
 # With less traffic than this before it, a replica is compared with its siblings.
 _SHORT_BASELINE_S = 600
+_SHORTEST_QUEUE = 1
 Times = tuple[int, int]
 
 
@@ -63,6 +64,11 @@ class Describer:
         slowest_s = early.during.select(pl.max("latency_p95_s")).item() or 0
         is_too_soon = named.confidence == "suspected" and first.baseline_s < 2 * slowest_s
         is_traffic = named.cause in TRAFFIC_CAUSES and not before.is_empty()
+        has_missed_objective = any(stretch.question == "objective_missed" for stretch in group)
+        is_estimated = not whole.during["latency_count"].count()
+        # Gauges cannot show that larger or more requests hurt anybody, unless a queue formed.
+        is_only_work = is_traffic and is_estimated and named.confidence == "suspected" and not has_missed_objective
+        is_only_work = is_only_work and whole["waiting"].during < _SHORTEST_QUEUE
         usual_s = whole["latency_mean_s"].before
         if named.rule != "length":
             old, new = works(whole)
@@ -75,15 +81,15 @@ class Describer:
             subject=QUESTIONS[first.question].subject,
             **named._asdict(),
             hits=whole.hits,
-            is_remark=is_warm_up or is_too_soon or not first.is_alarm,
+            is_remark=is_warm_up or is_too_soon or is_only_work or not first.is_alarm,
             is_established=whole.is_established,
             is_new_normal=any(stretch.is_new_normal for stretch in group),
-            has_missed_objective=any(stretch.question == "objective_missed" for stretch in group),
+            has_missed_objective=has_missed_objective,
             is_after_restart=early.is_after_restart,
             is_against_siblings=whole.before is whole.siblings,
             figures=whole.figures,
             usual_latency_s=rounded(usual_s) if "latency_mean_s" in whole.figures else None,
-            is_estimated=not whole.during["latency_count"].count(),
+            is_estimated=is_estimated,
             settings=early.settings if named.cause == "restart_regression" else None,
             caller=self.top_caller(servers, (before["at"][0], first.start), (first.start, end)) if is_traffic else None,
         )
