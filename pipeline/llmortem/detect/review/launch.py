@@ -16,6 +16,8 @@ _DERIVED = {
     "is_regression", "reported_stage", "patched_file",
 }  # fmt: skip
 _VARIABLE = re.compile(r"(?:VLLM|SGLANG|SGL)_\w+")
+# The engines' images set these, to say how they were built.
+_SET_BY_IMAGE = re.compile(r"_(?:BUILD|IMAGE_TAG|COMMIT|VERSION)(?:_|$)")
 
 
 def launch_suggestions(run: Run) -> Iterator[Suggestion]:
@@ -36,7 +38,7 @@ def _refused_names(run: Run) -> Iterator[Suggestion | None]:
 
 
 def refused_variables(names: list[str], run: Run) -> Suggestion | None:
-    return _refused("unknown_variable", names, run)
+    return _refused("unknown_variable", [name for name in names if not _SET_BY_IMAGE.search(name)], run)
 
 
 def _refused(rule: str, names: list[str], run: Run) -> Suggestion | None:
