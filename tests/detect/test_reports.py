@@ -15,7 +15,7 @@ from llmortem.readers.pastes.facts import facts_in, settings_in
 from llmortem.readers.pastes.lines import Line
 from llmortem.readers.pastes.sentences import find_symptom, sentences_of
 from tests.lakes import analyse
-from tests.readers.samples import chat
+from tests.readers.samples import chat, stats
 from tests.telemetry import Log
 
 
@@ -84,6 +84,14 @@ def test_a_setting_counts_only_where_it_is_said_to_be_in_use():
         ("The whole answer lands in `reasoning`.", "reasoning_parser_mismatch"),
         ("The model repeats one phrase until max_tokens.", "repetition_loop"),
         ("With a JSON schema it writes newlines forever.", "grammar_whitespace_runaway"),
+        ("It hangs with tensor parallelism.", "startup_timeout"),
+        ("With tensor parallelism, requests hang.", "engine_stall"),
+        ("[Bug] Illegal memory access with a draft model\n\nAt first I suspected NaN.", "kernel_fault"),
+        ("[Bug] Gibberish in long chats\n\nDropping the fp8 KV cache cures it.", "kv_quantization"),
+        ("[Bug] The decode node reports NIXL errors", "kv_transfer_failure"),
+        ("[Bug] An assertion trips in the scheduler", "engine_bug"),
+        ("[Bug] It fails to start with transformers 5.2", "version_mismatch"),
+        ("[Bug] It fails to start\n  --watchdog-timeout 600 \\", "unknown"),
         ("There is no hang, and no garbage.", None),
         ("The garbage collector runs often.", None),
     ],
@@ -161,6 +169,7 @@ def fenced(*texts):
 
 
 LAUNCH = fenced("vllm serve org/m --speculative-config '{}' --tool-call-parser llama4_pythonic")
+STARTING = "INFO 05-05 10:00:00 [pynccl.py:1] vLLM is using nccl==2.27.3"
 CALL = '{"name": "ls", "parameters": {}}'
 
 
@@ -177,6 +186,15 @@ CALL = '{"name": "ls", "parameters": {}}'
         ("vLLM 0.24.0 worked, v0.25.1 raises CUDA_ERROR_ILLEGAL_ADDRESS.", "kernel_fault", "likely", "back to 0.24.0"),
         ("vLLM, JSON schema, output:\n" + fenced('{"a": 1,', *[" "] * 9), "grammar_whitespace_runaway", "suspected",
          "disable_any_whitespace"),
+        (f"It hangs here:\n{fenced(STARTING)}", "startup_timeout", "suspected", "py-spy"),
+        ("[Bug] No available memory for the cache blocks, it says", "startup_kv_insufficient",
+         "likely", "--context-length"),
+        ("[Bug] Radix cache: the GPU runs out of memory", "gpu_oom", "suspected", "--mem-fraction-static"),
+        (f"[Bug]: KeyError: 7 now\n{fenced('ERROR 05-05 10:00:00 [a.py:1] step(batch)')}", "engine_bug", "suspected",
+         "pgrade"),
+        ("[Bug]: Garbled answers with MTP\n\nEager gives `ValueError: not supported`.", "numerical_corruption",
+         "suspected", "switch off speculative decoding"),
+        (f"It is slow.\n{fenced(stats())}", "kv_cache_exhaustion", "likely", "Admit"),
         ("WARNING 05-05 10:00:00 [a.py:1] No module named 'timm'", "missing_dependency", "suspected", "timm"),
     ],
 )  # fmt: skip

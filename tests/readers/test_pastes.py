@@ -306,5 +306,5 @@ def test_a_traceback_that_is_cut_off_is_no_kill(tmp_path, heading):
     ],
 )
 def test_a_complaint_above_a_quiet_log_gets_no_all_clear_and_a_warning_is_no_complaint(tmp_path, opening, causes):
-    (tmp_path / "paste.txt").write_text(lines(opening, "", stats()))
+    (tmp_path / "paste.txt").write_text(lines(opening, "", stats(waiting=0)))
     assert analyse(tmp_path / "lake", tmp_path / "paste.txt")("select cause from incidents") == causes

@@ -1,9 +1,12 @@
 """The symptoms that a report may describe, from described.toml."""
 
+import re
 from functools import cache
+from typing import Any
 
 from llmortem.catalog.files import FOLDER, CatalogEntry, as_model, read_toml
 from llmortem.catalog.model import Effect
+from llmortem.catalog.reading import Stage
 
 OPENING = "The report describes "
 """How the log record begins that stands for a person's own words."""
@@ -21,16 +24,23 @@ class DescribedSymptom(CatalogEntry, frozen=True, kw_only=True):
     logged: tuple[str, ...] = ()
     beside: str = ""
     unless: str = "(?!)"
+    stage: Stage | None = None
+    refines: tuple[str, ...] = ()
+    is_vague: bool = False
 
     @property
     def message(self) -> str:
         return f"{OPENING}{self.words}."
 
 
-class _File(CatalogEntry, frozen=True, kw_only=True):
-    symptom: tuple[DescribedSymptom, ...]
-
-
 @cache
 def described_symptoms() -> tuple[DescribedSymptom, ...]:
-    return as_model(read_toml(FOLDER / "described.toml"), _File, FOLDER / "described.toml").symptom
+    written = read_toml(path := FOLDER / "described.toml")
+
+    def spelled_out(value: Any) -> Any:
+        if isinstance(value, str):
+            return re.sub(r"<<(\w+)>>", lambda name: f"(?:{written['terms'][name[1]]})", value)
+        return [spelled_out(part) for part in value] if isinstance(value, list) else value
+
+    entries = ({key: spelled_out(value) for key, value in entry.items()} for entry in written["symptom"])
+    return tuple(as_model(entry, DescribedSymptom, path) for entry in entries)

@@ -32,6 +32,8 @@ _VALIDATION_DETAILS = re.compile(r" \[type=\w+, input_value=.*")
 _PATH = re.compile(r"""(?<![\w:/.])(?:~|\.{1,2})?/[^\s'"`,;:)\]]*[^\s'"`,;:)\].]""")
 _SETTING = re.compile(r"(?<![\w-])(?:--[a-z][\w-]+|(?:VLLM|SGLANG)_[A-Z\d_]+|[a-z]+(?:_[a-z]+)+\b)")
 _MESSAGE_LINES = 3
+# People use a shorter wording in sentences of their own.
+_FEWEST_SPACES_OF_WORDING = 2
 
 
 class _HarmlessFile(CatalogEntry, frozen=True, kw_only=True):
@@ -199,6 +201,15 @@ class Matcher:
     def telling_words(self) -> list[str]:
         """A line without a level is worth matching only if it holds one of these, in any case."""
         return [*self._by_literal, *code_names(), "errno", "os error", "xid", "cuda failure", "cuda error"]
+
+    def wordings_in(self, text: str) -> list[str]:
+        """The pieces of any text that would name a cause if they were all of an error."""
+        lowered = text.lower()
+        numbers = sorted({n for literal, numbers in self._by_literal.items() if literal in lowered for n in numbers})
+        entries = (entry for cause, entry in map(self.entries.__getitem__, numbers) if cause)
+        named = (entry for entry in entries if entry.tier in ("root", "specific") and not entry.is_structural)
+        found = (_compiled(wording).search(text) for entry in named for wording in entry.wordings)
+        return [match[0] for match in found if match and match[0].count(" ") >= _FEWEST_SPACES_OF_WORDING]
 
     def matches(self, seen: SeenError, literals: Collection[str] | None = None) -> Iterator[Match]:
         """Every signature that fits, the best first."""

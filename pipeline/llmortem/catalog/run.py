@@ -128,6 +128,12 @@ class Run:
             [*known, f"the less common flags ({self.get('uncommon_flags')})"] if self.get("uncommon_flags") else known
         )
 
+    def _switching_off(self) -> str | None:
+        features = self.features()
+        if len(features) > 1:
+            return f"switch these off one at a time, most suspect first: {', then '.join(features)}"
+        return f"switch off {features[0]}" if features else None
+
     def _features_on(self) -> list[Feature]:
         return [feature for feature in load_engine(self.engine).features if self._is_on(feature)]
 
@@ -145,12 +151,13 @@ class Run:
         {bare.NAME}    the flag alone                     {count.NAME}   the same, with thousands marked
         {NAME}         one of the finding's parameters    {list.features}  see `features`
         {device.NAME}  this platform's tool or variable   {release.change}  "upgrade", or where to go back to
+        {list.switching_off}  "switch off" and those features
         """
         values = {found[0]: self._placed(found[1], found[2], parameters or {}) for found in PLACEHOLDER.finditer(text)}
         if any(value in (None, "") for value in values.values()):
             return None
         filled = PLACEHOLDER.sub(lambda found: str(values[found[0]]), text)
-        return re.sub(r"(?:^|(?<=\. ))(?:upgrade|go back)\b", lambda words: words[0].capitalize(), filled)
+        return re.sub(r"(?:^|(?<=\. ))(?:upgrade|go back|switch)\b", lambda words: words[0].capitalize(), filled)
 
     def _placed(self, kind: str | None, name: str, parameters: Mapping[str, Any]) -> Any:
         match kind:
@@ -158,6 +165,8 @@ class Run:
                 return self.flag(name)
             case "bare":
                 return flag.flag if (flag := self.spelling(name)) else None
+            case "list" if name == "switching_off":
+                return self._switching_off()
             case "list":
                 return ", then ".join(self.features())
             case "device":

@@ -1,38 +1,69 @@
-"""Findings for the symptoms that a pasted report describes, where nothing that it shows names a cause."""
+"""What a pasted report says in words, weighed against what it shows."""
 
 import polars as pl
 
 from llmortem.catalog import CAUSES
-from llmortem.catalog.described import described_symptoms
+from llmortem.catalog.described import QUOTED, described_symptoms
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import SERVER_RUNS, SOURCES
 
+_CAUSE = pl.col("cause")
+_IS_FIRM = pl.col("scope").is_in(["event", "request", "window"]) & ~pl.col("needs_support").fill_null(False)
 
-def described_findings(lake: Lake, events: pl.LazyFrame, found: pl.DataFrame) -> pl.DataFrame:
-    """`found` holds the other rules' findings for the same events.
+
+def with_descriptions(lake: Lake, events: pl.LazyFrame, found: pl.DataFrame) -> pl.DataFrame:
+    """The other rules' findings, and the symptom that a report describes if those name no cause.
 
     Beside a server's own traffic or gauges a description is only somebody's note, and those decide.
     """
+    said = events.filter((pl.col("kind") == "description") | (pl.col("logger") == QUOTED)).collect()
+    if said.is_empty():
+        return found
+    is_elsewhere = ~pl.col("path").is_in(said["path"].implode())
+    has_served = not lake.read(SERVER_RUNS).filter(is_elsewhere, pl.col("ready_at").is_not_null()).is_empty()
+    has_traffic = not lake.read(SOURCES).filter(is_elsewhere, pl.col("kind").is_in(["requests", "samples"])).is_empty()
+    if has_served or has_traffic:
+        return found
+    vague = [*CAUSES.having("is_unexplained"), CAUSES.blamed_for("death")]
+    described, firm = _described(said), found.filter(_IS_FIRM)
+    if firm.filter(~_CAUSE.is_in(vague), pl.col("symptom") != "timeout").is_empty():
+        described = described.filter(pl.lit(firm.is_empty()) | ~_CAUSE.is_in(vague))
+        found = pl.concat([_with_causes(found, described), described], how="diagonal_relaxed")
+    return _as_one_failure(found, _IS_FIRM & ~is_elsewhere)
+
+
+def _described(said: pl.DataFrame) -> pl.DataFrame:
     symptoms = pl.DataFrame(
-        [(symptom.message, symptom.cause, symptom.effect) for symptom in described_symptoms()],
+        sorted({(symptom.message, symptom.cause, symptom.effect) for symptom in described_symptoms()}),
         schema=["message", "cause", "symptom"],
         orient="row",
     )
-    described = events.filter(kind="description").collect().join(symptoms, on="message")
-    if described.is_empty():
-        return pl.DataFrame()
-    is_elsewhere = ~pl.col("path").is_in(described["path"].implode())
-    has_served = not lake.read(SERVER_RUNS).filter(is_elsewhere, pl.col("ready_at").is_not_null()).is_empty()
-    has_traffic = not lake.read(SOURCES).filter(is_elsewhere, pl.col("kind").is_in(["requests", "samples"])).is_empty()
-    firm = found.filter(
-        pl.col("scope").is_in(["event", "request", "window"]), ~pl.col("needs_support").fill_null(False)
-    )
-    vague = [*CAUSES.having("is_unexplained"), CAUSES.blamed_for("death")]
-    if has_served or has_traffic or not firm["cause"].is_in(vague).all():
-        return pl.DataFrame()
-    return described.filter(pl.lit(firm.is_empty()) | ~pl.col("cause").is_in(vague)).select(
+    return said.filter(kind="description").join(symptoms, on="message").select(
         "server", "is_dated", "path", "line", "cause", "symptom",
         scope=pl.lit("event"), confidence=pl.lit("suspected"), needs_support=False, weight=1.0, statement="message",
         started_at="logged_at", ended_at="logged_at", rule=pl.format("{}.described", "cause"),
         parameters=pl.struct(described="message").struct.json_encode(),
     )  # fmt: skip
+
+
+def _with_causes(found: pl.DataFrame, described: pl.DataFrame) -> pl.DataFrame:
+    """The errors that a server outlived, and that say nothing themselves, are those of the symptom described."""
+    named = described.filter(~_CAUSE.is_in(CAUSES.having("takes_server_down"))).unique("path", keep="first")
+    cause = pl.col("path").replace_strict(named["path"], named["cause"], default=None, return_dtype=pl.String)
+    is_scrap = _CAUSE.is_in(CAUSES.having("is_unexplained")) & ~pl.col("symptom").is_in(["exception", "death"])
+    is_taken = _IS_FIRM & is_scrap & cause.is_not_null()
+    return found.with_columns(
+        cause=pl.when(is_taken).then(cause).otherwise(_CAUSE), template=pl.when(~is_taken).then("template")
+    )
+
+
+def _as_one_failure(found: pl.DataFrame, is_reported: pl.Expr) -> pl.DataFrame:
+    """A report is about one failure. Its scraps of errors are its aftermath, and no failures of their own."""
+    is_scrap = is_reported & (pl.col("scope") == "event") & _CAUSE.is_in(CAUSES.having("is_unexplained"))
+    is_fatal = (is_reported & _CAUSE.is_in(CAUSES.having("takes_server_down"))).any().over("path")
+    is_aftermath = is_scrap & is_fatal & pl.col("symptom").is_in(["logged_error", "exception"])
+    first_template = pl.when(is_scrap).then("template").drop_nulls().first().over("path")
+    return found.with_columns(
+        symptom=pl.when(is_aftermath).then(pl.lit("death")).otherwise("symptom"),
+        template=pl.when(is_scrap).then(first_template).otherwise("template"),
+    )

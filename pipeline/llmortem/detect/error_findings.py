@@ -130,6 +130,9 @@ def _is_teardown() -> pl.Expr:
 
 def _with_stage(records: pl.DataFrame) -> pl.DataFrame:
     is_before_ready = (pl.col("run_is_start_seen") & (_READY > _AT).fill_null(True)).fill_null(False)
+    # Where a sentence stands in a report says nothing of when its error came.
+    is_logged = ~pl.col("is_quoted")
+    is_before_ready &= is_logged
     is_death = _KIND == "engine_death"
     is_last_error = (_KIND == "error") & (
         ((_END_REASON == "startup_failure") & (_ENDED - _AT <= _TEARDOWN))
@@ -138,7 +141,7 @@ def _with_stage(records: pl.DataFrame) -> pl.DataFrame:
     return records.with_columns(
         stage=pl.when(is_before_ready | (is_death & _says("start_failed")))
         .then(pl.lit("starting"))
-        .when(_READY.is_not_null())
+        .when(_READY.is_not_null() & is_logged)
         .then(pl.lit("serving")),
         came_up=is_before_ready & _READY.is_not_null(),
         is_fatal=(is_death | is_last_error).fill_null(False),

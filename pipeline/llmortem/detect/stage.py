@@ -9,7 +9,7 @@ import polars as pl
 
 from llmortem.catalog import CAUSES
 from llmortem.detect.counted_failures import USUAL_SPAN, counted_failures
-from llmortem.detect.described import described_findings
+from llmortem.detect.described import with_descriptions
 from llmortem.detect.event_findings import event_findings
 from llmortem.detect.exporter_records import exporter_records
 from llmortem.detect.keys import rules_key
@@ -65,7 +65,7 @@ class Diagnose:
             unreported_failures(stats, nearby, samples, runs, self.bounds, thresholds),
         )
         found = pl.concat(FINDINGS.conform(part) for part in parts)
-        return lake.write(FINDINGS, pl.concat([found, FINDINGS.conform(described_findings(lake, events, found))]))
+        return lake.write(FINDINGS, FINDINGS.conform(with_descriptions(lake, events, found)))
 
 
 def diagnose(lake: Lake, settings: Settings, days: list[str], executor: Executor) -> None:

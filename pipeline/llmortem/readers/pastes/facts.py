@@ -6,9 +6,15 @@ from typing import Any
 from llmortem.catalog.engines import DEFAULT_ENGINE, load_engine, release_of
 from llmortem.catalog.hardware import find_gpu
 from llmortem.readers.logs.commands import Launch, plain_value
-from llmortem.readers.pastes.sentences import Sentence, asserted
+from llmortem.readers.pastes.sentences import Sentence, asserted, stage_said
 
 _ENGINE = re.compile(r"(?i)(?<![\w/.])(vllm|sglang)(?![_/.]\w)", re.ASCII)
+# Where neither is named, their own words and the titles of their issue templates tell them apart.
+_ENGINE_WORDS = {
+    "sglang": r"(?i)sglang|\bsgl[_ -]|lmsysorg|hi-?cache|radix[ -]?cache|\bDP[ -]attention|mem.fraction.static"
+    r"|--(?:tp|dp|ep)(?:-size)? \d|--model-path|overlap.schedul|\bspec ?v2|\bNEXTN\b|\A\[Bug\] ",
+    "vllm": r"(?i)vllm|EngineCore|gpu.memory.utilization|\A\[\w+\]: ",
+}
 _VERSION = re.compile(
     r"(?a)(?<![\w.])([vV]?)([01]\.\d{1,2})(\.\d{1,2})?((?:\.?(?:rc|post|dev)\d+)*(?:\+[\w.]*\w)?)(?!\.?\d|%)"
 )
@@ -36,14 +42,6 @@ _FAMILY = re.compile(
     r"|Devstral|Magistral|gpt-oss|Nemotron|Granite|InternVL|MiMo|ERNIE|Hunyuan|MiniCPM|Olmo|Jamba|Whisper|Voxtral"
     r"|Phi(?=-?\d))(?:[ -]?[VKRM]?\d{1,2}(?:\.\d)?(?![\dx]))?(?:[-.][A-Za-z\d]+)*"
 )
-_STAGES = {
-    "serving": r"(?i)under (?:\w+ )?load|(?:first|a|one|every|any|long|concurrent) (?:\w+ )?(?:request|prompt)s?\b"
-    r"|for a while|after (?:\w+ ){1,4}(?:minutes|hours|days|requests)"
-    r"|(?:during|while) (?:inference|decod|serving|gener)"
-    r"|mid-(?:generation|stream)|in production|starts (?:up )?(?:fine|normally|successfully)",
-    "starting": r"(?i)\bstart-?up\b|(?:not|n't|never|fail\w* to|unable to|cannot) (?:start|come up|load|launch|init)"
-    r"|(?:at|on|during|while|when) (?:\w+ ){0,2}(?:start|launch|load|init|build|boot|warm|profil)|^Loading\b|启动",
-}
 # What people call the features that are worth switching off, and the setting that each stands for.
 _FEATURES: tuple[tuple[str, str, Any], ...] = (
     (r"(?-i:\bMTP\b|\bEAGLE|\bDFlash|\bDSpark)|\bspec(?:ulative|\.)?[ -]decod", "speculative_config", "on"),
@@ -54,6 +52,7 @@ _FEATURES: tuple[tuple[str, str, Any], ...] = (
     (r"prefix[ -]caching", "enable_prefix_caching", True),
     (r"\bfp8\w*[ -]KV|KV[ -]cache(?: dtype)?\W+fp8", "kv_cache_dtype", "fp8"),
     (r"expert[ -]parallel", "enable_expert_parallel", True),
+    (r"\bDP[ -]attention", "enable_dp_attention", True),
     (r"\bLoRAs?\b", "enable_lora", True),
     (r"\bAITER\b", "aiter", True),
 )
@@ -68,13 +67,13 @@ _ASSIGNMENT = r"\b([a-z]+(?:_[a-z]+)*|TP)=[\x22']?([\w.-]{0,60}\w)"
 def facts_in(sentences: list[Sentence], notes: str) -> Launch:
     """`notes` is the rest of what was typed, such as a listing of the environment or a client's code."""
     said = "\n".join(sentence.text for sentence in sentences)
-    gpu, family, engine = find_gpu(said), _FAMILY.search(said) or _FAMILY.search(notes), _ENGINE.search(said)
+    gpu, family = find_gpu(said), _FAMILY.search(said) or _FAMILY.search(notes)
     facts = {
-        "engine": engine and engine[1].lower(),
+        "engine": _engine(said, notes),
         "gpu": gpu and gpu[0],
         "model_family": family and family[0].replace(" ", "-")[:80],
         "is_regression": any(asserted(_REGRESSION, sentences)),
-        "reported_stage": next((stage for stage, words in _STAGES.items() if any(asserted(words, sentences))), None),
+        "reported_stage": stage_said(sentences),
     }
     facts = {name: value for name, value in (facts | _versions(sentences)).items() if value}
     if "worked_on" in facts:
@@ -82,6 +81,14 @@ def facts_in(sentences: list[Sentence], notes: str) -> Launch:
     if fingerprint := _FINGERPRINT.search(notes):
         return facts | {"engine": "vllm", "version": fingerprint[1]}
     return facts
+
+
+def _engine(said: str, notes: str) -> str | None:
+    """A report about one engine may name the other, to say that it works there."""
+    named = {name.lower(): None for name in _ENGINE.findall(said)}
+    signs = {engine: len(re.findall(words, f"{said}\n{notes}")) for engine, words in _ENGINE_WORDS.items()}
+    candidates = [*named, *(engine for engine, words in _ENGINE_WORDS.items() if re.search(words, said))]
+    return max(candidates, key=signs.__getitem__, default=None)
 
 
 def _versions(sentences: list[Sentence]) -> Launch:

@@ -4,11 +4,12 @@ import re
 from itertools import groupby
 
 from llmortem.catalog.described import QUOTED
+from llmortem.catalog.matcher import current_matcher
 from llmortem.catalog.reading import code_names, says
 from llmortem.readers.logs.errors import FRAME
 from llmortem.readers.logs.sniff import is_error_line, is_log_line, is_output_line
 from llmortem.readers.pastes.lines import Line
-from llmortem.readers.pastes.sentences import Sentence, asserted
+from llmortem.readers.pastes.sentences import ISSUE_TITLE, Sentence, asserted, find_symptom, title_of
 
 MARKDOWN = r"^[> ]*(?:```|~~~\w*$|</?(?:details|summary|pre)>|#{2,4} \S|- \[[ xX]\] )"
 SIGNS = rf"{MARKDOWN}|^> "
@@ -39,9 +40,10 @@ _MOST_LINES_OF_LONE_ERROR, _MOST_LINES_OF_FENCED_ERROR = 4, 25
 
 def mark_blocks(lines: list[Line]) -> None:
     """Number the blocks, and remove Markdown's fences, quotation marks and indentation from their lines."""
-    block = 0
-    for line in lines:
+    block, cut_at = 0, _start_of_cut_block(lines)
+    for at, line in enumerate(lines):
         text = re.sub(r"^(?:> ?){1,4}", "", line.text)
+        block += at == cut_at
         if fence := _FENCE.match(text):
             block, text = block + 1, text[fence.end() :]
         line.block = block
@@ -50,6 +52,18 @@ def mark_blocks(lines: list[Line]) -> None:
         line.text = quoted[2] if (quoted := re.fullmatch(r"(`|\*\*)([^`]+)\1\s*", text)) else text
     for _, group in groupby(lines, lambda line: (line.block, line.indent > 0 or not line.text.strip())):
         _dedent([line for line in group if line.text.strip()])
+
+
+def _start_of_cut_block(lines: list[Line]) -> int | None:
+    """A copy may begin inside a fence. Its first fence then closes a block, and the ones that name a language open."""
+    fences = [(at, line.text.strip()) for at, line in enumerate(lines) if line.text.lstrip().startswith("```")]
+    if not fences or any(text != "```" for _, text in fences[::2]) or any(t.count("```") > 1 for _, t in fences):
+        return None
+    first = 1 if re.match(ISSUE_TITLE, lines[0].text) else 0
+    before = [line.text for line in lines[first : fences[0][0]] if line.text.strip()]
+    is_output = all(text.startswith((" ", "\t")) or is_output_line(text) for text in before[:1] + before[-1:])
+    has_odd_fences = len(fences) % 2 or any(text != "```" for _, text in fences)
+    return first if before and is_output and has_odd_fences else None
 
 
 def _dedent(lines: list[Line]) -> None:
@@ -98,11 +112,11 @@ def is_code(text: str) -> bool:
 def shows_an_error(printed: list[Line]) -> bool:
     """Whether some line is an error of its own, and not only the report of another process's death."""
     errors = (line.text for line in printed if line.level or _is_error(line.text[:600]))
-    return any(not says(text, "engine_is_gone", "follows_a_death") for text in errors)
+    return any(not says(text, "engine_is_gone", "follows_a_death", "no_failure") for text in errors)
 
 
 def _is_error(text: str) -> bool:
-    if re.search(rf"{FRAME}|Traceback \(most", text):
+    if re.search(rf"{FRAME}|Traceback \(most|\b(?:raise|except) [\w.]+Error", text):
         return False
     return is_error_line(text) or bool(re.search(r"\w(?:Error|Exception)(?::|$)", text) and is_output_line(text))
 
@@ -125,17 +139,22 @@ def quoted_errors(lines: list[Line], sentences: list[Sentence]) -> list[Line]:
             text = "\n".join(line.text.strip() for line in written)
             found += [Line(written[0].number, text, level="ERROR"), *(Line(line.number, "") for line in written[1:])]
     comments = (line for line in lines if line.block % 2 and re.search(r"(?:^|\s)# ", line.text[:2000]))
-    inline = _inline_errors(
-        [*sentences, *(Sentence(line.number, line.text[:2000].partition("# ")[2]) for line in comments)]
-    )
+    remarks = [Sentence(line.number, line.text[:2000].partition("# ")[2]) for line in comments]
+    title = title_of(sentences)
+    if not (inline := _inline_errors(title)):
+        # A report of bad answers or of slowness quotes the errors of other attempts.
+        symptom = find_symptom(title, [], [])
+        is_about_no_error = symptom and symptom[1].effect == "notice" and not symptom[1].is_vague
+        inline = [] if is_about_no_error else _inline_errors([*sentences, *remarks])
     # Outside a fence, the words around an error are the person's.
     return (inline or found) if len(blocks) == 1 else (found or inline)
 
 
 def _inline_errors(sentences: list[Sentence]) -> list[Line]:
-    """The first of these that a sentence holds: an exception with its message, a vendor's code, a quoted failure."""
-    codes = "|".join(re.escape(name) for name in code_names())
-    for pattern in (_INLINE_ERROR, rf"{codes}|\b(?:torch\.)?OutOfMemoryError", _QUOTATION):
+    """The first of these that a sentence holds: an exception with its message, a known wording, a quoted failure."""
+    known = current_matcher().wordings_in("\n".join(sentence.text for sentence in sentences))
+    wordings = "|".join(map(re.escape, [*known, *code_names()]))
+    for pattern in (_INLINE_ERROR, rf"{wordings}|\b(?:torch\.)?OutOfMemoryError", _QUOTATION):
         found = [
             Line(sentence.line, error[0].strip(' `"“”'), level="ERROR", logger=QUOTED)
             for sentence, error in asserted(pattern, sentences)
@@ -150,7 +169,7 @@ def _is_lone_error(texts: list[str], *, is_fenced: bool) -> bool:
     """Whether a few lines read like an error's message, pasted without its type or header."""
     if not 0 < len(texts) <= (_MOST_LINES_OF_FENCED_ERROR if is_fenced else _MOST_LINES_OF_LONE_ERROR):
         return False
-    if sum(map(is_log_line, texts)) > 1:
+    if sum(map(is_log_line, texts)) > 1 or re.match(ISSUE_TITLE, texts[0]):
         return False
     text = "\n".join(texts)[:4000]
     if is_code(text) or _LEVEL.search(text) or re.match(r"""\s*(?:[#{<|-]|\[\s*["{\n]|\w+ ?=|[Ww]e )""", text):

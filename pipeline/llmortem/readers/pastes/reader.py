@@ -18,7 +18,14 @@ from llmortem.readers.logs.records import REACH_LINES
 from llmortem.readers.logs.sniff import is_engine_line, is_log_line, is_output_line
 from llmortem.readers.pastes import answers, damage, facts, kubectl, launches, notebooks, prose, responses
 from llmortem.readers.pastes.lines import Line
-from llmortem.readers.pastes.sentences import Sentence, find_symptom, sentences_of, shows_a_symptom
+from llmortem.readers.pastes.sentences import (
+    ISSUE_TITLE,
+    Sentence,
+    find_symptom,
+    sentences_of,
+    shows_a_symptom,
+    title_of,
+)
 from llmortem.readers.pastes.wrapping import join_wrapped
 from llmortem.readers.transcripts import read_transcript
 from llmortem.settings import MIB
@@ -30,6 +37,10 @@ _SIGNS = "|".join(step.SIGNS for step in (damage, kubectl, notebooks, responses,
 _STARTS_ERROR = rf"{EXCEPTION_LINE}|{FRAME}|Traceback \(most|EngineCore "
 # These describe a project, and mention symptoms that no server has.
 _DOCUMENT = re.compile(r"(?i)(?:^|/)(?:readme|changelog|contributing|history|todo)[^/]*$")
+_SERVING_TITLE = re.compile(
+    rf"(?i){ISSUE_TITLE}|\b(?:CUDA|NCCL|ROCm|GPUs?|LoRA|MoE|MTP|fp8|AWQ|GPTQ|prefill"
+    r"|KV.cache|(?:tensor|pipeline|data).parallel\w*|speculative|tool.call\w*|flashinfer|xgrammar|structured output)\b"
+)
 _MOST_LINES_OF_PLAIN_REPORT = 40
 _SCHEMA: dict[str, Any] = {
     "line": pl.Int64, "last_line": pl.Int64, "text": pl.String, "json_level": pl.String, "json_logger": pl.String,
@@ -59,14 +70,14 @@ def read_plain_logs(chunks: list[Chunk]) -> dict[str, Parsed]:
 
 def names_a_server(texts: list[str]) -> bool:
     """Whether lines hold an engine's output or its launch, or a report that may say which server it is about."""
-    signs = re.compile(rf"{launches.SIGNS}|^```|^[^{{(]*\b(?i:vllm|sglang) v?\d")
+    signs = re.compile(rf"{launches.SIGNS}|{ISSUE_TITLE}|^```|^[^{{(]*\b(?i:vllm|sglang) v?\d")
     return any(is_engine_line(text.lstrip("> ")) or signs.search(text.partition('"')[0]) for text in texts)
 
 
 def holds_paste(texts: list[str]) -> bool:
     """Whether lines of no other format show an error, a launch, kubectl's output, or a server's symptom."""
     signs = re.compile(f"{kubectl.SIGNS}|{notebooks.SIGNS}|{damage.SIGNS}|{launches.SIGNS}")
-    lines = [Line(0, text) for text in texts]
+    lines = [Line(number, text) for number, text in enumerate(texts, 1)]
     prose.mark_blocks(lines)
     is_short_or_markdown = len(texts) <= _MOST_LINES_OF_PLAIN_REPORT or any(
         re.match(prose.MARKDOWN, text) for text in texts
@@ -83,13 +94,15 @@ def _is_report(lines: list[Line]) -> bool:
     if prose.quoted_errors(lines, sentences) or answers.from_pieces(lines) or _lone_answer(lines, []):
         return True
     shown = answers.take_bare_answers(lines)
-    is_about_serving = _is_about_serving(facts.facts_in(sentences, "")) or _has_issue_title(sentences)
-    return sum(map(bool, (shown, find_symptom(sentences, shown, []), is_about_serving))) >= 2
+    is_about_serving = _is_about_serving(facts.facts_in(sentences, "")) or _speaks_of_serving(sentences)
+    if not (shown or is_about_serving):
+        return False
+    return bool((shown and is_about_serving) or find_symptom(sentences, shown, []))
 
 
-def _has_issue_title(sentences: list[Sentence]) -> bool:
-    """The engines' issue templates begin a title so."""
-    return bool(sentences) and sentences[0].text.startswith(("[Bug]", "[Performance]"))
+def _speaks_of_serving(sentences: list[Sentence]) -> bool:
+    """Whether its first line begins as the engines' issue templates do, or has a word of their trade."""
+    return any(_SERVING_TITLE.search(sentence.text) for sentence in title_of(sentences))
 
 
 def _is_about_serving(said: Launch) -> bool:
@@ -144,7 +157,7 @@ def _read_paste(head: pl.DataFrame, rest: pl.DataFrame, chunk: Chunk) -> Parsed:
     printed = prose.with_quoted_errors(printed, lines, sentences)
     shown = shown or _lone_answer(lines, printed)
     is_report = bool(commands or listed or shown or exchanged or _is_about_serving(said) or _holds_output(printed))
-    is_report = is_report or _has_issue_title(sentences)
+    is_report = is_report or _speaks_of_serving(sentences)
     texts = shown + (answers.contents_of(exchanged) if sentences else [])
     symptom = find_symptom(sentences, texts, printed) if is_report else None
     is_about_answers = bool(symptom or _is_about_serving(said)) and not _holds_output(printed)

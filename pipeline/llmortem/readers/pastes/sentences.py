@@ -2,21 +2,39 @@
 
 import re
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import accumulate, chain, groupby
 from typing import NamedTuple
 
 from llmortem.catalog.described import DescribedSymptom, described_symptoms
+from llmortem.catalog.reading import Stage
 from llmortem.readers.pastes.lines import Line
 
 # A manual or a README mentions every symptom, and reports none.
 _MOST_CHARS_OF_REPORT = 8000
 _LONGEST_PARAGRAPH = 2000
+ISSUE_TITLE = r"(?i:^(?:# )?\[(?:bug|perf|usage|installation|misc)\w*[\] ])"
 _TEMPLATE = re.compile(r"\s*(?:- \[[ xX]\] |#{3,} |</?(?:details|summary|img)|_No response_)")
 _END = re.compile(r"(?<=[.!?;])\s+(?=[A-Z`*(]|vLLM|v?\d\.)|(?<=。)")
+_PART_OF_COMMAND = re.compile(r"""^(?:- )?["']?--[\w-]+(?:[ =]\S+)?$|\\$|(?: --[\w-]+(?:[ =]\S+)?){3}""")
 _DENIAL = re.compile(
     r"(?i)(?:\b(?:no|not|never|without|nor|neither|avoids?|prevents?|rules? out|instead of|rather than)|n't)"
     r"(?:\W+\w+){0,2}\W*$"
 )
+_STAGES: dict[Stage, str] = {
+    "serving": r"(?i)under (?:\w+ ){0,2}(?:load|concurrency|traffic)|\brequests?\b"
+    r"|(?:first|a|one|every|any|long|concurrent) (?:\w+ )?prompts?\b"
+    r"|for a while|after (?:\w+ ){1,4}(?:minutes|hours|days)|at runtime|randomly|intermittent|occasionally"
+    r"|(?:during|while) (?:inference|decod|serving|gener|prefill|bench)"
+    r"|mid-(?:generation|stream)|in production|starts (?:up )?(?:fine|normally|successfully)",
+    "starting": r"(?i)\bstart-?up\b|(?:not|n't|never|fail\w* to|unable to|cannot) (?:start|come up|load|launch|init)"
+    r"|(?:at|on|during|while|when) (?:\w+ ){0,2}(?:start|launch|load|init|build|boot|warm|profil)|^Loading\b|启动",
+}
+_LOGGED_STAGES: dict[Stage, str] = {
+    "serving": r'generation throughput|#running-req|"POST /|startup complete|Processed prompts|(?:Added|Received) req',
+    "starting": r"using nccl==|Init torch distributed|Load weight|to load model|Loading \w+ checkpoint"
+    r"|Captur\w+ \w+ graph|Dynamo bytecode|Initializing an? (?:V\d )?LLM engine|core engine proc"
+    r"|placement group|world_size=|NCCL INFO|model weights format",
+}
 
 
 class Sentence(NamedTuple):
@@ -29,11 +47,13 @@ def sentences_of(prose: list[Line]) -> list[Sentence]:
     written = [line for line in prose if line.text.strip() and not _TEMPLATE.match(line.text)]
     written = [line for line in written if len(line.text) <= _LONGEST_PARAGRAPH]
     if sum(len(line.text) for line in written) > _MOST_CHARS_OF_REPORT:
-        return []
+        lengths = accumulate(len(line.text) for line in written)
+        opening = [line for line, chars in zip(written, lengths, strict=True) if chars <= _MOST_CHARS_OF_REPORT]
+        written = opening if re.match(ISSUE_TITLE, written[0].text) else []
     found: list[Sentence] = []
     for _, run in groupby(enumerate(written), lambda pair: pair[1].number - pair[0]):
         for at, (_, line) in enumerate(run):
-            first, *rest = _END.split(line.text.strip())
+            first, *rest = _END.split(line.text.strip().removeprefix("# "))
             if at and first[0].islower() and found[-1].text[-1:].isalnum():
                 found[-1] = Sentence(found[-1].line, f"{found[-1].text} {first}")
             else:
@@ -50,26 +70,60 @@ def asserted(pattern: str, sentences: list[Sentence]) -> Iterator[tuple[Sentence
                 yield sentence, found
 
 
+def title_of(sentences: list[Sentence]) -> list[Sentence]:
+    """People say first what is wrong, and later also what they tried and what they ruled out."""
+    return [sentence for sentence in sentences if sentence.line == sentences[0].line]
+
+
+def stage_said(sentences: list[Sentence]) -> Stage | None:
+    parts = (title_of(sentences), sentences)
+    return next((stage for part in parts for stage, words in _STAGES.items() if any(asserted(words, part))), None)
+
+
+def _stage_logged(printed: list[Line]) -> Stage | None:
+    text = "\n".join(line.text[:400] for line in printed)
+    return next((stage for stage, signs in _LOGGED_STAGES.items() if re.search(signs, text)), None)
+
+
 def find_symptom(
     sentences: list[Sentence], answers: list[Line], printed: list[Line]
 ) -> tuple[int, DescribedSymptom] | None:
     """The most telling symptom, and its line."""
+    # A piece of a command may hold words such as `--watchdog-timeout`.
+    sentences = [sentence for sentence in sentences if not _PART_OF_COMMAND.search(sentence.text)]
+    if not sentences and not answers:
+        return None
     last_stats = [line for line in printed if "generation throughput" in line.text][-1:]
     everything = "\n".join([*(said.text for said in sentences), *(line.text for line in (*answers, *last_stats))])
+    title, printed = title_of(sentences), printed if sentences else []
+    stage = stage_said(title) or _stage_logged(printed) or stage_said(sentences)
     quotes = [Line(s.line, quote) for s in sentences for quote in re.findall(r'`[^`]+`|"[^"]+"', s.text)]
-    # A sentence may quote a marker only to explain it, so a quotation outranks only symptoms that name no cause.
-    shown = ((q.number, symptom) for symptom in described_symptoms() for q in quotes if _fits(symptom.shown, q.text))
-    for symptom in described_symptoms():
-        if not re.search(symptom.beside, everything, re.I) or re.search(symptom.unless, everything, re.I):
-            continue
-        lines = [
-            *(line.number for line in answers if _fits(symptom.shown, line.text)),
-            *(sentence.line for pattern in symptom.said for sentence, _ in asserted(f"(?i){pattern}", sentences)),
-            *(line.number for line in printed if sentences and _fits(symptom.logged, line.text)),
-        ]
-        if lines:
-            return next(shown, (lines[0], symptom)) if symptom.cause == "unknown" else (lines[0], symptom)
-    return next(shown, None)
+
+    def first(
+        symptoms: list[DescribedSymptom], said: list[Sentence], shown: list[Line], logged: list[Line]
+    ) -> tuple[int, DescribedSymptom] | None:
+        for symptom in symptoms:
+            lines = chain(
+                (line.number for line in shown if _fits(symptom.shown, line.text)),
+                (sentence.line for pattern in symptom.said for sentence, _ in asserted(f"(?i){pattern}", said)),
+                (line.number for line in logged if _fits(symptom.logged, line.text)),
+            )
+            line = next(lines, None) if symptom.stage in (None, stage) else None
+            if line and re.search(symptom.beside, everything, re.I) and not re.search(symptom.unless, everything, re.I):
+                return line, symptom
+        return None
+
+    telling = [symptom for symptom in described_symptoms() if not symptom.is_vague]
+    vague = [symptom for symptom in described_symptoms() if symptom.is_vague]
+    if named := first(telling, title, [], []):
+        finer = [symptom for symptom in telling if named[1].cause in symptom.refines]
+        return first(finer, sentences, answers, printed) or named
+    # A sentence may quote a marker only to explain it, so a quotation outranks only the vague symptoms.
+    return (
+        first(telling, sentences, answers, printed)
+        or first(telling, [], quotes, [])
+        or first(vague, sentences, answers, printed)
+    )
 
 
 def _fits(patterns: tuple[str, ...], text: str) -> bool:
