@@ -1,7 +1,11 @@
 """The lake from plain DuckDB and from Python."""
 
+import resource
+import shutil
 import subprocess
 import sys
+from datetime import date, timedelta
+from functools import partial
 
 import duckdb
 import pytest
@@ -9,6 +13,7 @@ import pytest
 import llmortem
 from llmortem.lake.catalog import export_catalog, renew_views
 from llmortem.lake.tables import REQUESTS
+from tests.lakes import command
 from tests.report.lakes import at, make_lake, request
 
 COUNT = "select count(*) from requests"
@@ -77,3 +82,12 @@ def test_a_damaged_table_is_named(lake):
     lake.published(REQUESTS, "2026-12-14").write_text("not Parquet, but long enough to be opened")
     with pytest.raises(llmortem.LlmortemError, match=r"Cannot open a table.*2026-12-14\.parquet"):
         llmortem.connect(lake.root)
+
+
+def test_a_lake_with_more_files_than_may_be_open_is_read_whole(lake):
+    (day,) = lake.files(REQUESTS).values()
+    for number in range(300):
+        shutil.copy(day, lake.published(REQUESTS, str(date(2020, 1, 1) + timedelta(days=number))))
+    limited = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (128, 128))
+    counted = command("sql", COUNT, "--lake", lake.root, "--format", "csv", preexec_fn=limited)
+    assert counted.stdout.split()[-1:] == ["301"]

@@ -27,6 +27,8 @@ from llmortem.text.words import count
 
 TASK_BYTES = 16 * MIB
 TASK_FILES = 500
+# Larger tasks stage files that need no merging, which this process would do alone.
+_MOST_TASK_BYTES, _FEWEST_TASKS = 256 * MIB, 16
 PROCESS_BYTES = 512 * MIB
 """From here on, worker processes make up for the second that they take to start."""
 _STOP_WAIT_S, _SIGNAL_CHECK_S = 10, 0.2
@@ -147,10 +149,10 @@ def _new_bytes(manifest: Manifest, files: list[Found]) -> int:
 
 def _grouped(files: list[Found]) -> list[list[Found]]:
     """Large files first and alone, so that they finish early; small ones together, so that they share files."""
-    groups = [[file] for file in sorted(files, key=lambda file: -file.size) if file.size >= TASK_BYTES]
-    size = TASK_BYTES
-    for file in (file for file in files if file.size < TASK_BYTES):
-        if size >= TASK_BYTES or len(groups[-1]) >= TASK_FILES:
+    size = full = min(max(sum(file.size for file in files) // _FEWEST_TASKS, TASK_BYTES), _MOST_TASK_BYTES)
+    groups = [[file] for file in sorted(files, key=lambda file: -file.size) if file.size >= full]
+    for file in (file for file in files if file.size < full):
+        if size >= full or len(groups[-1]) >= TASK_FILES:
             groups.append([])
             size = 0
         groups[-1].append(file)

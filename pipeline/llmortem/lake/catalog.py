@@ -6,15 +6,26 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import UTC, tzinfo
+from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo
 
 import duckdb
 
-from llmortem.lake.engine import all_macros, glob_escaped, literal, macros_for, no_rows, open_database, parquet_rows
+from llmortem.lake.engine import (
+    all_macros,
+    file_list,
+    glob_escaped,
+    literal,
+    macros_for,
+    no_rows,
+    open_database,
+    parquet_rows,
+)
 from llmortem.lake.noted_views import NOTES_NAME, exclusion_macros, with_notes
+from llmortem.lake.parts import day_of
 from llmortem.lake.schema import Table
-from llmortem.lake.store import Lake
+from llmortem.lake.store import Lake, most_open_files
 from llmortem.lake.tables import TABLES
 
 CATALOG_NAME = "catalog.duckdb"
@@ -48,32 +59,48 @@ def _view(table: Table, files: str | None, noted: list[dict[str, Any]]) -> list[
 
 
 def open_views(
-    lake: Lake, *, snapshot: bool = True, zone: tzinfo | None = None, only_for: str | None = None
+    lake: Lake,
+    *,
+    snapshot: bool = True,
+    zone: tzinfo | None = None,
+    only_for: str | None = None,
+    days: list[str] | None = None,
 ) -> duckdb.DuckDBPyConnection:
     """The views read the files that are there now, whatever a run does meanwhile. Without `snapshot` they follow it.
 
     `only_for` is all the SQL that will be run, if that is known. Macros that it does not need are left out.
+    With `days`, a snapshot's daily tables hold only those.
     """
     lake.require()
     connection = open_database()
     # Files are replaced under the same name, so nothing read from them may be remembered.
     connection.execute("set enable_external_file_cache = false")
-    renew_views(connection, lake, snapshot=snapshot, zone=zone)
+    renew_views(connection, lake, snapshot=snapshot, zone=zone, days=days)
     if macros := all_macros() if only_for is None else macros_for(only_for):
         connection.execute(macros).fetchall()
     return connection
 
 
 def renew_views(
-    connection: duckdb.DuckDBPyConnection, lake: Lake, *, snapshot: bool = True, zone: tzinfo | None = None
+    connection: duckdb.DuckDBPyConnection,
+    lake: Lake,
+    *,
+    snapshot: bool = True,
+    zone: tzinfo | None = None,
+    days: list[str] | None = None,
 ) -> None:
     lake.require_tables()
     noted, exclusions = _noted(lake, zone)
     connection.execute(exclusions).fetchall()
     with ExitStack() as stack:
-        pinned = stack.enter_context(lake.pinned(TABLES.values()))
+        held, older = _held_and_older(lake, days)
+        pinned = stack.enter_context(lake.pinned(TABLES.values(), held))
         if snapshot:
-            files = {table: str([f"/dev/fd/{each.fileno()}" for each in own]) for table, own in pinned.items() if own}
+            paths = {
+                table: older.get(table, []) + [Path(f"/dev/fd/{each.fileno()}") for each in own]
+                for table, own in pinned.items()
+            }
+            files = {table: file_list(own) for table, own in paths.items() if own}
         else:
             folders = {table: lake.published(table).parent for table in pinned}
             files = {table: literal(f"{glob_escaped(at)}/*.parquet") for table, at in folders.items() if at.exists()}
@@ -84,6 +111,23 @@ def renew_views(
             close_earlier()
         if snapshot:
             _closers[connection] = weakref.finalize(connection, stack.pop_all().close)
+
+
+def _held_and_older(lake: Lake, days: list[str] | None) -> tuple[list[str] | None, dict[Table, list[Path]]]:
+    """The days whose files can be held open, and the files of any days before those.
+
+    Months of a busy fleet are more files than a process may open. Old days seldom change, so they are read by name.
+    """
+    files = {table: lake.files(table, days, published=True) for table in TABLES.values() if table.is_daily}
+    newest_first = sorted((day_of(part) for parts in files.values() for part in parts), reverse=True)
+    # The SQL prompt holds two snapshots while it moves on, and a query opens its files again.
+    beyond = newest_first[most_open_files() // 4 :]
+    if not beyond:
+        return days, {}
+    older = {
+        table: [path for part, path in parts.items() if day_of(part) <= beyond[0]] for table, parts in files.items()
+    }
+    return [day for day in dict.fromkeys(newest_first) if day > beyond[0]], older
 
 
 def keep_to_deployment(connection: duckdb.DuckDBPyConnection, name: str) -> None:

@@ -7,6 +7,7 @@ import duckdb
 
 from llmortem.errors import LlmortemError
 from llmortem.lake.catalog import open_views
+from llmortem.lake.engine import literal
 from llmortem.lake.store import Lake
 
 _MEMORY = "1GB"
@@ -18,7 +19,8 @@ def select_confined(lake: Lake, query: str, most_rows: int) -> tuple[list[str], 
         views = connection.execute("select string_agg(sql) from duckdb_views() where not internal").fetchall()
         tables = sorted(set(re.findall(r"'(/dev/fd/\d+)'", views[0][0])))
         connection.execute(
-            f"set allowed_paths = {tables}; set temp_directory = ''; set memory_limit = '{_MEMORY}';"
+            f"set allowed_paths = {tables}; set allowed_directories = [{literal(lake.root / 'tables')}];"
+            f"set temp_directory = ''; set memory_limit = '{_MEMORY}';"
             "set autoload_known_extensions = false; set enable_external_access = false; set lock_configuration = true"
         ).fetchall()
         try:

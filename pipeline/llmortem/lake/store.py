@@ -62,6 +62,14 @@ def is_whole_parquet(file: IO[bytes]) -> bool:
     return size >= 12 and os.pread(file.fileno(), 4, size - 4) == b"PAR1"
 
 
+def most_open_files() -> int:
+    """Raise this process's limit as far as it may, and return it. A lake has more files than the usual one allows."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = max(soft, _OPEN_FILES_WITHOUT_LIMIT) if hard < 0 else hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+    return most
+
+
 def table_widths() -> dict[str, int]:
     return {name: len(table.columns) for name, table in t.TABLES.items()}
 
@@ -314,9 +322,7 @@ class Lake:
 
         DuckDB and polars open a path once for its footer and again for its rows, and fail if it is replaced in between.
         """
-        # A lake has more files than the usual soft limit allows.
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, _OPEN_FILES_WITHOUT_LIMIT) if hard < 0 else hard, hard))
+        most_open_files()
         with ExitStack() as stack:
             files: dict[Table, list[IO[bytes]]] = {table: [] for table in tables}
             with locks.tables_lock(self.root, is_exclusive=False):

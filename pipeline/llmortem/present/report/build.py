@@ -4,14 +4,17 @@ import tempfile
 from datetime import datetime
 from typing import NamedTuple
 
+import polars as pl
+
 from llmortem.detect.slowdowns.stage import stored_slowdowns
 from llmortem.errors import LlmortemError
 from llmortem.lake.catalog import keep_to_deployment, open_views
+from llmortem.lake.days import MARGIN, days_between
 from llmortem.lake.engine import literal, sql_text
 from llmortem.lake.noted_views import NOTES_NAME
 from llmortem.lake.notes import load_notes
 from llmortem.lake.store import Lake
-from llmortem.lake.tables import SOURCES
+from llmortem.lake.tables import INCIDENTS, SOURCES
 from llmortem.present.report.causes import Failures, background_rates, rank_causes
 from llmortem.present.report.deployments import deployment_periods
 from llmortem.present.report.latency import Latency
@@ -59,7 +62,11 @@ def measure(
     lake: Lake, settings: Settings, period: Period, deployment: str | None = None, *, with_capacity: bool = True
 ) -> Report:
     """The capacity section reads eight weeks and simulates each deployment, which is too much for every batch."""
-    with tempfile.TemporaryDirectory(prefix="llmortem-") as spill, open_views(lake, zone=period.zone) as connection:
+    days = None if with_capacity else _days_shown(lake, period)
+    with (
+        tempfile.TemporaryDirectory(prefix="llmortem-") as spill,
+        open_views(lake, zone=period.zone, days=days) as connection,
+    ):
         connection.execute(f"set temp_directory = {literal(spill)}")
         if deployment is not None:
             names = sorted(lake.read(SOURCES, columns=["deployment"])["deployment"].drop_nulls().unique())
@@ -70,6 +77,16 @@ def measure(
         return build_report(
             Scope(connection, period, settings, load_notes(lake), slowdowns), with_capacity=with_capacity
         )
+
+
+def _days_shown(lake: Lake, period: Period) -> list[str]:
+    """Those of both periods, and of the charts around their incidents, which may begin earlier and end later."""
+    since, until = period.previous.since, period.span.until
+    shown = lake.scan(INCIDENTS).filter(pl.col("ended_at") >= since, pl.col("started_at") < until)
+    first, last = shown.select(pl.min("started_at"), pl.max("ended_at")).collect().row(0)
+    since, until = min(since, first or since), max(until, last or until)
+    margin = (until - since) / 2 + MARGIN
+    return days_between(since - margin, until + margin)
 
 
 def build_report(scope: Scope, *, with_capacity: bool = True) -> Report:
