@@ -1,5 +1,6 @@
 """`llmortem triage`, and what the verdict says of input that it could not use."""
 
+import json
 import os
 import re
 import tempfile
@@ -97,3 +98,12 @@ def test_a_slowdown_of_two_replicas_is_told_once_with_its_cost(tmp_path):
     assert text.startswith("1 incident on 2 servers")
     requests, each_s = re.search(r"Cost (\d+) requests took ([\d.]+) s longer on average", text).groups()
     assert (int(requests), float(each_s)) == pytest.approx((600, 16), rel=0.1)
+
+
+def test_files_that_are_unread_for_one_reason_take_one_line(tmp_path):
+    summary = {"completed": 400, "duration": 60.0, "mean_ttft_ms": 150.0, "mean_tpot_ms": 20.0, "backend": "vllm"}
+    for number in range(12):
+        (tmp_path / f"result-{number}.json").write_text(json.dumps(summary | {"num_prompts": 400 + number}))
+    text = triage(tmp_path)
+    assert text.count("`llmortem compare` reads two") == 1 and "result-0.json and 11 more" in text
+    assert "no incident" not in text.lower()

@@ -67,14 +67,15 @@ def file_outcomes(lake: Lake, paths: list[str], sources: pl.DataFrame, *, names_
         .agg(pl.col("path").min(), pl.col("records").sum(), files=pl.len())
         .sort("path")
     )
-    unread = [
-        item for row in files.filter(~is_read).sort("status", "path").iter_rows(named=True) for item in _why_unread(row)
-    ]
-    empty = files.filter(is_read, _IS_EMPTY, pl.col("rejected") == 0).sort("path")
-    unread += [
-        Item(f"It was recognised as {row['format']}, but holds no record that llmortem uses.", "empty", cited(row))
-        for row in empty.iter_rows(named=True)
-    ]
+    is_empty = is_read & _IS_EMPTY & (pl.col("rejected") == 0)
+    holds_nothing = pl.format("It was recognised as {}, but holds no record that llmortem uses.", "format")
+    empty = files.filter(is_empty).with_columns(status=pl.lit("empty"), reason=pl.coalesce("reason", holds_nothing))
+    reasons = (
+        pl.concat([files.filter(~is_read).sort("status", "path"), empty.sort("path")])
+        .group_by("status", "reason", maintain_order=True)
+        .agg(pl.all().first(), pl.len())
+    )
+    unread = [item for row in reasons.iter_rows(named=True) for item in _why_unread(row)]
     for path, records in too_late(lake, paths).items():
         text = f"{count(records, 'record')} for days that were pruned. `llmortem triage` diagnoses the file alone."
         unread.append(Item(text, "too old", cited({"path": path})))
@@ -97,7 +98,7 @@ def file_outcomes(lake: Lake, paths: list[str], sources: pl.DataFrame, *, names_
         Block(
             "Warnings",
             _shortened(
-                list(_warnings(lake, files.filter(is_read), sources)),
+                list(_warnings(lake, files.filter(is_read, ~is_empty), sources)),
                 " in the `files`, `sources` and `checks` tables" * names_tables,
             ),
             "warning",
@@ -148,7 +149,11 @@ def _warnings(lake: Lake, files: pl.DataFrame, sources: pl.DataFrame) -> Iterato
         .unique(maintain_order=True)
     )
     for row in said.group_by("text", maintain_order=True).agg(pl.col("path").first(), pl.len()).iter_rows(named=True):
-        yield Item(row["text"], source=cited(row) + (f" and {row['len'] - 1} more" if row["len"] > 1 else ""))
+        yield Item(row["text"], source=_first_and_more(row))
+
+
+def _first_and_more(files: dict[str, Any]) -> str:
+    return f"{cited(files)}" + (f" and {files['len'] - 1} more" if files["len"] > 1 else "")
 
 
 def harmless_errors(lake: Lake, covered: pl.DataFrame, *, names_tables: bool) -> list[Block]:
@@ -190,4 +195,7 @@ def closing(lake: Lake, report: Path | None) -> Block:
 def _why_unread(file: dict[str, Any]) -> list[Item]:
     """A reason's further lines are settings to copy."""
     reason, _, settings = (file["reason"] or "").partition("\n")
-    return [Item(reason, file["status"], cited(file)), *([Item(settings, "", kind="verbatim")] if settings else [])]
+    return [
+        Item(reason, file["status"], _first_and_more(file)),
+        *([Item(settings, "", kind="verbatim")] if settings else []),
+    ]

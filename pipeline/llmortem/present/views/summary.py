@@ -95,8 +95,8 @@ def _without_incidents(standing: Standing, unread: int, scope: str) -> Block:
         who = "the server" if starts == 1 else f"{starts:,} servers"
         return Block(f"Not ready: {who} did not finish starting{scope}", tone="warning")
     if unread:
-        rest = Item(f"The rest shows no incident{scope}.")
-        return Block(f"Incomplete: {count(unread, 'file')} could not be read, as listed below", [rest], "warning")
+        rest = [Item(f"The rest shows no incident{scope}.")] if standing.covered.height else []
+        return Block(f"Incomplete: {count(unread, 'file')} could not be read, as listed below", rest, "warning")
     if failures := sum(standing.unexplained["records"]):
         return Block(f"Unexplained: {count(failures, 'failure')} with no known cause{scope}", tone="warning")
     if not standing.was_serving():

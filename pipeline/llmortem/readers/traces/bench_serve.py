@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from llmortem.readers.base import Parsed
+from llmortem.readers.benchmark_reports import SUMMARY_ONLY
 from llmortem.readers.traces.apis import Json
 from llmortem.readers.traces.exchanges import Exchange
 
@@ -21,7 +22,7 @@ def matches(result: Json) -> bool:
 def read(result: Json, line: int, parsed: Parsed) -> list[Exchange]:
     count = len(result.get("input_lens") or [])
     if not count:
-        parsed.notes.append("A benchmark summary, which holds no requests. Run it again with --save-detailed.")
+        parsed.notes.append(f"{SUMMARY_ONLY} To keep the requests, run it with --save-detailed.")
         return []
 
     def column(name: str) -> list[Any]:
