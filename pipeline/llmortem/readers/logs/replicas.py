@@ -67,7 +67,8 @@ def mark_parts(lines: pl.DataFrame, known: list[int]) -> tuple[pl.DataFrame, lis
 
     Alignment joins the parts again if they are one server's. `known`, and the list returned, are their first lines.
     """
-    starts = (lines["text"].str.contains(_START) & lines["origin"].is_null()).arg_true()
+    rows = (lines["text"].str.contains("version ", literal=True) & lines["origin"].is_null()).arg_true()
+    starts = rows.filter(lines["text"].gather(rows).str.contains(_START)) if len(rows) else rows
     firsts = sorted({*known, *filter(None, (_first_line_of_part(lines, row) for row in starts if row))})
     if not firsts:
         return lines, known
