@@ -107,3 +107,9 @@ def test_files_that_are_unread_for_one_reason_take_one_line(tmp_path):
     text = triage(tmp_path)
     assert text.count("`llmortem compare` reads two") == 1 and "result-0.json and 11 more" in text
     assert "no incident" not in text.lower()
+
+
+def test_a_crash_is_found_behind_one_long_progress_bar(tmp_path):
+    crash = Log().launch().stats(10, 50).crash(50, OOM).text()
+    (tmp_path / "job.log").write_text("".join(f"\rLoading {n:05}" for n in range(150_000)) + "\n" + crash)
+    assert "gpu_oom" in triage(tmp_path)

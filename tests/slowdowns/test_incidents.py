@@ -239,6 +239,16 @@ def test_a_burst_at_the_cap_is_an_incident_if_its_queue_is_long_even_after_a_wor
     assert [cause for (cause,) in sql("select cause from incidents order by started_at")][1:] == causes
 
 
+def test_a_burst_of_prompts_that_fills_the_cache_is_one_incident(tmp_path):
+    log, late = Log().launch(version="0.32.0"), 6 * 3600 + 600
+    surge = {"running": 62, "output": 1200, "prompt": 2400, "requests": 30, "waiting": 200, "kv": 99}
+    serve(serve(serve(log, 20, 3700), 3700, 3940, **surge), late - 3600, late)
+    serve(log, late, late + 30, **surge | {"output": 20, "prompt": 30_000, "kv": 50, "waiting": 0})
+    serve(serve(log, late + 30, late + 110, **surge | {"kv": 50, "waiting": 0}), late + 110, late + 200, **surge)
+    sql = analyse(tmp_path / "lake", serve(log, late + 200, late + 600).save(tmp_path / "in/server.log"))
+    assert [cause for (cause,) in sql("select cause from incidents order by started_at")][1:] == ["kv_cache_exhaustion"]
+
+
 def test_a_real_log_alone_shows_lost_prefix_hits_although_its_hit_rate_lags(tmp_path):
     sql = analyse(tmp_path / "lake", CAPTURE.parent / "docs/examples/slowdown/server.log")
     assert sql("select cause from incidents") == [("prefix_cache_collapse",)]

@@ -44,16 +44,18 @@ def add_slowdowns(findings: pl.DataFrame, slowdowns: list[Slowdown], runs: pl.Da
         is_queue = is_here & _IS_WINDOW & ~_IS_CLAIMED & (is_limit | _SYMPTOM.is_in(["backlog", "deferred"]))
         is_vague, is_upstream = slowdown.cause == "unexplained_slowdown", _is_upstream(slowdown)
         limits = findings.filter(is_queue, (_SYMPTOM != "backlog") | is_vague)
+        # The prompts that fill the cache or the cap also crowd the steps. That is no second incident.
+        is_prefill = _CAUSE.str.starts_with("prefill")
+        is_reached = is_queue & ~(is_prefill & (slowdown.is_established and limits.filter(~is_prefill).height > 0))
+        set_off_by = pl.when(is_reached).then(number).otherwise("set_off_by")
         if slowdown.is_remark:
-            findings = findings.with_columns(set_off_by=pl.when(is_queue).then(number).otherwise("set_off_by"))
+            findings = findings.with_columns(set_off_by=set_off_by)
             continue
         # Bursts that only crowd the steps have reached no limit that a setting could raise.
-        is_upstream |= (
-            slowdown.is_established and slowdown.rule == "bursts" and limits["cause"].str.starts_with("prefill").all()
-        )
+        is_upstream |= slowdown.is_established and slowdown.rule == "bursts" and limits.filter(~is_prefill).is_empty()
         is_work = not is_upstream and (is_vague or slowdown.cause in TRAFFIC_CAUSES)
         if (is_work and limits.height) or _was_evicted(slowdown, limits):
-            findings = findings.with_columns(set_off_by=pl.when(is_queue).then(number).otherwise("set_off_by"))
+            findings = findings.with_columns(set_off_by=set_off_by)
             continue
         # A queue that stood well before the slowdown is a problem of its own.
         is_taken = is_queue & (is_upstream | (_SYMPTOM == "backlog")) & (start - 2 * _LAG_S * SECOND <= START)

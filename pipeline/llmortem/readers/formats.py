@@ -77,16 +77,24 @@ def _read_table_or_late_log(chunk: Chunk) -> Parsed:
     return table
 
 
-def _read_json_or_late_log(chunk: Chunk) -> Parsed:
-    """A job's own output may be lines of JSON."""
-    if chunk.state.get("has_begun"):
-        return _read_late_log(chunk)
-    parsed = read_json_lines(chunk)
-    if parsed.frames:
-        parsed.state = parsed.state | {"has_records": True}
-    elif parsed.rejects and not chunk.state.get("has_records") and _log_among(parsed.rejects, chunk):
-        return _read_late_log(replace(chunk, state={}))
-    return parsed
+def _or_late_log(read: Reader, has_records: Callable[[Parsed], bool]) -> Reader:
+    """A job's own output may be lines of JSON, or look like samples, as `step 12` does."""
+
+    def read_either(chunk: Chunk) -> Parsed:
+        if chunk.state.get("has_begun"):
+            return _read_late_log(chunk)
+        parsed = read(chunk)
+        if has_records(parsed):
+            parsed.state = parsed.state | {"has_records": True}
+        elif parsed.rejects and not chunk.state.get("has_records") and _log_among(parsed.rejects, chunk):
+            return _read_late_log(replace(chunk, state={}))
+        return parsed
+
+    return read_either
+
+
+def _has_known_series(parsed: Parsed) -> bool:
+    return any(series["meaning"].count() for series in parsed.frames.get("series", []))
 
 
 def _log_among(rejects: list[tuple[int, str]], chunk: Chunk) -> int | None:
@@ -104,9 +112,9 @@ FORMATS = {
     "late_log": InputFormat(_read_late_log),
     "access_log": InputFormat(_read_access_log),
     "backward_log": InputFormat(read_backward_log, is_whole=True),
-    "exposition": InputFormat(read_exposition),
+    "exposition": InputFormat(_or_late_log(read_exposition, _has_known_series)),
     "long_answer": InputFormat(read_long_answer, last_cut=last_series_start),
-    "json_lines": InputFormat(_read_json_or_late_log),
+    "json_lines": InputFormat(_or_late_log(read_json_lines, lambda parsed: bool(parsed.frames))),
     "transcript": InputFormat(read_transcript),
     "csv": InputFormat(_read_table_or_late_log, is_whole=True),
     "parquet": InputFormat(read_parquet, is_whole=True),
