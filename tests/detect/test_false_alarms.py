@@ -84,3 +84,21 @@ def test_a_log_that_ends_within_another_long_prefill_shows_no_stall(tmp_path, st
     log.stats(290, 300, running=1, generated=1, prompt=19_000).stats(300, 310, **prefill)
     log.bare(stopped_at, "INFO:     Shutting down")
     assert analyse(tmp_path / "lake", log.save(tmp_path / "server.log"))("select cause from incidents") == causes
+
+
+def test_readings_that_catch_bursts_of_short_requests_show_no_starved_decoding(tmp_path):
+    def in_burst(at):
+        return at in (300, 320, 340)
+
+    log = (
+        Log()
+        .launch()
+        .stats(
+            10,
+            500,
+            running=lambda at: 9 if in_burst(at) else 1,
+            generated=lambda at: 15 if in_burst(at) else 40,
+            prompt=lambda at: 4000 if in_burst(at) else 800,
+        )
+    )
+    assert analyse(tmp_path / "lake", log.save(tmp_path / "server.log"))("select cause from incidents") == []

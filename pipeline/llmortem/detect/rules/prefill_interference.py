@@ -21,7 +21,9 @@ def _usual(values: pl.Expr) -> pl.Expr:
 
 def window_rule(readings: pl.DataFrame, t: Thresholds) -> pl.DataFrame:
     is_busy, speed = RUNNING > 0, GENERATION_RATE / RUNNING
-    is_slow = speed < t.decode_collapse_ratio * pl.col("usual_speed")
+    # A reading may catch a burst of short requests, which were not there for most of the interval's tokens.
+    stayed = pl.min_horizontal(RUNNING, RUNNING.shift(1).over("lane"))
+    is_slow = t.decode_collapse_ratio * pl.col("usual_speed") * stayed > GENERATION_RATE
     # A growing batch slows each request too, but then the total goes up from where it was.
     total_before = pl.when(is_busy & ~is_slow).then(GENERATION_RATE).cum_max().forward_fill().over("lane")
     is_collapsed = (
