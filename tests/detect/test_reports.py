@@ -120,6 +120,7 @@ def test_each_described_symptom_has_a_cause():
         ),
         ("TypeError: Layer.__init__() got an unexpected keyword argument 'a'", "version_mismatch", "pip check"),
         ("transformers.utils.OddError: 'head_dim' varies", "version_mismatch", "downgrade"),
+        ("RuntimeError: the output tensor must be contiguous", "engine_bug", "pgrade"),
         ("AssertionError: max_num_seqs must be even", "bad_configuration", "names --max-num-seqs"),
         ("RuntimeError: HIP error: an illegal memory access was encountered", "kernel_fault", "AMD_SERIALIZE_KERNEL"),
     ],
@@ -170,6 +171,7 @@ def fenced(*texts):
 
 LAUNCH = fenced("vllm serve org/m --speculative-config '{}' --tool-call-parser llama4_pythonic")
 STARTING = "INFO 05-05 10:00:00 [pynccl.py:1] vLLM is using nccl==2.27.3"
+BAR = "Capturing batches:  68%|###   | 15/22 [05:24<04:39, 39.96s/it]"
 CALL = '{"name": "ls", "parameters": {}}'
 
 
@@ -194,6 +196,9 @@ CALL = '{"name": "ls", "parameters": {}}'
          "pgrade"),
         ("[Bug]: Garbled answers with MTP\n\nEager gives `ValueError: not supported`.", "numerical_corruption",
          "suspected", "switch off speculative decoding"),
+        (BAR + "[2026-05-05 10:00:00 TP0] Scheduler hit an exception: "
+         + traceback("sglang/srt/a.py:step", error="KeyError: 7"),
+         "engine_bug", "likely", "sglang/issues"),
         (f"It is slow.\n{fenced(stats())}", "kv_cache_exhaustion", "likely", "Admit"),
         ("WARNING 05-05 10:00:00 [a.py:1] No module named 'timm'", "missing_dependency", "suspected", "timm"),
     ],
@@ -260,3 +265,18 @@ def test_a_pasted_answer_is_not_asked_for_again(tmp_path):
         "select statement from evidence where role = 'missing'"
     )
     assert [statement for (statement,) in missing if "Responses would" in statement] == []
+
+
+def test_a_report_is_advised_for_its_own_engine_and_a_link_is_no_mounted_file(tmp_path):
+    commands = fenced("vllm serve org/m", "", "python -m sglang.launch_server --model-path org/m")
+    link = "https://github.com/sgl-project/sglang/blob/main/python/sglang/srt/managers/scheduler.py"
+    (tmp_path / "paste.md").write_text(f"[Bug] SGLang runs out of memory\n\nSee {link}\n{commands}")
+    ((step,),) = analyse(tmp_path / "lake", tmp_path / "paste.md")("select next_step from incidents")
+    assert step.startswith("Lower --mem-fraction-static")
+
+
+def test_advice_names_the_engines_own_variables_and_lists_no_list_of_one():
+    run = Run({"engine": "sglang", "args": json.dumps({"speculative_config": "on"})})
+    assert run.fill("Set VLLM_HOST_IP. {list.switching_off}.") == (
+        "Set SGLANG_HOST_IP. Switch off speculative decoding (drop --speculative-algorithm)."
+    )

@@ -66,6 +66,8 @@ class Engine(CatalogEntry, frozen=True, kw_only=True):
     """For each meaning, named as in vLLM, its spellings."""
     features: list[Feature] = field(default_factory=list, name="feature")
     """The most suspect first."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """Its own names for the variables of vLLM that advice names."""
 
     def flag(self, meaning: str, release: Version | None) -> Flag | None:
         return next((flag for flag in self.flags.get(meaning, []) if flag.holds_in(release)), None)

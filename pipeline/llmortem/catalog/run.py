@@ -153,6 +153,8 @@ class Run:
         {device.NAME}  this platform's tool or variable   {release.change}  "upgrade", or where to go back to
         {list.switching_off}  "switch off" and those features
         """
+        own_names = load_engine(self.engine).variables
+        text = re.sub(r"VLLM_\w+", lambda name: own_names.get(name[0], name[0]), text)
         values = {found[0]: self._placed(found[1], found[2], parameters or {}) for found in PLACEHOLDER.finditer(text)}
         if any(value in (None, "") for value in values.values()):
             return None

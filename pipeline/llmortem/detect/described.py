@@ -7,7 +7,7 @@ from llmortem.catalog.described import QUOTED, described_symptoms
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import SERVER_RUNS, SOURCES
 
-_CAUSE = pl.col("cause")
+_CAUSE, _SYMPTOM = pl.col("cause"), pl.col("symptom")
 _IS_FIRM = pl.col("scope").is_in(["event", "request", "window"]) & ~pl.col("needs_support").fill_null(False)
 
 
@@ -26,9 +26,9 @@ def with_descriptions(lake: Lake, events: pl.LazyFrame, found: pl.DataFrame) -> 
         return found
     vague = [*CAUSES.having("is_unexplained"), CAUSES.blamed_for("death")]
     described, firm = _described(said), found.filter(_IS_FIRM)
-    if firm.filter(~_CAUSE.is_in(vague), pl.col("symptom") != "timeout").is_empty():
+    if firm.filter(~_CAUSE.is_in(vague), _SYMPTOM != "timeout").is_empty():
         described = described.filter(pl.lit(firm.is_empty()) | ~_CAUSE.is_in(vague))
-        found = pl.concat([_with_causes(found, described), described], how="diagonal_relaxed")
+        found = pl.concat([found, described], how="diagonal_relaxed")
     return _as_one_failure(found, _IS_FIRM & ~is_elsewhere)
 
 
@@ -46,24 +46,17 @@ def _described(said: pl.DataFrame) -> pl.DataFrame:
     )  # fmt: skip
 
 
-def _with_causes(found: pl.DataFrame, described: pl.DataFrame) -> pl.DataFrame:
-    """The errors that a server outlived, and that say nothing themselves, are those of the symptom described."""
-    named = described.filter(~_CAUSE.is_in(CAUSES.having("takes_server_down"))).unique("path", keep="first")
-    cause = pl.col("path").replace_strict(named["path"], named["cause"], default=None, return_dtype=pl.String)
-    is_scrap = _CAUSE.is_in(CAUSES.having("is_unexplained")) & ~pl.col("symptom").is_in(["exception", "death"])
-    is_taken = _IS_FIRM & is_scrap & cause.is_not_null()
-    return found.with_columns(
-        cause=pl.when(is_taken).then(cause).otherwise(_CAUSE), template=pl.when(~is_taken).then("template")
-    )
-
-
 def _as_one_failure(found: pl.DataFrame, is_reported: pl.Expr) -> pl.DataFrame:
-    """A report is about one failure. Its scraps of errors are its aftermath, and no failures of their own."""
-    is_scrap = is_reported & (pl.col("scope") == "event") & _CAUSE.is_in(CAUSES.having("is_unexplained"))
-    is_fatal = (is_reported & _CAUSE.is_in(CAUSES.having("takes_server_down"))).any().over("path")
-    is_aftermath = is_scrap & is_fatal & pl.col("symptom").is_in(["logged_error", "exception"])
+    """A report is about one failure. Its scraps of errors belong to that, and are no failures of their own."""
+    is_unexplained = _CAUSE.is_in(CAUSES.having("is_unexplained"))
+    is_scrap, is_named = is_reported & is_unexplained, is_reported & ~is_unexplained
+    is_fatal = (is_named & _SYMPTOM.is_in(["fault", "loss", "exception", "death"])).any().over("path")
+    is_aftermath = is_scrap & is_fatal & _SYMPTOM.is_in(["logged_error", "exception"])
+    named = _CAUSE.filter(is_named).first().over("path")
+    is_taken = is_scrap & ~is_fatal & named.is_not_null() & ~_SYMPTOM.is_in(["exception", "death"])
     first_template = pl.when(is_scrap).then("template").drop_nulls().first().over("path")
     return found.with_columns(
-        symptom=pl.when(is_aftermath).then(pl.lit("death")).otherwise("symptom"),
-        template=pl.when(is_scrap).then(first_template).otherwise("template"),
+        symptom=pl.when(is_aftermath).then(pl.lit("death")).otherwise(_SYMPTOM),
+        cause=pl.when(is_taken).then(named).otherwise(_CAUSE),
+        template=pl.when(is_taken).then(None).when(is_scrap).then(first_template).otherwise("template"),
     )

@@ -41,7 +41,8 @@ KINDS = {
     r"|(?:Worker proc|Engine core proc|RayWorkerProc) .*died unexpectedly|Worker \S+ pid \d+ died"
     r"|\[shutdown\] MPClient: engine core exited unexpectedly|AsyncLLM output_handler failed"
     r"|Engine background task failed|Engine iteration timed out|\w+ is already dead, terminating"
-    r"|RuntimeError\('Engine (?:loop has died|process .* died)|Scheduler hit an exception"
+    r"|RuntimeError\('Engine (?:loop has died|process .* died)"
+    r"|(?:Scheduler|TpModelWorkerClient|(?:Det|T)okenizerManager|DataParallelController) hit an exception"
     r"|Received sigquit from a child|Some Ray subprocesses exited unexpectedly"
     r"|\w+ got fatal signal from worker processes"
     # An exception that gets as far as one of these functions ends its process.

@@ -25,6 +25,7 @@ from llmortem.text.redact import without_secrets
 _TEXT = pl.col("text")
 _RAY_REPEATS = r" ?\[repeated (\d+)x across cluster\](?: \(Ray deduplicates.*)?$"
 _RECORD_START = f"{PROCESS_PREFIX}*" + HEADERS["vllm"].pattern.split("??", 1)[1].replace("{time}", HEADERS["vllm"].time)
+_RECORD_START += r"|\[\d{4}-\d\d-\d\d \d\d:"
 # One search rules out merged lines, progress bars and Ray's repeat counts.
 _NEEDS_SPLITTING = r"[\r\n]|/s\]|/it\]|x across"
 _WORKER = r"\((?:Vllm)?Worker[^()]* pid=[0-9]+\) "

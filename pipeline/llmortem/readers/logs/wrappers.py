@@ -21,7 +21,7 @@ from llmortem.text.patterns import widened
 from llmortem.times.instants import STAND_IN_YEAR
 
 # Only the kernel has no pid. Without one, any stamped line that begins `CUDA error:` would pass for a host and a unit.
-_SYSLOG_TAG = r"(?P<origin>[\w.-]+)\ (?P<unit>[\w.@/-]+)\[\d+\]:(?:\ |$)"
+_SYSLOG_TAG = r"(?:(?P<origin>[\w.-]+)\ )?(?P<unit>[\w.@/-]+)\[\d+\]:(?:\ |$)"
 _KERNEL_TAG = r"(?P<origin>[\w.-]+)\ (?P<unit>kernel):(?:\ |$)"
 _VLLM_START = r"(?P<inner>\([^()]*?\ pid=\d|(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)\ \d\d-\d\d\ \d)"
 _BARE_OUTPUT = (

@@ -12,7 +12,8 @@ from llmortem.readers.logs.wrappers import PROCESS_PREFIX
 from llmortem.readers.pastes.lines import Line
 
 _ESCAPED = r'^"?Traceback \(most recent call last\):\\n'
-_RUN_TOGETHER = rf"^[^'\x22]*Traceback \(most recent call last\): +(?:{FRAME}|\(|ERROR )"
+_HEADED_FRAMES = rf"^[^'\x22]* ERROR \d\d-\d\d [^'\x22]*{FRAME}, in \S+ +ERROR \d\d-"
+_RUN_TOGETHER = rf"^[^'\x22]*Traceback \(most recent call last\): +(?:{FRAME}|\(|ERROR )|{_HEADED_FRAMES}"
 _BOXED = r"^│ .*(?:pid=\d|(?:INFO|ERROR) \d\d-)"
 # Rows of CloudWatch's CSV export, without its titles.
 _EXPORTED = r"^(1[0-9]{12}),(\D.*)"

@@ -47,7 +47,7 @@ _ENGINE_VERSIONS = {
     "vllm": r"(?:\[\w+\] |- )?(?i:vllm)(?: [Vv]ersion)?(?:==| *: *| {2,})v?(\d+\.\d+[\w.+]*\w|\d+\.\d)",
 }
 _MOUNTED_OVER_CODE = re.compile(
-    r"(?:\S:|mountPath: )/\S{0,200}?/(?:vllm|sglang)/(?:[\w-]+/){0,9}(\w+\.py)\b(?![\":]?,? ?(?:line )?\d)"
+    r"(?:\S:|mountPath: )/(?!/)\S{0,200}?/(?:vllm|sglang)/(?:[\w-]+/){0,9}(\w+\.py)\b(?![\":]?,? ?(?:line )?\d)"
 )
 _ROUTINE = re.compile(
     r"^model|log|metrics|report|seed|node|master|addr|port|rank|trust|template|config$|allowed|middleware|^tp|uvicorn"

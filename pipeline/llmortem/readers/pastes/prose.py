@@ -21,14 +21,16 @@ _EXPLANATION = re.compile(
     r"(?i)\b(?:occurs|happens|seems|probably|usually|maybe|(?:crashes|fails|dies) with|(?:vllm|sglang) v?\d)"
 )
 _INLINE_ERROR = r"(?<![\w.])(?:[\w.]+(?:Error|Exception)|(?:CUDA|HIP|NCCL) error): [^`]{4,}|(?:CUDA|HIP) out of memory"
-_QUOTATION = r'`[^`]+`|"[^"]+"|“[^”]+”'
+_QUOTATION = r'`[^`]+`|(?<!\bf)"[^"]+"|“[^”]+”'
 _FAILURE_WORDS = re.compile(
-    r"(?i)\b(?:errors?|exception|fail(?:ed|ure|s)|fatal|cannot|can't|couldn't|could not|unable to|invalid|unsupported"
+    r"(?i)\b(?:errors?|exception|fail(?:ed|ure|s)|fatal|cannot|can't|couldn't|could not|unable to|unsupported"
     r"|unrecognized|undefined symbol|not (?:supported|found|available|installed|enough|compatible|divisible|allowed)"
     r"|no (?:such|available|space|module|kernel image)|out of memory|timed out|denied|refused|exceed(?:s|ed)|mismatch"
     r"|(?:larger|longer|greater|less) than|too (?:old|long|large|many|small)|must be|insufficient|already in use"
     r"|does not (?:support|exist|match|recognize)|has no attribute|died|illegal|maximum context length"
     r"|timeout|timing out|OOM|assert(?:ion)?|abort(?:ed|ing)|fault|panicked|incompatible|not implemented)\b"
+    # A benchmark prints its share of invalid answers.
+    r"|\binvalid\b(?!: \d)"
 )
 _CODE = re.compile(
     r"(?m)^ {0,40}(?:import \w|from \S+ import |def \w+\(|class \w+[(:]|[\w.]+ = \S|(?:curl|pip|uv|docker|export|git) "
@@ -81,7 +83,9 @@ def split_prose(lines: list[Line], *, is_markdown: bool) -> tuple[list[Line], li
     for block, group in groupby(lines, lambda line: line.block):
         is_output, has_begun, follows_gap = not is_markdown, False, True
         for line in group:
-            if is_output_line(line.text):
+            if line is lines[0] and re.match(ISSUE_TITLE, line.text):
+                is_output = False
+            elif is_output_line(line.text):
                 is_output = has_begun = True
             elif block % 2 == 0 and (re.match(MARKDOWN, line.text) or _is_remark(line, follows_gap, lines[-1])):
                 is_output = False
@@ -116,7 +120,7 @@ def shows_an_error(printed: list[Line]) -> bool:
 
 
 def _is_error(text: str) -> bool:
-    if re.search(rf"{FRAME}|Traceback \(most|\b(?:raise|except) [\w.]+Error", text):
+    if re.search(rf"{FRAME}|Traceback \(most|\b(?:raise|except) [\w.]+Error|^\W*Error\W*$|{ISSUE_TITLE}", text):
         return False
     return is_error_line(text) or bool(re.search(r"\w(?:Error|Exception)(?::|$)", text) and is_output_line(text))
 

@@ -179,7 +179,8 @@ def _read_paste(head: pl.DataFrame, rest: pl.DataFrame, chunk: Chunk) -> Parsed:
         records = parsed.frames.get("logs")
         parsed.add("lifecycle", launch_rows(started, records[0] if records else None))
     parsed.absorb(responded)
-    parsed.format = "log" if any(parsed.frames.values()) else None
+    is_log = _holds_output(printed) or not rest.is_empty()
+    parsed.format = ("log" if is_log else "paste") if any(parsed.frames.values()) else None
     return parsed
 
 
@@ -188,6 +189,8 @@ def _launches(
 ) -> list[tuple[int, str | None, Launch]]:
     """A command outranks a listing, and a listing outranks a sentence."""
     shared = launches.combined(said, listed) if "engine" in listed else said | listed
+    # People also show the command that works on the other engine.
+    commands = [command for command in commands if command[1]["engine"] == said.get("engine")] or commands
     if commands:
         return [
             (number, None, launches.with_uncommon_flags(launches.combined(shared, launch)))
