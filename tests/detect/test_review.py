@@ -88,6 +88,10 @@ def test_a_sound_command_gets_none(text, version):
     assert suggested(text, version) == {}
 
 
+def test_an_images_build_variables_get_none():
+    assert suggested("vllm serve a/b", "0.21.0", VLLM_BUILD_COMMIT="abc", VLLM_IMAGE_TAG="v0.21.0") == {}
+
+
 def test_a_removed_variable_is_named_with_what_replaced_it():
     found = suggested("vllm serve a/b", "0.36.0", VLLM_ATTENTION_BACKEND="FLASHINFER", VLLM_SERVICE_HOST="10.0.0.1")
     assert found["unknown_variable"].endswith("Replace VLLM_ATTENTION_BACKEND with --attention-backend.")

@@ -326,3 +326,18 @@ def test_a_later_hour_is_searched_from_the_stored_state_with_the_same_result(tmp
     assert stage.stored_slowdowns(Lake(tmp_path / "lake")) == found
     (slowdown,) = [one for one in found if one.subject == "engine"]
     assert (slowdown.cause, slowdown.end - slowdown.start) == ("engine_slowdown", pytest.approx(4000, abs=40))
+
+
+@pytest.mark.parametrize(
+    ("log", "causes"),
+    [
+        (serve(serve(Log().launch(), 20, 600, requests=0), 600, 900, running=40, output=1200, requests=0), []),
+        (
+            serve(started(), 300, 600, running=30, waiting=40, kv=99, prompt=8000, hits=10, requests=12),
+            [("kv_cache_exhaustion",)],
+        ),
+    ],
+    ids=["no queue", "evicted prefixes"],
+)
+def test_a_load_test_in_a_log_is_an_incident_only_at_its_limit(tmp_path, log, causes):
+    assert analyse(tmp_path / "lake", log.save(tmp_path / "in/server.log"))("select cause from incidents") == causes
