@@ -7,6 +7,7 @@ import pytest
 from llmortem.correlate import parts
 from llmortem.correlate.task import CorrelatePart
 from llmortem.detect import request_findings
+from llmortem.detect.slowdowns.watch import Watch
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import REQUESTS
 from tests.lakes import analyse, assert_same_contents
@@ -97,3 +98,15 @@ def test_hours_in_any_order_give_the_same_tables_and_cost_only_what_they_reach(
 def recorded(starts):
     call = CorrelatePart.__call__
     return lambda task: starts.append(f"{task.part.bounds[0]:%H:%M}") or call(task)
+
+
+def test_a_new_hour_is_searched_for_slowdowns_without_the_rest_of_its_day(tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "LEAST_COST", 1)
+    for hour in range(3):
+        write_hour(tmp_path / "in", hour, HOUR_S, 300)
+    analyse(tmp_path / "lake", tmp_path / "in")
+    write_hour(tmp_path / "in", 3, HOUR_S, 300)
+    hours, advance = set(), Watch.advance
+    monkeypatch.setattr(Watch, "advance", lambda *given: hours.add(given[2] // HOUR_S % 24) or advance(*given))
+    analyse(tmp_path / "lake", tmp_path / "in")
+    assert hours == {12, 13}

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from llmortem.detect.slowdowns.blocks import read_blocks, sound
+from llmortem.detect.slowdowns.blocks import read_blocks, read_tails, sound
 from llmortem.detect.slowdowns.describe import Describer, overlapping
 from llmortem.detect.slowdowns.period import AT
 from llmortem.detect.slowdowns.watch import Watch
@@ -166,7 +166,7 @@ def search(signals, runs, histograms=None, objectives=None):
     """The slowdowns that are no remarks, as the lake's stage finds them."""
     rows = sound(signals.with_columns(at=pl.col("started_at").dt.epoch("s"))).sort("at", "server")
     watch, histograms = Watch(), HISTOGRAMS.frame() if histograms is None else histograms
-    for (hour,), blocks in read_blocks(rows, histograms, runs, objectives or Objectives()).group_by(
+    for (hour,), blocks in read_blocks(rows, read_tails(histograms, objectives or Objectives()), runs).group_by(
         AT // 3600 * 3600, maintain_order=True
     ):
         watch.advance(blocks, hour, Thresholds())

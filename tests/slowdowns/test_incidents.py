@@ -320,7 +320,7 @@ def test_a_later_hour_is_searched_from_the_stored_state_with_the_same_result(tmp
         patch.setattr(Manifest, "changed_from", lambda *_: START + timedelta(seconds=9000))
         patch.setattr(stage.Watch, "advance", lambda *given: hours.append(given[2]) or advance(*given))
         analyse(tmp_path / "lake", tmp_path / "in")
-    assert [hour - START.timestamp() for hour in hours] == [7200, 10_800]
+    assert [hour - START.timestamp() for hour in hours] == [3600, 7200, 10_800]
     analyse(tmp_path / "at-once", tmp_path / "in")
     found = stage.stored_slowdowns(Lake(tmp_path / "at-once"))
     assert stage.stored_slowdowns(Lake(tmp_path / "lake")) == found

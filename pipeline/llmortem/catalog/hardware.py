@@ -1,7 +1,7 @@
 """Accelerators and their platforms, from hardware.toml."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 
 from msgspec import field
 
@@ -40,6 +40,7 @@ def find_gpu(text: str) -> tuple[str, Gpu] | None:
     return (first[0][0], first[1]) if first else None
 
 
+@lru_cache(maxsize=1)
 def platform_shown(text: str) -> str | None:
     """The platform that an error's words or frames show, other than CUDA."""
     return next((name for name, platform in _hardware().platform.items() if re.search(platform.signs, text)), None)

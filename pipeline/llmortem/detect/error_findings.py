@@ -32,6 +32,7 @@ _WEIGHTS_SIZE = r"^(?:Model loading took|Loading model weights took|Load weight 
 # Any longer, and it is a piece of a log, in which a warning may be there by chance.
 _MOST_SINGLED_OUT = 12
 # The host's lines differ in little but their numbers, such as an Xid.
+_FEW_RECORDS = 20_000
 _SHAPE = pl.when(_KIND == "host").then(_MESSAGE).otherwise(_MESSAGE.str.replace_all(r"[\w-]*\d[\w-]*", "#")).hash()
 
 
@@ -68,8 +69,10 @@ def _records(events: pl.LazyFrame, matcher: Matcher, settings: Settings) -> pl.D
     )
     is_failure = _KIND.is_in(["error", "engine_death", "host", "request_failed"])
     is_telling = pl.lit(bool(settings.signatures)) | may_match | _says("script_is_done", "drops_requests")
-    # In one filter, the patterns would be run on every access line too.
-    candidates = events.filter(is_failure | _KIND.is_in(["warning", "other"])).cache()
+    candidates = events.filter(is_failure | _KIND.is_in(["warning", "other"]))
+    if candidates.select("kind").head(_FEW_RECORDS + 1).collect().height <= _FEW_RECORDS:
+        # Otherwise the patterns are compiled for each piece of each file, and run on every access line too.
+        candidates = candidates.collect().rechunk().lazy()
     wanted = candidates.filter((is_failure | is_telling) & ~_says("state_dump"))
     counted = (
         wanted.group_by("server", "logged_at", "is_dated", "path", "kind", "level", _IS_QUOTED, shape=_SHAPE)
@@ -80,7 +83,7 @@ def _records(events: pl.LazyFrame, matcher: Matcher, settings: Settings) -> pl.D
     alike = ("server", "path", "kind", "level", "shape", _AT.dt.truncate("10s"))
     counted = counted.with_columns(first_line=pl.col("line").first().over(*alike))
     messages = (
-        (events.filter(_KIND.is_in(counted["kind"].unique().implode())) if counted.height else events.clear())
+        (candidates if counted.height else candidates.clear())
         .join(counted.lazy().select("path", line="first_line"), on=["path", "line"], how="semi")
         .select("path", "message", first_line="line", shape=_SHAPE)
         .collect(engine="streaming")

@@ -71,7 +71,10 @@ class Diagnose:
 def diagnose(lake: Lake, settings: Settings, days: list[str], executor: Executor) -> None:
     manifest = lake.manifest()
     periods = {day: periods_of(day, lake.files(REQUESTS, [day])) for day in days}
-    since = {day: _first_to_diagnose(lake, manifest, day, periods[day]) for day in days}
+    for day in days:
+        if day in manifest.parts and not lake.findings(day).exists():
+            manifest.note_change(day, day_bounds(day)[0])
+    since = {day: diagnosed_from(lake, manifest, day) for day in days}
     futures = {
         day: [executor.submit(Diagnose(lake, bounds, settings)) for bounds in periods[day] if bounds[0] >= since[day]]
         for day in days
@@ -87,17 +90,16 @@ def diagnose(lake: Lake, settings: Settings, days: list[str], executor: Executor
             for path in paths:
                 found = pl.concat([found, _counted_on_from(found, FINDINGS.scan([path]).collect())])
             paths = [lake.write(FINDINGS, found)]
-            manifest.note_change(day, since[day])
         lake.install(paths[0], lake.findings(day))
     manifest.finish_diagnose(days, rules_key(settings))
     lake.commit(manifest)
 
 
-def _first_to_diagnose(lake: Lake, manifest: Manifest, day: str, periods: list[Bounds]) -> datetime:
-    """The rules look ahead by a margin, so they also run on the hours just before a change."""
-    if not lake.findings(day).exists():
-        return periods[0][0]
-    return next(start for start, end in periods if end > manifest.changed_from(day) - MARGIN)
+def diagnosed_from(lake: Lake, manifest: Manifest, day: str) -> datetime:
+    """From when a marked day's findings are new. The rules look ahead, so they also run on the hour before a change."""
+    reached = manifest.changed_from(day) - MARGIN
+    periods = periods_of(day, lake.files(REQUESTS, [day]))
+    return next((start for start, end in periods if end > reached), day_bounds(day)[0])
 
 
 def _counted_on_from(earlier: pl.DataFrame, found: pl.DataFrame) -> pl.DataFrame:

@@ -11,6 +11,7 @@ from llmortem.detect.errors import HARMLESS
 from llmortem.detect.keys import wording_key
 from llmortem.detect.slowdowns.found import Slowdown
 from llmortem.detect.slowdowns.stage import find_slowdowns
+from llmortem.detect.stage import diagnosed_from
 from llmortem.incidents.analyses.changes import run_changes
 from llmortem.incidents.analyses.stage import analyse
 from llmortem.incidents.controls import Control, find_controls
@@ -57,7 +58,7 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> None:
     undated = totals.filter(pl.col(UNDATED) > 0).height > 0
     key = repr((wording_key(settings), sorted(map(repr, tokens.drop("path").rows())), undated))
     now = digests(days, key, _influences(totals, controls, slowdowns))
-    changes = _changes(manifest, now)
+    changes = _changes(lake, manifest, now)
     published = lake.read(t.INCIDENTS).with_columns(start=micros("started_at"), end=micros("ended_at"))
     reopened = Reopened.by({*map(day_number, changes), *(days if undated else ())}, published)
 
@@ -113,8 +114,8 @@ def _influences(
         yield from ((day * DAY, day * DAY, control) for day in garbage["day"])
 
 
-def _changes(manifest: Manifest, now: dict[str, str]) -> dict[str, datetime]:
+def _changes(lake: Lake, manifest: Manifest, now: dict[str, str]) -> dict[str, datetime]:
     """Each day whose incidents may have changed, with the instant from which."""
-    changes = {day: manifest.changed_from(day) for day in manifest.days_at("publish")}
+    changes = {day: diagnosed_from(lake, manifest, day) for day in manifest.days_at("publish")}
     differing = {day for day in {*now, *manifest.weighed} if now.get(day) != manifest.weighed.get(day)}
     return changes | {day: day_bounds(day)[0] for day in differing}

@@ -170,7 +170,7 @@ class Manifest:
         return sorted(day for day, next_stage in self.marked.items() if next_stage == stage)
 
     def changed_from(self, day: str) -> datetime:
-        """The first instant of a marked day whose rows or findings may differ from those of the last finished run."""
+        """The first instant of a marked day whose rows may differ from those of the last finished run."""
         return datetime.fromisoformat(self.unchanged_until[day]) if day in self.unchanged_until else start_of(day)
 
     def is_pruned(self, day: str) -> bool:

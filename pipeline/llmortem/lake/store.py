@@ -80,11 +80,12 @@ def damage_error(path: Path | str, state: str) -> LlmortemError:
     )
 
 
-def _listing(folder: Path, prefix: str = "", suffix: str = ".parquet") -> dict[str, Path]:
-    """The files whose names begin and end so, by what lies between."""
+def _listing(folder: Path, prefix: str = "", suffix: str = ".parquet", days: set[str] | None = None) -> dict[str, Path]:
+    """The files whose names begin and end so, by what lies between: all, or the parts of some days."""
     with suppress(FileNotFoundError):
         names = (name for name in os.listdir(folder) if name.startswith(prefix) and name.endswith(suffix))  # noqa: PTH208
-        return {name[len(prefix) : -len(suffix)]: folder / name for name in names}
+        parts = ((name[len(prefix) : -len(suffix)], name) for name in names)
+        return {part: folder / name for part, name in parts if days is None or day_of(part) in days}
     return {}
 
 
@@ -122,14 +123,14 @@ class Lake:
     def files(self, table: Table, days: Iterable[str] | None = None, *, published: bool = False) -> dict[str, Path]:
         """A table's files by part: the newest, or the published ones. A day that is pending has all its parts there."""
         journal, prefix = self.root / "publishing", f"{table.name}."
-        found = _listing(self.published(table).parent) | _listing(journal, prefix)
+        wanted = None if days is None or not table.is_daily else set(days)
+        found = _listing(self.published(table).parent, days=wanted) | _listing(journal, prefix, days=wanted)
         for part in (EMPTY, *_listing(journal, prefix, _GONE)):
             found.pop(part, None)
-        if not published and (pending := _listing(self.root / "pending", prefix)):
+        if not published and (pending := _listing(self.root / "pending", prefix, days=wanted)):
             replaced = set(map(day_of, pending))
             found = {part: path for part, path in found.items() if day_of(part) not in replaced} | pending
-        wanted = None if days is None or not table.is_daily else set(days)
-        return {part: found[part] for part in sorted(found) if wanted is None or day_of(part) in wanted}
+        return dict(sorted(found.items()))
 
     def days(self, table: Table) -> list[str]:
         """The days that a table has a file for, pending or published."""

@@ -31,20 +31,27 @@ def sound(signals: pl.DataFrame) -> pl.DataFrame:
     return signals.with_columns(pl.col("server").fill_null(""), pl.when(figures.is_between(0, 1e11)).then(figures))
 
 
-def read_blocks(
-    signals: pl.DataFrame, histograms: pl.DataFrame, runs: pl.DataFrame, objectives: Objectives
-) -> pl.DataFrame:
-    """The columns of `model.work.BLOCK_COLUMNS` and of `_figures`, `_tails` and `_misses`, and `at` in Unix seconds."""
+def read_tails(histograms: pl.DataFrame, objectives: Objectives) -> pl.DataFrame:
+    """For each `deployment`, server and block, the columns of `_tails` and `_misses`."""
+    buckets = histograms.filter(pl.col("measure") != "queue_s").with_columns(pl.col("server").fill_null(""), _BLOCK)
+    buckets = buckets.with_columns(block=pl.struct("deployment", *_KEYS).hash())
+    names = buckets.lazy().unique("block").select("block", "deployment", *_KEYS)
+    return (
+        names.join(_tails(buckets.lazy()), on="block", how="left")
+        .join(_misses(buckets, objectives), on="block", how="left")
+        .drop("block")
+        .collect()
+    )
+
+
+def read_blocks(signals: pl.DataFrame, tails: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
+    """The columns of `model.work.BLOCK_COLUMNS`, `_figures` and one deployment's `tails`, and `at` in Unix seconds."""
     signals = _without_resets(signals)
     timed = signals.lazy().group_by("server", _BLOCK).agg(IS_BUSY.any().alias("is_busy"), **_figures())
-    buckets = (
-        histograms.lazy().sort("lower", "upper", "started_at").with_columns(pl.col("server").fill_null(""), _BLOCK)
-    )
     return (
         timed.filter("is_busy")
         .join(blocks_of(signals, runs, BLOCK_S).lazy(), on=_KEYS, how="left")
-        .join(_tails(buckets), on=_KEYS, how="left")
-        .join(_misses(buckets, objectives), on=_KEYS, how="left")
+        .join(tails.lazy().drop("deployment"), on=_KEYS, how="left")
         .with_columns(at=pl.col("started_at").dt.epoch("s"))
         .drop("is_busy", "started_at")
         .sort("at", "server")
@@ -90,16 +97,27 @@ def _figures() -> dict[str, pl.Expr]:
     }
 
 
-def _misses(buckets: pl.LazyFrame, objectives: Objectives) -> pl.LazyFrame:
+def _misses(buckets: pl.DataFrame, objectives: Objectives) -> pl.LazyFrame:
     """How many requests surely missed a time objective, and how many the objective allows."""
-    limits = {"ttft_s": objectives.ttft_s, "latency_s": objectives.latency_s}
-    limit = pl.col("measure").replace_strict(limits, default=None, return_dtype=pl.Float64)
+    limits = pl.LazyFrame(
+        [
+            (deployment, measure, limit, 1 - own.latency_share)
+            for deployment in buckets["deployment"].drop_nulls().unique()
+            for own in [objectives.of(deployment)]
+            for measure, limit in (("ttft_s", own.ttft_s), ("latency_s", own.latency_s))
+            if limit is not None
+        ],
+        {"deployment": pl.String, "measure": pl.String, "limit": pl.Float64, "share": pl.Float64},
+        orient="row",
+    )
+    count = pl.col("count")
     return (
-        buckets.filter(limit.is_not_null())
-        .group_by(*_KEYS, "measure")
-        .agg(missed=(pl.col("count") * (pl.col("lower") >= limit)).sum(), timed=pl.sum("count"))
-        .group_by(_KEYS)
-        .agg(pl.max("missed"), may_miss=pl.max("timed") * (1 - objectives.latency_share))
+        buckets.lazy()
+        .join(limits, on=["deployment", "measure"], maintain_order="left")
+        .group_by("block", "measure")
+        .agg(missed=(count * (pl.col("lower") >= pl.col("limit"))).sum(), may_miss=count.sum() * pl.first("share"))
+        .group_by("block")
+        .agg(pl.max("missed", "may_miss"))
     )
 
 
@@ -108,7 +126,7 @@ def _tails(buckets: pl.LazyFrame) -> pl.LazyFrame:
 
     Where tokens are not timed, it is the share that went into slow requests, if all requests had about one size.
     """
-    count, middle, of_block = pl.col("count"), pl.col("middle"), [*_KEYS, "measure"]
+    count, middle, of_block = pl.col("count"), pl.col("middle"), "histogram"
     is_past_half = count.cum_sum().over(of_block) * 2 >= count.sum().over(of_block)
     is_slow = pl.col("lower") >= _TAIL_RATIO * pl.when("is_past_half").then(middle).min().over(of_block)
 
@@ -118,16 +136,19 @@ def _tails(buckets: pl.LazyFrame) -> pl.LazyFrame:
     has_even_sizes = of("share", "output_tokens", "prompt_tokens") == 0
     return (
         buckets.filter(pl.col("measure").is_in(_TAIL_MEASURES))
+        .with_columns(histogram=pl.struct("block", "measure").hash())
+        .sort(of_block, "lower", "upper", maintain_order=True)
         .with_columns(middle=(pl.col("lower") + pl.coalesce("upper", "lower")) / 2)
         .with_columns(is_past_half=is_past_half, seconds=count * middle)
         .with_columns(slow_s=pl.col("seconds") * is_slow)
         .group_by(of_block)
         .agg(
+            pl.first("block", "measure"),
             share=(pl.sum("slow_s") / pl.sum("seconds")).fill_nan(None),
             gap_s=((pl.col("slow_s") * middle).sum() / pl.sum("slow_s")).fill_nan(None),
             is_traced=(pl.col("source") == "traces").any(),
         )
-        .group_by(_KEYS)
+        .group_by("block")
         .agg(
             tail_share=pl.coalesce(of("share", "token_time_s"), pl.when(has_even_sizes).then(of("share", "latency_s"))),
             tail_gap_s=of("gap_s", "token_time_s"),

@@ -14,21 +14,20 @@ from pathlib import Path
 import msgspec
 import polars as pl
 
-from llmortem.detect.slowdowns.blocks import read_blocks, sound
+from llmortem.detect.slowdowns.blocks import read_blocks, read_tails, sound
 from llmortem.detect.slowdowns.callers import top_caller
 from llmortem.detect.slowdowns.describe import Describer, Times, overlapping
 from llmortem.detect.slowdowns.found import Slowdown
 from llmortem.detect.slowdowns.watch import HOUR_S, Memory, Watch
 from llmortem.lake.days import day_bounds, days_between
-from llmortem.lake.schema import Table
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import HISTOGRAMS, SERVER_RUNS, SIGNALS, SOURCES
 from llmortem.settings import Settings
 
 _Key = tuple[str, str | None]
 """A deployment and a role."""
-# The next scrape shares its counts out over the minutes before it, so those may still change.
-_UNSETTLED_S = 600
+# New data changes the last part of a busy day, which began at ten to an hour, and for five minutes the part before it.
+_UNSETTLED_S = 55 * 60
 
 
 class _Found(msgspec.Struct, forbid_unknown_fields=True):
@@ -60,6 +59,12 @@ def find_slowdowns(lake: Lake, changed_days: list[str], settings: Settings) -> l
         for day in search.resume(days, min(changes)):
             search.search_day(day)
     return [slowdown for slowdown in stored_slowdowns(lake) if not slowdown.is_remark or slowdown.has_long_queue]
+
+
+def _within(times: Times) -> tuple[list[str], pl.Expr]:
+    """The days to read, and the test of their rows."""
+    since, until = (datetime.fromtimestamp(at, UTC) for at in times)
+    return days_between(since, until), pl.col("started_at").is_between(since, until, closed="left")
 
 
 def _path(lake: Lake, day: str, suffix: str) -> Path:
@@ -107,12 +112,10 @@ class Search:
         day_start, day_end = (int(edge.timestamp()) for edge in day_bounds(day))
         times = (self.at or day_start, day_end)
         signals = self._signals(times)
-        histograms = self._read(HISTOGRAMS, times).filter(pl.col("measure") != "queue_s").collect()
+        tails = self._tails(times)
         hours: dict[int, dict[_Key, pl.DataFrame]] = {}
         for (deployment, role), rows in signals.partition_by("deployment", "role", as_dict=True).items():
-            blocks = read_blocks(
-                rows, histograms.filter(deployment=deployment), self._runs, self.settings.objectives.of(deployment)
-            )
+            blocks = read_blocks(rows, tails.filter(deployment=deployment), self._runs)
             for (hour,), part in blocks.group_by(pl.col("at") // HOUR_S * HOUR_S):
                 hours.setdefault(hour, {})[deployment, role] = part
         last_at = signals.select(pl.max("at")).item() or day_start
@@ -153,13 +156,22 @@ class Search:
             deployment, role, read, partial(top_caller, self.lake, deployment), self._runs, self.settings.thresholds
         )
 
-    def _read(self, table: Table, times: Times) -> pl.LazyFrame:
-        since, until = (datetime.fromtimestamp(at, UTC) for at in times)
-        rows = self.lake.scan(table, days_between(since, until))
-        return rows.filter(pl.col("started_at").is_between(since, until, closed="left"))
+    def _tails(self, times: Times) -> pl.DataFrame:
+        """A file at a time, since a fleet's day of histograms takes gigabytes. No block is in two files."""
+        days, is_then = _within(times)
+        files = self.lake.files(HISTOGRAMS, days).values()
+        parts = (HISTOGRAMS.scan([file]).filter(is_then).collect() for file in files)
+        filled = [read_tails(rows, self.settings.objectives) for rows in parts if rows.height]
+        return pl.concat(filled or [read_tails(HISTOGRAMS.frame(), self.settings.objectives)])
 
     def _signals(self, times: Times, is_wanted: pl.Expr | bool = True) -> pl.DataFrame:
-        rows = self._read(SIGNALS, times).join(self._roles.lazy(), on="server", how="left").filter(is_wanted)
+        days, is_then = _within(times)
+        rows = (
+            self.lake.scan(SIGNALS, days)
+            .filter(is_then)
+            .join(self._roles.lazy(), on="server", how="left")
+            .filter(is_wanted)
+        )
         return sound(rows.with_columns(at=pl.col("started_at").dt.epoch("s")).collect()).sort("at", "server")
 
     def _store(self, day: str, latest: list[Slowdown]) -> None:
