@@ -133,6 +133,13 @@ CASES = {
     "full-cache": (serving().stats(300, 400, running=20, waiting=40, kv=97), ["kv_cache_exhaustion"]),
     "few-huge-requests": (serving().stats(300, 400, running=3, waiting=9, kv=82), ["kv_cache_exhaustion"]),
     "logged-cap": (serving(max_num_seqs=8).stats(300, 400, running=8, waiting=40), ["concurrency_cap"]),
+    "bursts-at-the-cap": (
+        serving(max_num_seqs=32)
+        .stats(300, 310, running=32, waiting=60)
+        .stats(310, 380)
+        .stats(380, 390, running=32, waiting=45),
+        ["concurrency_cap"],
+    ),
     "plateau": (serving().stats(300, 400, running=256, waiting=40, kv=40), ["concurrency_cap"]),
     "unexplained-backlog": (
         serving(max_num_seqs=256).stats(300, 600, running=lambda at: 9 + at % 7, waiting=50),

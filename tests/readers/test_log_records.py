@@ -220,3 +220,10 @@ def test_sglang_json_request_log(tmp_path, prefix):
     ]
     assert log.rows("requests", "request_id", "finish_reason", "excerpt") == [("ab12", "length", out["text"])]
     assert log.rows("logs", "written_at")[0].replace(microsecond=0) == datetime(2026, 3, 14, 9, 26, 53)
+
+
+def test_an_empty_source_line_does_not_part_a_traceback_from_its_exception(tmp_path):
+    frames = ["Traceback (most recent call last):", '  File "kernel.cu", line 3, in run', "    CHECK(ok)", "    "]
+    texts = ["WorkerProc hit an exception.", *frames, "RuntimeError: first", *frames, "RuntimeError: second"]
+    first = staged(tmp_path, lines(*(ERROR + text for text in texts))).table("logs")["message"][0]
+    assert first.endswith("RuntimeError: first")

@@ -45,6 +45,9 @@ def queue_windows(readings: pl.DataFrame, t: Thresholds) -> pl.DataFrame:
         best_rate=PROMPT_RATE.rolling_mean(3, min_samples=1).quantile(0.95).over("lane"),
         is_at_most=(RUNNING.max().over("lane") * _PLATEAU_RATIO <= RUNNING) & (RUNNING > 0),
     )
+    # Bursts may each be over by the next reading. Where as many wait as may run, time and again, the cap is still felt.
+    is_deep = IS_AT_CAP & (pl.max_horizontal(_CAP, _MANY_WAITING) <= WAITING)
+    readings = readings.with_columns(is_deep_again=is_deep & (is_deep.sum().over("lane") >= 2))
     is_full = (is_cache_tight(t) & ~IS_AT_CAP & IS_FLOWING) | (preemptions > 0)
     queues = stretches(
         readings,
@@ -53,6 +56,7 @@ def queue_windows(readings: pl.DataFrame, t: Thresholds) -> pl.DataFrame:
         full=is_full.sum(),
         preempted=preemptions.sum(),
         at_cap=(IS_AT_CAP & ~is_full & IS_FLOWING).sum(),
+        is_deep_again=(pl.col("is_deep_again") & ~is_full & IS_FLOWING).any(),
         flat=(pl.col("is_at_most") & ~is_full & IS_FLOWING & ~WAITS_FOR_ADAPTER).sum(),
         # While SGLang only prefills, no request ends, so its running count is flat at any level.
         only_prefills=(GENERATION_RATE.count() == 0) & (PROMPT_RATE.count() > 0) & (pl.col("source").first() == "log"),
@@ -78,7 +82,7 @@ def queue_windows(readings: pl.DataFrame, t: Thresholds) -> pl.DataFrame:
     ).fill_null(False)
     found = (
         _full_cache(queues.filter(is_out_of_cache)),
-        _cap(queues.filter(is_capped, "is_lasting")),
+        _cap(queues.filter((is_capped & pl.col("is_lasting")) | (pl.col("is_deep_again") & ~is_out_of_cache))),
         _prefill(queues.filter(~is_capped, ~is_out_of_cache, "is_lasting")),
     )
     return pl.concat(found, how="diagonal_relaxed")

@@ -17,6 +17,7 @@ _CACHE_SHARE = 0.9
 # With more of the GPU's memory than this already in use, raising the share gives the cache little.
 _MOST_OF_THE_GPU = 0.85
 _HALVED_BY_FP8 = 2
+_SURE_SHARE = 0.75
 
 
 def remedies(overload: Overload, cache_fit: int | None, run: Run, *, is_capped: bool) -> list[Remedy]:
@@ -150,7 +151,10 @@ def _is_cache_enough(overload: Overload, batch: int) -> bool:
 
 def _effect(overload: Overload, batch: int) -> str:
     in_time = _outcome(overload, overload.latency_s(overload.in_flight, batch))
-    return in_time or f": throughput would rise by about {_gain(overload, batch) - 1:.0%}"
+    rise, least = (_gain(speed, batch) - 1 for speed in (overload, overload.at_worst(batch)))
+    # A few readings say little of how speed follows the batch.
+    about = "about" if least >= _SURE_SHARE * rise else f"{max(least, 0):.0%} to"
+    return in_time or f": throughput would rise by {about} {rise:.0%}"
 
 
 def _raised_cap(overload: Overload, cache_fit: int | None, run: Run) -> Remedy:

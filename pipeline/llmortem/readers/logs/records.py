@@ -89,6 +89,7 @@ def _mark_starts(lines: pl.DataFrame) -> pl.DataFrame:
         message.str.starts_with('  File "')
         | (message.shift(1).str.contains('^(?:  File "|    )') & message.str.contains(f"^(?:{EXCEPTION_LINE}|    )"))
     )
+    follows_empty_source_line = (message.shift(1) == "") & message.shift(2).str.starts_with("    ")
     lines = lines.with_columns(
         follows_info=follows_info.fill_null(False),
         # A line can only continue the one before if it repeats that header, or has none.
@@ -109,7 +110,9 @@ def _mark_starts(lines: pl.DataFrame) -> pl.DataFrame:
         | (message.shift(1) == "Last error:").fill_null(False),
     ).with_columns(
         is_text=~pl.any_horizontal("is_indented", "joins_chain", "opens_traceback", "extends_exception"),
-        follows_frame=pl.col("may_continue") & before("is_indented"),
+        # A frame in C++ may quote an empty line.
+        follows_frame=pl.col("may_continue")
+        & (before("is_indented") | (pl.col("is_exception") & follows_empty_source_line.fill_null(False))),
     )
     # An uncaught exception is printed bare, after whatever its process happened to log last.
     reports_failure = pl.col("level").is_in(["ERROR", "CRITICAL"]).fill_null(message.str.contains(_FAILURE_WORDS))
