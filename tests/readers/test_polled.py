@@ -62,3 +62,24 @@ def test_no_mapping_is_offered_for_a_table_of_averages():
     row = {"total_time": 9.5, "context_length": 1000, "generated_tokens": 200}
     assert suggest_mapping(row, "a.csv")
     assert suggest_mapping(row | {"avg_latency": 2.1, "p99_latency": 3.0}, "a.csv") is None
+
+
+def test_of_a_poll_only_metrics_and_places_are_kept(tmp_path):
+    private = {"last_prompt": "my words", "engine": "my words", "name": "Ann", "value": 1, "users": {"ann@x.org": 3}}
+    rows = [{"ts": START, "server": name, "running": 4, "waiting": 1} | private for name in "ab"]
+    assert set(staged(tmp_path, as_lines(rows)).rows("samples", "name", "labels")) == {
+        (name, f'{{"server":"{server}"}}') for name in ("running", "waiting") for server in "ab"
+    }
+
+
+@pytest.mark.parametrize("more", [{"note": "\ud83d"}, {"\ud83d": 1}, {"date": "2026-03-14"}, {"time_taken": 0.1}])
+def test_other_fields_cost_a_poll_nothing(tmp_path, more):
+    rows = [more | {"ts": START + t, "running": 4, "waiting": 1} for t in range(3)]
+    times = staged(tmp_path, as_lines(rows)).table("samples")["written_at"].dt.epoch("s")
+    assert set(times) == {START, START + 1, START + 2}
+
+
+@pytest.mark.parametrize("time", [{"date": "today"}, {"time": "03/04/2026 10:00:00"}])
+def test_one_odd_poll_is_the_only_loss(tmp_path, time):
+    rows = [{"running": 4, "waiting": 1} | when for when in (time, {"ts": START}, {"ts": START + 5})]
+    assert staged(tmp_path, as_lines(rows)).rows("samples", "line") == [2, 2, 3, 3]

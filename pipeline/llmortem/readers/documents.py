@@ -1,7 +1,7 @@
 """Decides what each JSON value in a file is, and puts stream events back together into requests."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,7 @@ import numpy as np
 from llmortem.readers.base import Chunk, Parsed, safe_cut
 from llmortem.readers.json_formats import format_of
 from llmortem.readers.logs.exports import is_log_entry, read_log_entries
-from llmortem.readers.metrics.columns import as_reading, read_metric_columns
-from llmortem.readers.sheets import sheet_of
+from llmortem.readers.metrics.columns import as_reading, read_polls
 from llmortem.readers.traces.answers import first_of
 from llmortem.readers.traces.apis import Json, api_of_body, api_of_event, error_of
 from llmortem.readers.traces.exchanges import Exchange, stage_request_bodies
@@ -102,9 +101,9 @@ class Collector:
         else:
             self._set_body_aside()
         stage_request_bodies(parsed, [body for body in self._bodies if body.line < cut], self.chunk)
-        if readings := [reading for reading in self._readings if reading[0] < cut]:
-            polls = read_metric_columns(sheet_of(readings, self.chunk.settings.date_order), self.chunk)
-            parsed.absorb(replace(polls, format="metrics json"))
+        readings = [reading for reading in self._readings if reading[0] < cut]
+        for polls in read_polls(readings, self.chunk, len(self.exchanges) + len(self.others)):
+            parsed.absorb(polls)
         if self._holds_only_failed_scrapes():
             parsed.format, self.exchanges = parsed.format or "failed scrape", []
             parsed.notes.append("Its errors are from fetching metrics or a health check, and are no requests.")

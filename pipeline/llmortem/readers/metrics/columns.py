@@ -1,6 +1,8 @@
 """A table with a time column and one column per metric, as Grafana and polling scripts write it, in CSV or JSON."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import PurePosixPath
@@ -10,14 +12,18 @@ import numpy as np
 import polars as pl
 
 from llmortem.catalog.metrics import KV_USAGE, RUNNING, WAITING, is_counter, meaning_of
-from llmortem.errors import SkippedError
+from llmortem.errors import RefusedError, SkippedError
 from llmortem.readers.base import Chunk, Parsed
 from llmortem.readers.metrics.origins import REPLICA_LABELS
 from llmortem.readers.metrics.series import MetricSeries, add_samples, make_series, split_series
-from llmortem.readers.sheets import TIME_TITLE, Sheet
+from llmortem.readers.sheets import TIME_TITLE, Sheet, sheet_of
 
 _LABELS = {"__name__", "metric", "name", "engine", "le", "gpu", "model_name", *map(str.lower, REPLICA_LABELS)}
 _GPU_TITLES = ("index", "gpu", "uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id")
+_PLACE = re.compile(
+    rf"(?i)(?:{'|'.join(REPLICA_LABELS)}|engine|gpu|model|server|host|node|worker|backend|endpoint|target|url|role)"
+    r"(?:_?(?:name|id|url))?"
+)
 _UNIT = re.compile(r"\s*[(\[][^)\]]*[)\]]$")
 
 # A restart sets a counter back. A count for each interval falls at about every second step that it takes.
@@ -25,20 +31,59 @@ _MOST_FALLS = 0.2
 
 
 def as_reading(record: dict[str, Any]) -> dict[str, Any] | None:
-    """One poll of a server's gauges as a flat row, or None if the object is something else."""
+    """One poll as a flat row that begins with its time, or None if the object is something else.
+
+    Any key or value may be a user's text, so only the time, known metrics and the names of places are kept.
+    """
     inner = (value for value in record.values() if isinstance(value, dict))
-    pairs = (pair for part in (*inner, record) for pair in part.items())
-    row = {key: value for key, value in pairs if not isinstance(value, dict | list | bool)}
-    keys = tuple(key for key, value in row.items() if not isinstance(value, str) or TIME_TITLE.match(key))
-    return row if _is_reading(keys) else None
+    row: dict[str, Any] = {}
+    for key, value in (pair for part in (record, *inner) for pair in part.items()):
+        if not isinstance(value, dict | list | bool) and f"{key}{value}".isprintable():
+            row.setdefault(key, value)
+    times = [key for key in row if TIME_TITLE.match(key)]
+    if not times:
+        return None
+    figures = {key: value for key, value in row.items() if _meaning(key) and _is_figure(value)}
+    if len({_meaning(key) for key in figures} & {RUNNING, WAITING, KV_USAGE}) < 2:
+        return None
+    places = {key: value for key, value in row.items() if _PLACE.fullmatch(key) and " " not in str(value)}
+    return _time_of({key: row[key] for key in times}) | places | figures
 
 
-@lru_cache(maxsize=64)
-def _is_reading(keys: tuple[str, ...]) -> bool:
-    if not any(map(TIME_TITLE.match, keys)):
-        return False
-    meanings = {series_of(key, "", {}).meaning for key in keys}
-    return len(meanings & {RUNNING, WAITING, KV_USAGE}) >= 2
+def _time_of(times: dict[str, Any]) -> dict[str, Any]:
+    """A poll may also say how long it took, or give its day apart."""
+    by_name = {key.lower(): key for key in times}
+    if "date" in by_name and re.match(r"\d\d?:", str(times.get(by_name.get("time", "")))):
+        return {key: times[key] for key in (by_name["date"], by_name["time"])}
+
+    def rank(key: str) -> tuple[bool, bool]:
+        is_instant = re.match(r"\d{10}|.*\d:\d\d", str(times[key]))
+        return not is_instant, key.lower() == "date"
+
+    return {(best := min(times, key=rank)): times[best]}
+
+
+def _is_figure(value: Any) -> bool:
+    return not isinstance(value, str) or re.fullmatch(r"[\d.]+%?", value) is not None
+
+
+@lru_cache(maxsize=1024)
+def _meaning(key: str) -> str | None:
+    return series_of(key, "", {}).meaning
+
+
+def read_polls(polls: list[tuple[int, dict[str, Any]]], chunk: Chunk, other_records: int) -> Iterator[Parsed]:
+    """Rows of `as_reading` with their lines. A few that cannot be read do not cost the file its other records."""
+    tables = defaultdict(list)
+    for line, row in polls:
+        tables[next(iter(row))].append((line, row))
+    for rows in tables.values():
+        try:
+            yield replace(read_metric_columns(sheet_of(rows, chunk.settings.date_order), chunk), format="metrics json")
+        except (RefusedError, SkippedError) as error:
+            if not chunk.lines_before and 2 * len(rows) > len(polls) + other_records:
+                raise
+            yield Parsed(rejects=[(line, str(error)) for line, _ in rows])
 
 
 def series_of(title: str, path: str, labels: dict[str, str]) -> MetricSeries:
