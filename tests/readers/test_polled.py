@@ -83,3 +83,8 @@ def test_other_fields_cost_a_poll_nothing(tmp_path, more):
 def test_one_odd_poll_is_the_only_loss(tmp_path, time):
     rows = [{"running": 4, "waiting": 1} | when for when in (time, {"ts": START}, {"ts": START + 5})]
     assert staged(tmp_path, as_lines(rows)).rows("samples", "line") == [2, 2, 3, 3]
+
+
+def test_a_request_with_gauges_beside_it_stays_a_request(tmp_path):
+    call = {"ts": START, "request": {"model": "m", "messages": []}, "status": 500, "error": "boom"}
+    assert staged(tmp_path, as_lines([call | {"engine": {"running": 3, "waiting": 1}}])).table("requests").height == 1

@@ -144,7 +144,7 @@ class Collector:
             self.exchanges += exchanges
         elif inner := self._wrapped_records(value):
             self._take(inner, line, last_line, is_event)
-        elif not self.mapping and not is_flat_record(value) and (reading := as_reading(value)):
+        elif not self.mapping and (reading := as_reading(value)) and not _is_call(value):
             self._readings.append((line, reading))
         elif exchange := from_record(value, line, self.mapping):
             self._add(exchange, last_line, self._take_context())
@@ -218,6 +218,12 @@ def _nested_records(value: Json) -> list[Any]:
     if all(isinstance(item, dict) for item in values) and are_requests(values):
         return values
     return [record for items in values if isinstance(items, list) and are_requests(items) for record in items]
+
+
+def _is_call(value: Json) -> bool:
+    """A client may note the server's gauges beside each request. An error alone may be that of a poll."""
+    exchange = from_record(value, 0, {})
+    return is_flat_record(value) or bool(exchange and (exchange.api or exchange.record.get("request")))
 
 
 def _is_response(value: Any) -> bool:
