@@ -153,6 +153,7 @@ def test_a_lost_target_and_a_lone_scrapes_failures_withhold_the_all_clear(ask):
         ("down-idle", "outage", 1),
         ("one-bad-scrape", "counted_request", 900),
     ]
+    assert ask("select server from outcomes where message like '%stopped on purpose.'") == [("down-idle",)]
 
 
 def test_another_workloads_gpu_is_nobodys_incident(ask):

@@ -14,6 +14,8 @@ from llmortem.settings import Thresholds
 
 OUTAGE = "outage"
 """The symptom of a server that went away, or said that it was unwell."""
+MAY_BE_STOPPED = " It had no requests, so it may have been stopped on purpose."
+"""The end of the statement on an outage that looks the same as a scale-down."""
 
 _AT, _VALUE, _MEANING = pl.col("sampled_at"), pl.col("value"), pl.col("meaning")
 # A supervisor restarts a server within this time. After a longer gap, part of the log may simply be missing.
@@ -156,6 +158,11 @@ def _lost_targets(samples: pl.LazyFrame, runs: pl.DataFrame) -> pl.LazyFrame:
     is_replica = pl.col("kind").is_in(engines.collect()["kind"].implode()) & ~pl.col("has_answered")
     is_lost = pl.when(has_served).then(pl.col("length") >= _DOWN).otherwise(is_replica & (pl.col("length") >= _START))
     lost = outages.join(own, on=["name", "target"], how="left").filter(is_lost)
+    loads = samples.filter(_MEANING == RUNNING).group_by("sampled_at", engine="server").agg(running=_VALUE.max())
+    lost = lost.sort("started_at").join_asof(
+        loads.sort("sampled_at"), left_on="started_at", right_on="sampled_at", by="engine", check_sortedness=False
+    )
+    doubt = pl.when(pl.col("running") > 0).then(pl.lit("")).otherwise(pl.lit(MAY_BE_STOPPED))
     # A run that ended in the log has its own account.
     return (
         with_runs(lost.with_columns(server=pl.coalesce("engine", "server")), runs, "started_at", "end_reason")
@@ -163,7 +170,7 @@ def _lost_targets(samples: pl.LazyFrame, runs: pl.DataFrame) -> pl.LazyFrame:
         # A pair of Prometheus servers each have the series.
         .sort("started_at", "path", "line")
         .filter((pl.col("started_at") > pl.col("until").shift().over("name")).fill_null(True))
-        .select("server", "started_at", "path", "line", statement=say("{} stayed down for Prometheus.", "name"))
+        .select("server", "started_at", "path", "line", statement=say("{} stayed down for Prometheus.", "name") + doubt)
     )
 
 

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 import polars as pl
 
+from llmortem.detect.unreported import MAY_BE_STOPPED
 from llmortem.lake.announcements import Ledger
 from llmortem.lake.tables import OUTCOMES
 from llmortem.notify.incidents import is_wanted_deployment
@@ -26,6 +27,7 @@ def outage_notices(situation: Situation, entry: Notify, ledger: Ledger) -> Itera
     ):
         return
     is_open = (pl.col("kind") == "outage") & (pl.col("outcome") == "unexplained")
+    is_open &= ~pl.col("message").str.ends_with(MAY_BE_STOPPED)
     rows = rows_of(situation.lake, OUTCOMES, is_open, pl.col("first_at") > situation.now - _DAY).sort("first_at")
     latest = {row["deployment"] or row["server"] or "a server": row for row in rows.collect().to_dicts()}
     for deployment, row in latest.items():
