@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import polars as pl
 import pytest
+import requests
 
 from llmortem.batch import open_batch
 from llmortem.ingest import fetch, loki_pages, query_api
@@ -147,6 +148,29 @@ def test_lines_that_a_collector_held_back_for_hours_are_read_once(loki, clock, t
     for _ in range(2):
         clock.now += 3600
         assert lines(analyse(tmp_path, settings=settings(loki))) == [100, 900, 1500, 2000, 2500, 3500]
+
+
+def test_a_query_for_late_lines_that_is_too_long_holds_nothing_up(loki, clock, tmp_path, monkeypatch):
+    """nginx, which often stands before Loki, takes 8 KB."""
+    send = requests.Session.send
+
+    def through_nginx(session, request, **options):
+        response = send(session, request, **options)
+        response.status_code = 414 if len(request.url) > 8192 else response.status_code
+        return response
+
+    monkeypatch.setattr(requests.Session, "send", through_nginx)
+    for number in range(130):
+        loki.push(LABELS | {"pod": f"llama-70b-instruct-vllm-6f7d9c5b8-{number:05}"}, [(T0 + 50, "Up")])
+    say(loki, 100)
+    chosen = settings(loki, selector='{container="vllm"}', events_selector="")
+    assert problems(tmp_path, chosen) == []
+    say(loki, 1500, 4000)
+    clock.now += 3600
+    assert problems(tmp_path, chosen) == []
+    (source,) = Lake(tmp_path).manifest().sources.values()
+    assert source.records == 133
+    assert any("HTTP 414" in note for note in source.notes)
 
 
 def test_an_outage_loses_nothing(loki, clock, tmp_path):

@@ -53,7 +53,10 @@ class LokiFetcher:
 
     def fetch_late(self) -> Iterator[Fetched]:
         """Lines older than the last minutes, which are staged as provisional and so are fetched again anyway."""
-        if entries := self._late.find(self._late_pager):
+        entries = self._late.find(self._late_pager)
+        if self._late.refusal:
+            self._source.notes.append(f"Lines that reached Loki late may be missing: {self._late.refusal}")
+        if entries:
             yield self._read(entries, entries[0].ns // NS, entries[-1].ns // NS + 1, [])
 
     def fetch(self, start: int, until: int) -> Iterator[Fetched]:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from llmortem.ingest.loki_pages import NS, LogEntry, Pager
+from llmortem.ingest.query_api import NotAcceptedError
 from llmortem.ingest.selectors import any_of
 
 LATEST_S = 6 * 3600
@@ -25,6 +26,7 @@ class LateLines:
     def __init__(self, state: dict[str, Any]) -> None:
         self._state = state
         self._heard: dict[str, int] = state.setdefault("heard", {})
+        self.refusal: str | None = None
 
     def note(self, entries: Iterable[LogEntry]) -> None:
         """These lines are in the lake for good."""
@@ -53,12 +55,19 @@ class LateLines:
             entry
             for matchers, start, writers in self._queries(since, until)
             for selector in self._state["selectors"]
-            for page in pager.pages(selector.replace("{", "{" + matchers, 1), start, until)
+            for page in self._pages(pager, selector.replace("{", "{" + matchers, 1), start, until)
             for entry in page
             if (writer := _writer(entry.labels)) in writers or not (writers or writer in self._heard)
             if entry.ns > self._heard.get(writer, 0)
         ]
         return sorted(late, key=lambda entry: entry.ns)
+
+    def _pages(self, pager: Pager, query: str, start: int, until: int) -> Iterator[list[LogEntry]]:
+        """Many names may be too long for a proxy. Each batch would ask the same, and never get to the new lines."""
+        try:
+            yield from pager.pages(query, start, until)
+        except NotAcceptedError as error:
+            self.refusal = str(error)
 
     def _queries(self, since: int, until: int) -> Iterator[tuple[str, int, set[str]]]:
         """More matchers, the time to ask from, and whose lines are wanted. With no names, those of anyone new."""

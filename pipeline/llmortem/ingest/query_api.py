@@ -18,7 +18,7 @@ CONNECT_TIMEOUT_S, TIMEOUT_S = 10, 120
 RETRIES, BACKOFF_S = 3, 0.5
 # The lake is locked during a fetch. A server that asks for a longer wait gets it from the next batch.
 _LONGEST_WAIT_S = 30
-_RETRIED = (429, 500, 502, 503)
+_RETRIED, _NOT_ACCEPTED = (429, 500, 502, 503), (400, 414, 422, 431, 501)
 _TIMED_OUT = re.compile(r"timed out|deadline exceeded|timeout exceeded|maxQueryDuration", re.IGNORECASE)
 _OVER_LIMIT = re.compile(
     r"""
@@ -100,7 +100,7 @@ class QueryApi:
         raise_if_too_large(failure)
         if status in _RETRIED:
             return LlmortemError(f"{failure}, also after {RETRIES} retries.")
-        return (NotAcceptedError if status in (400, 422, 501) else LlmortemError)(f"the query failed with {failure}.")
+        return (NotAcceptedError if status in _NOT_ACCEPTED else LlmortemError)(f"the query failed with {failure}.")
 
 
 class _Retry(Retry):
