@@ -77,14 +77,18 @@ def dropped_files_become_an_incident(dagster):
 
 
 def assets_have_row_counts(dagster):
-    for table, rows in (("log_events", "server <> 'late'"), ("requests", "true"), ("incidents", "true")):
-        (event,) = dagster.ask(
+    """Dagster records the days of one run in any order."""
+    days = {day: f"logged_at::date = '{day}'" for day in ("2025-11-03", "2025-11-05")}
+    for table, partitions in (("log_events", days), ("requests", {None: "true"}), ("incidents", {None: "true"})):
+        events = dagster.ask(
             f"query($key: AssetKeyInput!) {{ assetOrError(assetKey: $key) {{ ... on Asset {{ "
-            f"assetMaterializations(limit: 1) {{ {METADATA} }} }} }} }}",
+            f"assetMaterializations(limit: {len(partitions)}) {{ partition {METADATA} }} }} }} }}",
             key={"path": [table]},
         )["assetMaterializations"]
-        expected = query(dagster.lake.root, f"select count(*) from {table} where {rows}")
-        assert [(metadata(event)["dagster/row_count"],)] == expected
+        assert {event["partition"]: metadata(event)["dagster/row_count"] for event in events} == {
+            partition: query(dagster.lake.root, f"select count(*) from {table} where {rows}")[0][0]
+            for partition, rows in partitions.items()
+        }
 
 
 def a_failed_check_names_the_file(dagster):
