@@ -31,8 +31,9 @@ _AFTER_DUMP = timedelta(seconds=10)
 _WEIGHTS_SIZE = r"^(?:Model loading took|Loading model weights took|Load weight end.* mem usage=) ?(\d+\.?\d*) ?Gi?B"
 # Any longer, and it is a piece of a log, in which a warning may be there by chance.
 _MOST_SINGLED_OUT = 12
-# The host's lines differ in little but their numbers, such as an Xid.
+# So many are read into memory at once. More are streamed.
 _FEW_RECORDS = 20_000
+# The host's lines differ in little but their numbers, such as an Xid.
 _SHAPE = pl.when(_KIND == "host").then(_MESSAGE).otherwise(_MESSAGE.str.replace_all(r"[\w-]*\d[\w-]*", "#")).hash()
 
 

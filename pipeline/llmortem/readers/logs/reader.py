@@ -46,10 +46,6 @@ _COLUMNS = [
 ]
 
 
-def read_log(chunk: Chunk) -> Parsed:
-    return read_lines(plain_lines(chunk), chunk)
-
-
 def read_backward_log(chunk: Chunk) -> Parsed:
     """A whole log with its newest line first, as logcli and Grafana export it."""
     lines = plain_lines(chunk)
