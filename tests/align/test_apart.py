@@ -212,35 +212,6 @@ def test_pods_with_one_pid_and_no_prefix_each_keep_their_crash(tmp_path):
     assert sql("select cause, count(*) from incidents group by 1 order by 1") == [("gpu_oom", 3), ("kernel_fault", 2)]
 
 
-def test_a_mixed_log_is_said_to_be_so_and_goes_on_after_one_pods_end(tmp_path):
-    stop = "Shutting down FastAPI HTTP server."
-    died = "Engine core proc EngineCore_DP0 died unexpectedly, shutting down client."
-
-    def pods(offset, until):
-        return Log(pid=1).launch().stats(10, 600).stats(10 + offset, until, generated=300).say(600, stop)
-
-    quick = Log(pid=1).launch().stats(10, 640, generated=lambda at: at).stats(15, 640, generated=lambda at: at)
-    logs = {
-        "full-later": pods(3, 700).stats(703, 800, running=20, waiting=40, kv=97),
-        "even-turns": pods(5, 640).crash(640, OOM),
-        "same-seconds": pods(0, 640).crash(640, OOM),
-        "both-stop": pods(3, 604).say(604, stop).say(615, died, "ERROR"),
-        "one-restarts": pods(3, 900).say(601, died, "ERROR").launch(650).stats(660, 900),
-        "every-5-s": quick.say(600, stop).say(640, died, "ERROR"),
-    }
-    for name, log in logs.items():
-        write(tmp_path / "in" / name / "all.log", log.text().replace("org/model", name))
-    sql = analyse(tmp_path / "lake", tmp_path / "in")
-    assert sql("select server, cause from incidents order by 1") == [
-        ("even-turns", "gpu_oom"),
-        ("full-later", "kv_cache_exhaustion"),
-        ("same-seconds", "gpu_oom"),
-    ]
-    assert sql("select server from sources where coalesce(warning, '') not like 'It mixes%'") == [("every-5-s",)]
-    assert sql("select server from outcomes where outcome = 'unexplained'") == []
-    assert sql("select deployment from rollouts where deployment != 'one-restarts'") == []
-
-
 def test_a_restart_under_a_new_pid_is_the_same_server(tmp_path):
     write(tmp_path / "in/s.log", stepped(300).launch().text() + Log(pid=2).launch(400).stats(410, 600).text())
     assert ends(placed(tmp_path)) == {"model": ["unknown", None]}
@@ -316,7 +287,8 @@ def test_another_pods_exporter_series_are_not_the_servers(tmp_path):
 
 def test_data_parallel_replicas_are_told_apart_without_stats_lines(tmp_path):
     for name in ("a", "b"):
-        log = Log(pid=1).launch(data_parallel_size=2).launch(1, data_parallel_size=2)
+        log = Log(pid=1).launch(data_parallel_size=2)
+        log.say(1, "vLLM API server version 0.11.2", process="ApiServer_1")
         for at in range(20, 600, 20):
             log.access(at + (name == "b"))
         (log.crash(605, OOM) if name == "b" else log).save(tmp_path / f"in/{name}.log")

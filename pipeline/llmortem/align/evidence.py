@@ -63,7 +63,8 @@ class LogEvidence:
         if _dies_twice(log, other) or _dies_twice(other, log):
             return True
         both_serve = (log.has_load and other.has_load) or (log.launch.starts and other.launch.starts)
-        return bool(both_serve and log.overlaps(other) and not self._shared_messages(log, other))
+        are_at_once = log.overlaps(other, by_us=1) if log.shares_log_with(other) else both_serve and log.overlaps(other)
+        return bool(are_at_once and not self._shared_messages(log, other))
 
     def link(self, log: Stream, other: Stream) -> Link:
         """`log` begins no earlier than `other`, unless it is only a fragment."""

@@ -9,6 +9,7 @@ from llmortem.lake.manifest import Manifest
 from llmortem.lake.staged import REJECTED
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import FILES
+from llmortem.text.origins import SHARED
 
 _APART_US = 10 * MINUTE_US
 UNDATED_SCRAPE = (
@@ -24,9 +25,9 @@ _NO_GAUGES = (
     "This server prints no stats lines, which vLLM switches off with several API servers, as under data parallelism. "
     "Crashes and HTTP errors are seen; queues, a full KV cache, hangs and slowdowns are not. Add its /metrics."
 )
-_MIXED = (
-    "It mixes the lines of several pods, and nothing says whose each is. They are shown as one server, whose gauges "
-    "are of either pod. Collect it with `kubectl logs --prefix`."
+_SHARED = (
+    f"Several servers wrote it, and some lines do not say which. Those are under `{SHARED}`, and give no gauges or "
+    "latency. Collect it with `kubectl logs --prefix`."
 )
 _GUESSED = "Its zone was chosen only to make it overlap the other sources. Set `timezone` in llmortem.toml to be sure."
 
@@ -94,7 +95,6 @@ def sources(placed: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
             records=pl.col("rows").sum(),
             utc_offset_s=pl.col("offset_us").last() // 1_000_000,
             is_engine=pl.col("is_engine").any(),
-            is_mixed=pl.col("is_mixed").any(),
             role=pl.col("server_role").first(),
         )
     )
@@ -114,7 +114,7 @@ def sources(placed: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
     blind = runs.filter(is_parallel, pl.col("ready_at").is_not_null(), ~pl.col("server").is_in(gauged))["server"]
     warning = (
         pl.when(~is_dated & (pl.col("kind") == "samples")).then(pl.lit(UNDATED_SCRAPE))
-        .when("is_mixed").then(pl.lit(_MIXED))
+        .when(pl.col("server").str.contains(SHARED, literal=True)).then(pl.lit(_SHARED))
         .when(is_dated & pl.col("is_apart")).then(pl.lit(_APART))
         .when(pl.col("clock_basis") == "overlap").then(pl.lit(_GUESSED))
         .when((pl.col("kind") == "logs") & pl.col("server").is_in(blind.implode())).then(pl.lit(_NO_GAUGES))

@@ -6,6 +6,7 @@ import polars as pl
 from llmortem.align.curves import HOUR_US, MINUTE_US, slices
 from llmortem.align.runs import LifecycleRecord, Seen, build_runs
 from llmortem.lake.tables import SERVER_RUNS
+from llmortem.text.origins import SHARED
 
 _RUN_TIMES = ["started_at", "ready_at", "ended_at", "last_seen_at"]
 _COLUMNS = (
@@ -23,6 +24,7 @@ def server_runs(placed: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
     has_log = (pl.col("is_engine") & (pl.col("role") == "log")).fill_null(False).any().over("server")
     placed = (
         placed.select(_COLUMNS)
+        .filter(~pl.col("server").str.contains(SHARED, literal=True))
         .with_columns(is_engine=is_engine)
         .filter(
             pl.col("server").is_not_null(), pl.col("is_engine") | (is_launched & ~has_log & (pl.col("role") == "log"))

@@ -8,7 +8,7 @@ from llmortem.align.fleet import Fleet, FleetServer
 from llmortem.align.names import deployment_of, is_distinctive, is_pod_name, names_a_server
 from llmortem.align.streams import Stream
 from llmortem.text.names import short_model
-from llmortem.text.origins import PREFIX, Origin
+from llmortem.text.origins import PREFIX, SHARED, Origin
 
 _ROLE_WORD = re.compile(r"(?i)(prefill|decode)r?")
 # llm-d's `llm_d_ai_role`, SGLang's `engine_type` and Dynamo's `dynamo_component`.
@@ -96,6 +96,8 @@ def _names_from(server: FleetServer, stream: Stream, *, has_neighbours: bool) ->
     pod = who.name or (stem if is_telling or deployment_of(stem) else "") or folder
     name = pod or model or (stem if is_distinctive(stem) else "server")
     deployment = stream.deployment or deployment_of(pod) or model
+    if prefix == SHARED:
+        return f"{name}/{SHARED}", ""
     if prefix and has_neighbours and not who.name:
         ray_deployment = prefix.partition(" pid=")[0] if " pid=" in prefix and "APIServer" not in prefix else ""
         return prefix, ray_deployment or deployment or name

@@ -9,7 +9,6 @@ from itertools import pairwise
 
 import polars as pl
 
-from llmortem.align.runs import GONE_US
 from llmortem.catalog.settings_diff import changed_settings
 from llmortem.lake.serving import ServingRun, as_runs, has_failed, serving_runs
 from llmortem.lake.tables import ROLLOUT_RUNS
@@ -102,9 +101,6 @@ class Rollout:
 
 def find_rollouts(runs: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame:
     """The `rollout_runs` table, from `server_runs` and `sources`."""
-    # The run of a mixed log's surviving pod is no new start.
-    since_end = (pl.col("started_at") - pl.col("ended_at").shift().over("server")).dt.total_microseconds()
-    runs = runs.filter(pl.col("is_start_seen") | since_end.ne_missing(GONE_US))
     # A rollout takes two runs.
     if runs.height < 2 and sources["server"].drop_nulls().n_unique() < 2:
         return ROLLOUT_RUNS.frame()

@@ -17,8 +17,6 @@ _OPENING = ("start", "args", "config")
 # Several API servers, or data-parallel engines, each log the same start.
 _SAME_START_US = 30_000_000
 _CLEAN_UP_US = 5_000_000
-# A process that has ended is gone by then. Later lines of a mixed log are another pod's.
-GONE_US = 10_000_000
 # An engine says this once, as it dies.
 _LAST_WORDS = ("EngineCore encountered a fatal error", "EngineCore failed to start")
 _TEXT_COLUMNS = ("engine", "version", "model", "architecture", "kv_cache_dtype", "quantization", "reasoning_parser")
@@ -66,10 +64,6 @@ class _Run:
     opened: dict[str, int] = field(default_factory=dict)
     records: list[tuple[str, str]] = field(default_factory=list)
     engine_deaths: dict[str, int] = field(default_factory=dict)
-    is_outlived: bool = False
-    """Whether another pod in the same log printed its gauges after this one's end."""
-    is_survivor: bool = False
-    """Whether it is that other pod's run, which a later start does not end."""
 
     def dies_again(self, at: int, message: str, process: str | None) -> bool:
         """Whether an engine that had died says so once more. It was started again unseen, or is another pod's."""
@@ -140,7 +134,7 @@ def build_runs(
             and (run.end_reason == "crash" or (run.end_reason is None and run.error_at))
         ):
             run.ended_at, run.end_reason = run.ended_at or run.error_at, "startup_failure"
-        elif run.end_reason is None and following and not run.is_survivor:
+        elif run.end_reason is None and following:
             run.ended_at, run.end_reason = last_seen, "unknown"
         caches_before = bisect_left(caches, until, key=lambda record: record.at)
         cache = [("cache_config", caches[caches_before - 1].message)] if caches_before else []
@@ -174,13 +168,6 @@ def _from_log(records: list[LifecycleRecord], seen: list[Seen], active_minutes: 
     has_begun = False
     for at, kind, message, path, line, process in records:
         run = runs[-1]
-        if kind == "gauges":
-            run.is_outlived = run.ended_at is not None and at > run.ended_at
-        if run.is_outlived and run.ended_at and at > (since := run.ended_at + GONE_US):
-            runs.append(run := _Run(since, False, path, line, since, records=[*run.records], is_survivor=True))
-        if kind == "gauges":
-            continue
-        run.is_outlived &= kind != "shutdown"
         if kind == "engine_death" and run.dies_again(at, message, process):
             runs.append(run := _Run(at - _CLEAN_UP_US, is_start_seen=False, path=path, line=line))
             run.dies_again(at, message, process)

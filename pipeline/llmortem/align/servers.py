@@ -12,7 +12,7 @@ from llmortem.align.names import deployment_of, is_address, is_distinctive, is_p
 from llmortem.align.streams import Stream
 from llmortem.align.years import setting_for
 from llmortem.settings import Settings
-from llmortem.text.origins import ROUTER
+from llmortem.text.origins import PREFIX, ROUTER, SHARED
 
 _SAME_CURVE, _CURVE_LEAD = 0.9, 0.02
 _QUARTER_HOURS = range(-14 * 60, 14 * 60 + 1, 15)
@@ -25,11 +25,13 @@ def find_servers(
     streams: list[Stream], id_links: dict[int, set[int]], evidence: LogEvidence, settings: Settings
 ) -> Fleet:
     """`id_links` gives, for each stream, those that it shares a request with."""
-    fleet, rest = Fleet(), []
+    fleet, rest, unclaimed = Fleet(), [], []
     configured: dict[str, FleetServer] = {}
     for stream in sorted(streams, key=lambda s: (s.span is None, s.span, s.home, s.stem, s.who)):
         if ROUTER in dict(stream.who.marks):
             fleet.shared[stream] = []
+        elif (PREFIX, SHARED) in stream.who.marks:
+            unclaimed.append(stream)
         elif setting := setting_for(settings, stream.path, stream.who, stream.address):
             configured[setting.name] = fleet.add(stream, configured.get(setting.name))
             configured[setting.name].setting = setting
@@ -56,6 +58,9 @@ def find_servers(
             fleet.shared[stream] = []
         else:
             _share(fleet, stream, _servers_of_side_data(fleet, stream))
+    # These come last, so that nothing joins them.
+    for stream in unclaimed:
+        fleet.add(stream)
     return fleet
 
 

@@ -9,7 +9,6 @@ from llmortem.align import inventory
 from llmortem.align.curves import DAY_US
 from llmortem.align.id_matches import match_ids
 from llmortem.align.lifecycles import server_runs
-from llmortem.align.mixed_logs import with_surviving_gauges
 from llmortem.align.other_programs import split_other_programs
 from llmortem.align.placing import place
 from llmortem.align.rollouts import find_rollouts
@@ -62,7 +61,7 @@ def align(lake: Lake, settings: Settings) -> dict[str, int]:
         at=pl.col("written_at").cast(pl.Int64) + pl.col("shift_us")
     )
     is_model_file = pl.col("kind") == "model_file"
-    runs = server_runs(placed, with_surviving_gauges(lake, placed, records.filter(~is_model_file)))
+    runs = server_runs(placed, records.filter(~is_model_file))
     sources = inventory.sources(placed, runs)
     undated_scrapes = sources.filter(pl.col("warning") == inventory.UNDATED_SCRAPE)
     tables = {

@@ -11,7 +11,7 @@ from llmortem.align.curves import MINUTE_US, NO_CURVE, Curve, slices
 from llmortem.align.names import home_of, stem_of
 from llmortem.align.settled import SegmentIndex
 from llmortem.lake.manifest import Manifest
-from llmortem.text.origins import Origin, origin_in_path, read_origin
+from llmortem.text.origins import PREFIX, Origin, origin_in_path, read_origin
 
 DATA_KINDS = ["logs", "samples", "requests", "spans"]
 CURVES = ("load", "traffic")
@@ -145,6 +145,11 @@ class Stream:
 
     def renamed(self, name: str) -> "Stream":
         return replace(self, who=self.who._replace(name=name))
+
+    def shares_log_with(self, other: "Stream") -> bool:
+        """Whether both are parts of one log, and only a prefix tells them apart."""
+        mine, theirs = ((s.home, s.role, s.stem, s.who[:4]) for s in (self, other))
+        return mine == theirs and dict(self.who.marks).get(PREFIX) != dict(other.who.marks).get(PREFIX)
 
     def overlaps(self, other: "Stream", by_us: int = MINUTE_US // 2) -> bool:
         """Whether the two ran at the same time. A rotated or restarted log may share a few seconds with the next."""

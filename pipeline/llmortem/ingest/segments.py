@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 from llmortem.lake.schema import TEXT, Table
 from llmortem.lake.staged import SEGMENTS, STAGED
 from llmortem.lake.store import Lake
-from llmortem.measures.cadence import are_mixed
 from llmortem.readers.base import WALL_TIME, Parsed
 from llmortem.text.redact import without_secrets
 
@@ -203,7 +202,6 @@ def _log_hints(part: pl.DataFrame) -> dict[str, Any]:
         has_load = part["running"].is_not_null()
         load = part["running"].filter(has_load) + part["waiting"].filter(has_load).fill_null(0)
         hints["load"] = _mean_load(times.filter(has_load), load)
-        hints["is_mixed"] = are_mixed(part)
     if "is_inference" in part.columns:
         hints["traffic"] = list(_per_minute(times.filter(part["is_inference"])).astype(float))
     if "request_id" in part.columns:

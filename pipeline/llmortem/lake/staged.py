@@ -68,11 +68,11 @@ STAGED = {table.name: table for table in (LOGS, LIFECYCLE, SAMPLES, SERIES, RECO
 # `clock` is "utc", "local" (no zone), "yearless" (no zone, and a stand-in year) or "undated" (seconds from 1970).
 # `fold` counts the times that the source's clock was set back for winter. `file` is null once pruned.
 # `load` and `traffic` hold one value for each minute of the hour, and `sample_ids` a few requests with their times:
-# with these, alignment matches clocks without reading the rows. `is_mixed` is a log in which engines take turns.
+# with these, alignment matches clocks without reading the rows.
 SEGMENTS = Table("segments", "The index of staged rows.", _columns(
     segment=INT, source=TEXT, is_provisional=FLAG, kind=TEXT, file=TEXT, origin=TEXT, clock=TEXT, fold=INT,
     hour=WALL_TIME, first_at=WALL_TIME, last_at=WALL_TIME, rows=INT, is_engine=FLAG, model=TEXT, pid=INT, address=TEXT,
-    load=pa.list_(FLOAT), traffic=pa.list_(FLOAT), deployment_label=TEXT, is_mixed=FLAG,
+    load=pa.list_(FLOAT), traffic=pa.list_(FLOAT), deployment_label=TEXT,
     sample_ids=pa.list_(pa.struct([("request_id", TEXT), ("written_at", WALL_TIME)])),
 ))  # fmt: skip
 

@@ -12,6 +12,8 @@ SEPARATOR = "\t"
 """An origin's text is its name, and then `key value` for each other field and mark."""
 PREFIX, ROUTER = "prefix", "router"
 """The marks of a replica that only its log prefix tells apart, and of a router's copies of its engines' gauges."""
+SHARED = "shared-lines"
+"""The prefix of a log's lines that any of the servers in it may have written."""
 _FIELDS = ("namespace", "cluster", "replica")
 # Prometheus renames an exporter's own `pod` and `namespace`, which name the workload, and puts the exporter's in
 # their place.

@@ -20,6 +20,7 @@ from llmortem.readers.logs.outputs import logged_answers
 from llmortem.readers.logs.privacy import safe_messages, without_fragments, without_repeated_keys
 from llmortem.readers.logs.records import REACH_LINES, group_records
 from llmortem.readers.logs.replicas import SIGNS, mark_parts, mark_replicas, rows_with
+from llmortem.readers.logs.turns import mark_turns
 from llmortem.readers.logs.wrappers import COLOUR, FILE_LINES, PROCESS_PREFIX, unwrap
 from llmortem.settings import Settings
 from llmortem.text.redact import without_secrets
@@ -78,16 +79,20 @@ def read_lines(lines: pl.DataFrame, chunk: Chunk) -> Parsed:
     if lines["unknown"].count():
         parsed.notes.append(_UNKNOWN_PREFIX)
     records, is_plain = _as_records(lines)
+    taken = records.height
     if not chunk.is_last:
         cut = safe_cut(records["line"].to_numpy(), records["last_line"].to_numpy(), end - REACH_LINES - 1)
-        records = records.filter(pl.col("line") < cut)
+        taken = int(records["line"].search_sorted(cut))
         # A log's first lines wait for the first time in it.
-        if not chunk.state.get("clocks") and not records.select(pl.coalesce("stamp", "header_at").count()).item():
-            records, cut = records.clear(), 0
+        if (
+            not chunk.state.get("clocks")
+            and not records[:taken].select(pl.coalesce("stamp", "header_at").count()).item()
+        ):
+            taken, cut = 0, 0
         parsed.unread_from = max(cut, chunk.lines_before + 1)
-    if records.is_empty():
+    if not taken:
         return parsed
-    records, parsed.state = _with_times(_with_kinds(records, chunk.settings), chunk)
+    records, parsed.state = _with_times(_with_kinds(records, chunk.settings), chunk, taken)
     parsed.state |= {"prefixes": prefixes} if prefixes else {}
     parsed.state |= {"parts": parts} if parts else {}
     _add_rows(parsed, records if is_plain else _count_repeats(records), chunk)
@@ -104,7 +109,7 @@ def read_many_logs(logs: list[tuple[pl.DataFrame, Chunk]]) -> list[Parsed]:
     records, is_plain = _as_records(lines)
     records, timed = _with_kinds(records, logs[0][1].settings), []
     for (n,), of_file in records.with_columns(file).partition_by("file", as_dict=True).items():
-        of_file, results[n].state = _with_times(of_file, logs[n][1])
+        of_file, results[n].state = _with_times(of_file, logs[n][1], of_file.height)
         timed.append(of_file)
     # Some rows are kept once for each origin, and two files' origins are not the same one.
     records = pl.concat(timed).with_columns(origin=pl.concat_str(file, "origin", separator=" ", ignore_nulls=True))
@@ -137,8 +142,8 @@ def _with_kinds(records: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     return records if settings.store_text == "all" else without_fragments(records)
 
 
-def _with_times(records: pl.DataFrame, chunk: Chunk) -> tuple[pl.DataFrame, dict[str, Any]]:
-    """The steps that follow one file from record to record, and the state that they leave."""
+def _with_times(records: pl.DataFrame, chunk: Chunk, taken: int) -> tuple[pl.DataFrame, dict[str, Any]]:
+    """The steps that follow one file from record to record, and the state that they leave after `taken` records."""
     # Two services on one host are two origins. The host's own lines are shared by both.
     unit = pl.when(~pl.col("unit").is_in(HOST_UNITS)).then("unit")
     origin = pl.concat_str("origin", unit, separator="/", ignore_nulls=True)
@@ -146,12 +151,14 @@ def _with_times(records: pl.DataFrame, chunk: Chunk) -> tuple[pl.DataFrame, dict
         records = records.with_columns(origin=origin, process=pl.coalesce("process", "unit"))
     else:
         records = records.with_columns(pl.col("origin").fill_null(""))
-    records, clocks = assign_times(records, chunk.state.get("clocks", {}))
+    ahead = records[taken:].with_columns(written_at=pl.coalesce("stamp", "header_at"))
+    records, clocks = assign_times(records[:taken], chunk.state.get("clocks", {}))
+    records, turns = mark_turns(records, ahead, chunk.state.get("turns", {}))
     records = records.with_columns(
         origin=pl.when(pl.col("origin") != "").then("origin"),
         has_id_tails=pl.col("has_id_tails").forward_fill().fill_null(chunk.state.get("has_id_tails", True)),
     )
-    state = {"clocks": clocks, "has_id_tails": records["has_id_tails"][-1]}
+    state = {"clocks": clocks, "has_id_tails": records["has_id_tails"][-1]} | ({"turns": turns} if turns else {})
     return records.select(*_COLUMNS, "kind", "has_id_tails", "^form$"), state
 
 

@@ -12,7 +12,7 @@ from llmortem.text.origins import PREFIX, SEPARATOR
 
 _TEXT, _LABEL = pl.col("text"), pl.col("label")
 _RAY_REPLICA = r"^\(ServeReplica:(?:[^()]*:)?([^():]*? pid=\d+)(?:,( ip=[^)]+))?\)"
-_PROCESS, _PART_OF_A_SERVER = r"^\(([^()]*? pid=\d+)", r"^(?:ApiServer_|EngineCore)"
+_PROCESS, _PART_OF_A_SERVER = r"^\(([^()]*? pid=\d+)", r"^(?:ApiServer_|APIServer|EngineCore)"
 # What changes from line to line in one server's prefix: times, ids, line numbers, streams and levels.
 _VARYING = (
     r"(?i)\d{1,4}[-/.]\d\d?[-/.]\d{1,4}T?|\d\d?:\d\d(?::\d\d)?(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d| ?[AP]M)?"
@@ -119,7 +119,7 @@ def _header_time(text: str) -> datetime | None:
 
 
 def _by_process(lines: pl.DataFrame, known: list[str]) -> tuple[pl.DataFrame, list[str]]:
-    """For servers that one script or one Ray driver started: their stats lines take turns, under different pids."""
+    """For the actors of one Ray driver: their stats lines take turns, under different pids."""
     lane = (pl.col("line") // FILE_LINES).alias("file"), "origin"
     rows = rows_with(lines, "Avg prompt throughput: ")
     # Capture groups are slow, so a sample first rules out the usual log of one server.
@@ -135,10 +135,7 @@ def _by_process(lines: pl.DataFrame, known: list[str]) -> tuple[pl.DataFrame, li
     names = mixed["label"].str.extract(r"^(.*) pid=").unique().implode()
     label = _TEXT.str.extract(_PROCESS, 1)
     labelled = lines.with_columns(lane[0], label=pl.when(label.str.extract(r"^(.*) pid=").is_in(names)).then(label))
-    # An engine's lines do not name its API server, but that one is the next to report an error when the engine fails.
-    is_error = _TEXT.str.contains(r"\) (?:ERROR|CRITICAL) ")
-    next_to_fail = pl.when(is_error).then(pl.when(is_error).then(_LABEL).backward_fill())
-    server = pl.coalesce(_LABEL, next_to_fail, _LABEL.forward_fill(), _LABEL.backward_fill()).over("file", "origin")
+    server = pl.coalesce(_LABEL.forward_fill(), _LABEL.backward_fill()).over("file", "origin")
     is_mixed = pl.struct("file", "origin").is_in(
         mixed.select(pl.struct("file", "origin").unique()).to_series().implode()
     )
