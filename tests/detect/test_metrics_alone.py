@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmortem.detect.unreported import MAY_BE_STOPPED
+from llmortem.detect.lost_targets import MAY_BE_STOPPED
 from tests.correlate.test_signals import EPOCH_S, metric, save_range
 from tests.lakes import analyse
 from tests.telemetry import Log
@@ -49,11 +49,13 @@ def xid(value, **labels):
     return metric("DCGM_FI_DEV_XID_ERRORS", value, gpu="0", **labels)
 
 
-def lost(since, running):
-    return [metric("up", after(since, 0, 1), instance="a:80"), gauge(after(since, None, running))]
+def lost(since, running, listed_until=3600):
+    up = metric("up", lambda at: int(at < since) if at <= listed_until else None, instance="a:80")
+    return [up, gauge(lambda at: None if at >= since else running(at) if callable(running) else running)]
 
 
 NOT_READY = metric("kube_pod_status_ready", after(3030, 0, 1), condition="true")
+PODS = {"down-replaced-0": "chat-6f7d9c8b5-bcdfg", "down-replaced-1": "chat-7c8d9f6b4-x2k4p"}
 CASES = {
     "rejected": ("load_shedding", [
         metric("vllm:admission_rejections_total", during(6), reason="max_num_queued_tokens"),
@@ -72,6 +74,14 @@ CASES = {
     "down-not-ready": (None, [*lost(3000, 0), NOT_READY]),
     "down-deleted": (None, [*lost(3000, 5), NOT_READY, metric("kube_pod_deletion_timestamp", after(3030, EPOCH_S))]),
     "down-then-deleted": (None, [*lost(3000, 0), NOT_READY, metric("kube_pod_deletion_timestamp", after(3400, 1))]),
+    "down-for-long": (None, lost(1500, 5)),
+    "down-and-log": (None, lost(3000, 5)),
+    "down-stop-in-log": (None, lost(1500, 5)),
+    "down-drained": (None, lost(3000, after(2900, 0, 5))),
+    "down-thin": (None, lost(1500, lambda at: at // 90 % 2)),
+    "down-unlisted": (None, lost(1500, 5, listed_until=2000)),
+    "down-replaced-0": (None, lost(1500, 5, listed_until=2000)),
+    "down-replaced-1": (None, [metric("vllm:num_requests_running", after(1400, 5), instance="b:80")]),
     "down-briefly": (None, lost(3480, 5)),
     "few-errors": (None, [finished("error", during(0.01, 0, 3600))]),
     "transfers": (
@@ -120,10 +130,12 @@ def ask(tmp_path_factory):
     for name, (_, series) in CASES.items():
         serving = [metric("vllm:num_requests_running", lambda at: 3 + at % 7), finished("stop", lambda at: 2 * at)]
         serving *= not name.startswith("down")
-        labelled = [(labels | {"pod": name}, value) for labels, value in (*serving, *series)]
+        labelled = [(labels | {"pod": PODS.get(name, name)}, value) for labels, value in (*serving, *series)]
         save_range(root / name / "metrics.json", 30, 3600, *labelled)
     Log().launch().stats(20, 1500).crash(1500, ILLEGAL_ACCESS).save(root / "xid-and-log/server.log")
     Log().launch().stats(20, 1500).say(1500, "Shutting down FastAPI HTTP server.").save(root / "evicted-and-log/a.log")
+    Log().launch().stats(20, 2990).save(root / "down-and-log/server.log")
+    Log().launch().stats(20, 1490).say(1490, "Shutting down").save(root / "down-stop-in-log/server.log")
     for name, errors in (("one-bad-scrape", 900), ("one-good-scrape", 3)):
         totals = [finished("stop", lambda _: 600), finished("error", after(0, errors)), gauge(lambda _: 1)]
         save_range(root / name / "metrics.json", 30, 0, *((labels | {"pod": name}, value) for labels, value in totals))
@@ -156,16 +168,20 @@ def test_parts_under_an_unknown_label_add_up_and_two_exports_do_not(ask):
     assert ask("select affected_requests from incidents where server = 'tiers'") == [(2400,)]
 
 
-def test_a_lost_target_and_a_lone_scrapes_failures_withhold_the_all_clear(ask):
-    assert ask("select server, kind, records from outcomes where outcome = 'unexplained' order by 1") == [
-        ("down", "outage", 1),
-        ("down-idle", "outage", 1),
-        ("down-not-ready", "outage", 1),
-        ("down-then-deleted", "outage", 1),
-        ("one-bad-scrape", "counted_request", 900),
-    ]
-    assert ask(f"select server from outcomes where message like '%{MAY_BE_STOPPED}'") == [("down-idle",)]
-    assert ask("select server from outcomes where kind = 'outage' and outcome = 'harmless'") == [("down-deleted",)]
+def test_a_lost_target_pages_only_if_it_cannot_have_been_stopped(ask):
+    outages = f"select server, outcome, message like '%{MAY_BE_STOPPED}' from outcomes where kind = 'outage'"
+    told = {server: "may be stopped" if is_unsure else outcome for server, outcome, is_unsure in ask(outages)}
+    assert told == {
+        **dict.fromkeys(("down-not-ready", "down-then-deleted", "down-for-long", "down-and-log"), "unexplained"),
+        **dict.fromkeys(("down", "down-idle", "down-thin", "down-unlisted"), "may be stopped"),
+        **dict.fromkeys(("down-deleted", "down-drained", PODS["down-replaced-0"]), "harmless"),
+    }
+    assert ask(f"select distinct outcome from outcomes where message like '%{MAY_BE_STOPPED}'") == [("unexplained",)]
+
+
+def test_a_lone_scrapes_failures_withhold_the_all_clear(ask):
+    unexplained = "select server, kind, records from outcomes where outcome = 'unexplained' and kind != 'outage'"
+    assert ask(unexplained) == [("one-bad-scrape", "counted_request", 900)]
 
 
 def test_another_workloads_gpu_is_nobodys_incident(ask):

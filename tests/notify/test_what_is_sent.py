@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llmortem.catalog import CAUSES
-from llmortem.detect.unreported import MAY_BE_STOPPED
+from llmortem.detect.lost_targets import MAY_BE_STOPPED
 from llmortem.errors import LlmortemError
 from llmortem.lake.note_writing import write_note
 from llmortem.lake.store import Lake
@@ -279,5 +279,5 @@ def test_a_server_that_goes_down_without_an_error_is_told_of_once(lake):
     lake.state()
     with writing(lake.lake):
         lake.lake.publish_whole(OUTCOMES, OUTCOMES.frame(rows))
-    titles = ["chat-0 went down, and nothing says why.", "chat-0 went down while idle, or was stopped."]
-    assert (sorted(lake.titles(), reverse=True), lake.titles()) == (titles, [])
+    titles = ["chat-0 went down, and nothing says why.", "chat-0 went down, or was stopped."]
+    assert (sorted(lake.titles()), lake.titles()) == (titles, [])

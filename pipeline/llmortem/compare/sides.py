@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from llmortem.compare.rollouts import best_known
-from llmortem.detect.unreported import MAY_BE_STOPPED
+from llmortem.detect.lost_targets import MAY_BE_STOPPED
 from llmortem.lake.days import MARGIN, days_between
 from llmortem.lake.schema import Table
 from llmortem.lake.serving import ServingRun, as_runs, has_failed

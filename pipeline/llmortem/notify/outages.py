@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 import polars as pl
 
-from llmortem.detect.unreported import MAY_BE_STOPPED
+from llmortem.detect.lost_targets import MAY_BE_STOPPED
 from llmortem.lake.announcements import Ledger
 from llmortem.lake.tables import OUTCOMES
 from llmortem.notify.incidents import is_wanted_deployment
@@ -38,7 +38,7 @@ def outage_notices(situation: Situation, entry: Notify, ledger: Ledger) -> Itera
         told_at = ledger.get(key)
         is_new = not told_at or row["first_at"] - datetime.fromisoformat(told_at) > _DAY
         if is_new and is_wanted_deployment(deployment, entry):
-            news = "went down while idle, or was stopped" if may_be_stopped else "went down, and nothing says why"
+            news = "went down, or was stopped" if may_be_stopped else "went down, and nothing says why"
             items = [
                 Item(stretch(row["first_at"], None, situation.settings.report_timezone), "When"),
                 Item(row["message"], "What", cited(row)),
