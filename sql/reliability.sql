@@ -30,7 +30,7 @@ _http_status between 400 and 499 and _http_status not in (408, 429, 499);
 
 -- One row per step, server, input file and outcome. The one pass over the requests.
 create macro _counts(_from, _since, _until) as table
-with tallied as (
+with tallied as materialized (
     select
         _step_of(started_at, _since) as step,
         server,

@@ -1,6 +1,6 @@
--- histograms: a deployment's buckets, by the hour.
-select start_of(started_at, 3600) as hour_at, measure, lower, upper, sum(count) as count
-from planned('histograms')
-where measure in ('latency_s', 'ttft_s', 'prompt_tokens', 'output_tokens')
+-- histograms: a deployment's buckets of the $measures, in each of the $hours.
+select hour_of(started_at) as hour, measure, lower, upper, sum(count) as count
+from planned_hours('histograms', $hours)
+where list_contains($measures, measure)
 group by all
 order by all

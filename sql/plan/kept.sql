@@ -13,3 +13,12 @@ where
 
 create or replace temp macro planned(table_name) as table
 from healthy(table_name) where not is_excluded(started_at, server);
+
+create or replace temp macro hour_of(moment) as epoch_us(moment) // 3600000000;
+
+-- planned_hours(table, hours): those in some hours, which count from the epoch. The range lets files be skipped.
+create or replace temp macro planned_hours(table_name, hours) as table
+from planned(table_name)
+where
+    started_at >= to_timestamp(list_min(hours) * 3600) and started_at < to_timestamp((list_max(hours) + 1) * 3600)
+    and hour_of(started_at) in (select unnest(hours));

@@ -1,12 +1,12 @@
--- recorded: the sizes of up to $most of each hour's recorded requests.
-select hour_at, unnest(sizes, recursive := true)
+-- recorded: the sizes of up to $most recorded requests in each of the $hours.
+select hour, unnest(sizes, recursive := true)
 from (
     select
-        start_of(started_at, 3600) as hour_at,
+        hour_of(started_at) as hour,
         min_by({prompt_tokens: prompt_tokens, cached_tokens: cached_tokens, output_tokens: completion_tokens},
             hash(started_at, prompt_tokens, completion_tokens), $most) as sizes
-    from planned('requests')
+    from planned_hours('requests', $hours)
     where is_dated and prompt_tokens > 0 and completion_tokens > 0
-    group by hour_at
+    group by hour
 )
 order by all

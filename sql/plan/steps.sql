@@ -16,7 +16,7 @@ with steps as (
 
 -- An idle server's log has no lines, so a replica counts for the whole five minutes in which it is heard.
 replicas as (
-    select time_bucket(interval 5 minutes, started_at) as window_at, greatest(count(distinct server), 1) as replicas
+    select start_of(started_at, 300) as window_at, greatest(count(distinct server), 1) as replicas
     from planned('signals')
     where output_tokens is not null
     group by window_at
@@ -31,6 +31,6 @@ recorded as (
 
 select steps.*, replicas, coalesce(recorded, 0) as recorded
 from steps
-inner join replicas on window_at = time_bucket(interval 5 minutes, steps.started_at)
+inner join replicas on window_at = start_of(steps.started_at, 300)
 left join recorded using (started_at)
 order by started_at

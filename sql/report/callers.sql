@@ -1,5 +1,5 @@
 -- callers: one row for each of the $most callers that used the most tokens in the period.
-with tallied as (
+with tallied as materialized (
     select
         caller,
         started_at >= getvariable('since') as is_current,

@@ -12,8 +12,8 @@ from zoneinfo import ZoneInfo
 from llmortem.lake.catalog import open_views
 from llmortem.lake.notes import Notes
 from llmortem.lake.store import Lake
-from llmortem.plan.history import rows
 from llmortem.plan.planner import Planner, forecaster_of
+from llmortem.plan.selection import rows
 from llmortem.plan.tuning import Observed
 from llmortem.settings import Settings
 

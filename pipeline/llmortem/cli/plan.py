@@ -65,8 +65,8 @@ def plan(
     from llmortem.lake.engine import literal
     from llmortem.lake.notes import load_notes
     from llmortem.plan.engine import Change, settings_in
-    from llmortem.plan.history import rows
     from llmortem.plan.planner import Planner
+    from llmortem.plan.selection import rows
     from llmortem.present.render.terminal import print_blocks
     from llmortem.present.views.plan import plan_blocks, plan_json
     from llmortem.text.words import some

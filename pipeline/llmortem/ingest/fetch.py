@@ -15,13 +15,14 @@ from time import monotonic
 import polars as pl
 
 from llmortem.errors import LlmortemError
-from llmortem.ingest.periods import Fetched, merged, missing
+from llmortem.ingest.fetched import Fetched
 from llmortem.ingest.segments import Stager
 from llmortem.ingest.task import Outcome, TaskResult
 from llmortem.lake.manifest import Entry, Manifest, Source
 from llmortem.lake.staged import SAMPLES, SEGMENTS
 from llmortem.lake.store import Lake
 from llmortem.settings import Loki, Prometheus, Settings
+from llmortem.times.periods import merged, missing
 
 Server = Prometheus | Loki
 _MOST_NOTES = 10

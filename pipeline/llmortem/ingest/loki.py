@@ -11,10 +11,10 @@ from itertools import chain, pairwise
 import polars as pl
 
 from llmortem.errors import LlmortemError
+from llmortem.ingest.fetched import Fetched
 from llmortem.ingest.loki_late import LATEST_S, LateLines
 from llmortem.ingest.loki_pages import NS, LogEntry, Pager
 from llmortem.ingest.loki_streams import find_streams
-from llmortem.ingest.periods import Fetched
 from llmortem.ingest.query_api import QueryApi
 from llmortem.lake.manifest import Source
 from llmortem.readers.base import WALL_TIME, Chunk, Parsed, valid_text

@@ -13,7 +13,7 @@ import polars as pl
 
 from llmortem.catalog.metrics import METRICS, POD_SUFFIX
 from llmortem.errors import LlmortemError
-from llmortem.ingest.periods import Fetched
+from llmortem.ingest.fetched import Fetched
 from llmortem.ingest.prometheus_queries import GAUGE_BY_PREFIX, Census, PrometheusQueries, engine_names
 from llmortem.ingest.query_api import QueryApi, TooLargeError, TooSlowError
 from llmortem.ingest.selectors import Selector, any_of

@@ -9,7 +9,8 @@ import polars as pl
 
 from llmortem.plan.forecast import Range
 from llmortem.plan.headroom import Headroom
-from llmortem.plan.history import History, rows
+from llmortem.plan.history import History
+from llmortem.plan.selection import rows
 from llmortem.settings import Prices
 
 

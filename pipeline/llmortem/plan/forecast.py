@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -13,7 +14,7 @@ from llmortem.plan.engine import AS_IT_IS, Change, context_tokens
 from llmortem.plan.history import History
 from llmortem.plan.replay import Deployment, Replay, replay
 from llmortem.plan.traffic import Traffic
-from llmortem.plan.tuning import Observed, correction_of, tuned
+from llmortem.plan.tuning import Observed, correction_of, tail_factors, tuned
 
 OVERLOADED_WAIT_S = 30
 FIGURES = ("latency_mean_s", "latency_p95_s", "ttft_mean_s", "ttft_p95_s", "token_time_mean_s")
@@ -80,7 +81,10 @@ class Forecaster:
         self._correction = correction_of(self._played, self.observed, history)
         sampled = correction_of(self._played, Observed.in_steps(self.traffic.sampled_steps), history)
         self._sample_correction = replace(sampled, decode=sampled.token_time * self._decode_ratio())
-        self.errors = self._errors()
+
+    @cached_property
+    def _tails(self) -> dict[str, float]:
+        return tail_factors(self._correction.applied(self._played), self.history)
 
     def traffic_of(self, history: History, most_requests: int = MOST_REQUESTS, scale: float = 1) -> Traffic:
         context = context_tokens(history) if history.blocks.height else self._context
@@ -95,7 +99,7 @@ class Forecaster:
         ).applied(played)
 
     def tail_factor(self, name: str) -> float:
-        return self._correction.tails.get(name, 1)
+        return self._tails.get(name, 1)
 
     def predict(self, change: Change = AS_IT_IS, traffic: Traffic | None = None) -> Prediction:
         traffic = traffic or self.period
@@ -120,7 +124,7 @@ class Forecaster:
         by_chance = (
             0 if change.traffic == 1 else (min(change.traffic, 1) * float(traffic.steps["arrivals"].sum())) ** -0.5
         )
-        for name, error in self.errors.items():
+        for name, error in self._errors().items():
             error *= 1 if traffic.history is self.history else _OTHER_PERIOD
             spread = Z90 * math.hypot(error, by_chance if name != "token_time_mean_s" else 0)
             value, edges = values[name], (lows[name], values[name], highs[name])
@@ -188,5 +192,5 @@ class Forecaster:
         known = ["token_time_mean_s"]
         known += ["latency_mean_s"] if self.history.has_requests else []
         known += ["ttft_mean_s"] if self.observed.ttft_s else []
-        known += [name.replace("_s", "_p95_s") for name in self._correction.tails]
+        known += [name.replace("_s", "_p95_s") for name in self._tails]
         return {name: math.hypot(_LEAST_ERRORS[name], noise) for name in FIGURES if name in known}

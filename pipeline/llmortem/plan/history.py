@@ -4,16 +4,16 @@ import math
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import duckdb
 import polars as pl
 
 from llmortem.catalog import Run
-from llmortem.lake.engine import literal, sql_text
 from llmortem.lake.notes import Exclusion
 from llmortem.measures.definitions import STEP_S
 from llmortem.model.work import BLOCK_S, blocks_of, computed_tokens
+from llmortem.plan.selection import Selection, rows
 from llmortem.times.typed import Span
 
 SIZES_PER_HOUR = 512
@@ -43,9 +43,10 @@ class History:
     blocks: pl.DataFrame
     """A fair sample."""
     busiest_blocks: pl.DataFrame
-    histograms: pl.DataFrame
-    recorded: pl.DataFrame
-    """Empty unless the recorded requests stand for the traffic."""
+    selection: Selection
+    """Requests and histograms are many, so only those of the hours in question are read from it."""
+    is_recorded: bool
+    """Whether the recorded requests stand for the traffic."""
     run: Run
     """The newest."""
     changed_at: datetime | None
@@ -62,7 +63,6 @@ class History:
 
     def between(self, since: datetime, until: datetime) -> Self:
         is_in = pl.col("started_at").is_between(since, until, "left")
-        is_hour_in = pl.col("hour_at").is_between(since - timedelta(hours=1), until, "none")
         return replace(
             self,
             since=since,
@@ -70,13 +70,16 @@ class History:
             steps=self.steps.filter(is_in),
             blocks=self.blocks.filter(is_in),
             busiest_blocks=self.busiest_blocks.filter(is_in),
-            histograms=self.histograms.filter(is_hour_in),
-            recorded=self.recorded.filter(is_hour_in),
         )
 
+    def recorded(self, hours: list[int]) -> pl.DataFrame:
+        """Some requests' sizes in each of these hours, which count from the epoch."""
+        return self.selection.rows("recorded", hours=hours, most=SIZES_PER_HOUR)
 
-def rows(connection: duckdb.DuckDBPyConnection, name: str, **parameters: Any) -> pl.DataFrame:
-    return pl.DataFrame(connection.sql(sql_text(f"plan/{name}"), params=parameters or None).to_arrow_table())
+    def histograms(self, *measures: str, hours: list[int] | None = None) -> pl.DataFrame:
+        """By the hour. Without `hours`, of all that it reaches into."""
+        hours = hours or list(range(int(self.since.timestamp() // 3600), math.ceil(self.until.timestamp() / 3600)))
+        return self.selection.rows("histograms", measures=list(measures), hours=hours)
 
 
 def read_history(
@@ -96,9 +99,9 @@ def read_history(
     if faults:
         remarks.append("Times at which an engine was slow or stalled are left out.")
     notes = [(rule.server, times) for rule, times in excluded if rule.deployment in (None, deployment)]
-    _select(connection, deployment, (since, until), is_faulty=[(None, fault) for fault in faults], is_excluded=notes)
+    selection = Selection(connection, deployment, span, [(None, fault) for fault in faults], notes)
 
-    steps = rows(connection, "steps").with_columns(
+    steps = selection.rows("steps").with_columns(
         computed_tokens=computed_tokens(), counted=pl.coalesce("ttft_count", "requests")
     )
     is_recorded = steps.select(pl.sum("recorded") >= _RECORDED_SHARE * pl.sum("requests").clip(1)).item()
@@ -114,10 +117,10 @@ def read_history(
         since=since,
         until=until,
         steps=steps.with_columns(arrivals=pl.col("recorded").cast(pl.Float64) if is_recorded else _arrivals()),
-        blocks=blocks_of(rows(connection, "fitted", since=fitted_since, every=every), runs, block_s),
-        busiest_blocks=blocks_of(rows(connection, "busiest", since=fitted_since), runs, block_s),
-        histograms=rows(connection, "histograms"),
-        recorded=rows(connection, "recorded", most=SIZES_PER_HOUR).filter(is_recorded),
+        blocks=blocks_of(selection.rows("fitted", since=fitted_since, every=every), runs, block_s),
+        busiest_blocks=blocks_of(selection.rows("busiest", since=fitted_since), runs, block_s),
+        selection=selection,
+        is_recorded=is_recorded,
         run=run,
         changed_at=changed_at,
         remarks=tuple(remarks),
@@ -133,33 +136,6 @@ def _last_change(runs: pl.DataFrame, newest: Run, since: datetime) -> datetime |
         if any(Run(row).value(name) != newest.value(name) for name in _SHAPING_SETTINGS)
     ]
     return max(ends, default=None)
-
-
-def _select(
-    connection: duckdb.DuckDBPyConnection, deployment: str, span: Span, **left_out: list[tuple[str | None, Span]]
-) -> None:
-    """Defines the macros of sql/plan/kept.sql. A stretch that is left out may be one server's."""
-    for name, value in zip(("deployment", "since", "until"), (deployment, *span), strict=True):
-        connection.execute(f"set variable plan_{name} = $value", {"value": value})
-    for name, stretches in left_out.items():
-        connection.execute(f"create or replace temp macro {name}(_at, _server) as {_is_within(stretches)}")
-    connection.execute(sql_text("plan/kept"))
-
-
-def _is_within(stretches: list[tuple[str | None, Span]]) -> str:
-    """SQL that halves the stretches at each step, so that a row is compared with a few of them and not with all."""
-    if not stretches:
-        return "false"
-    ordered = sorted(stretches, key=lambda stretch: stretch[1][0])
-    middle = len(ordered) // 2
-    earlier, (server, (since, until)), later = ordered[:middle], ordered[middle], ordered[middle + 1 :]
-    if any(span[1] > since for _, span in earlier):
-        return f"({_is_within(earlier)} or {_is_within(ordered[middle:])})"
-    is_own = f" and _server is not distinct from {literal(server)}" if server else ""
-    return (
-        f"case when _at < timestamptz '{since.isoformat()}' then {_is_within(earlier)} "
-        f"when _at < timestamptz '{until.isoformat()}'{is_own} then true else {_is_within(later)} end"
-    )
 
 
 def _arrivals() -> pl.Expr:

@@ -15,7 +15,8 @@ from llmortem.plan.cost import Cost, Replicas, cost_of, replicas_of
 from llmortem.plan.engine import AS_IT_IS, Change, engine_of
 from llmortem.plan.forecast import MOST_REQUESTS, Forecaster, Prediction, Range
 from llmortem.plan.headroom import BusiestHour, Gain, Headroom, Objective, objectives_of
-from llmortem.plan.history import History, read_history, rows
+from llmortem.plan.history import History, read_history
+from llmortem.plan.selection import rows
 from llmortem.plan.tuning import Observed
 from llmortem.settings import Settings
 from llmortem.times.typed import Span

@@ -215,9 +215,11 @@ class Traffic:
     def _hourly_sizes(self) -> tuple[Indexes, Floats]:
         """The played hours, and for each some requests' prompt, computed and output tokens, in proportion."""
         hours, random = np.unique(self._played["at_s"].to_numpy() // 3600), np.random.default_rng(0)
-        hour = pl.col("hour_at").dt.epoch("s") // 3600
-        recorded = self.history.recorded.with_columns(hour).partition_by("hour_at", as_dict=True)
-        buckets = self.history.histograms.with_columns(hour).partition_by("hour_at", "measure", as_dict=True)
+        history, measures = self.history, ("prompt_tokens", "output_tokens")
+        recorded = history.recorded(hours.tolist()).partition_by("hour", as_dict=True) if history.is_recorded else {}
+        buckets = {}
+        if others := [at for at in hours.tolist() if (at,) not in recorded]:
+            buckets = history.histograms(*measures, hours=others).partition_by("hour", "measure", as_dict=True)
         computed = (pl.col("prompt_tokens") - pl.col("cached_tokens").fill_null(0)).alias("computed")
         sizes = []
         for at in hours.tolist():
@@ -225,9 +227,7 @@ class Traffic:
                 known = recorded[at,].select("prompt_tokens", computed, "output_tokens").to_numpy()
                 sizes.append(known[np.arange(SIZES_PER_HOUR) % len(known)])
             else:
-                prompt, output = (
-                    _drawn(buckets.get((at, name)), random) for name in ("prompt_tokens", "output_tokens")
-                )
+                prompt, output = (_drawn(buckets.get((at, name)), random) for name in measures)
                 sizes.append(np.column_stack([prompt, prompt, output]))
         return hours, np.maximum(np.array(sizes, dtype=float), 1)
 

@@ -64,7 +64,6 @@ class Correction:
     unexplained_s: float
     prompt_tokens: float
     """Time in the queue that the replay does not have, and the prompt tokens in its steps. It falls with them."""
-    tails: dict[str, float]
 
     def applied(self, played: Replay) -> Replay:
         queue = 1 + (self.queue - 1) * min(self.queue_s / max(played.mean(played.queue_s), 1e-9), 1)
@@ -133,7 +132,7 @@ def correction_of(played: Replay, observed: Observed, history: History) -> Corre
     decode = token_time
     if observed.latency_s and observed.latency_s > ttft_s and history.steps["latency_count"].sum() > 0:
         decode = (observed.latency_s - ttft_s) / played.mean(played.decode_s)
-    correction = Correction(
+    return Correction(
         token_time=token_time,
         decode=decode,
         prefill=true_prefill_s / prefill_s,
@@ -142,13 +141,16 @@ def correction_of(played: Replay, observed: Observed, history: History) -> Corre
         queue_s=queue_s,
         unexplained_s=true_queue_s - queue * queue_s,
         prompt_tokens=max(played.work[2], 1e-9),
-        tails={},
     )
-    corrected, tails = correction.applied(played), {}
+
+
+def tail_factors(corrected: Replay, history: History) -> dict[str, float]:
+    """The history's 95th percentiles over the replay's, for the times that have histograms."""
+    histograms, tails = history.histograms("latency_s", "ttft_s"), {}
     for name, times in (("latency_s", corrected.latency_s), ("ttft_s", corrected.ttft_s)):
-        if seen_s := _p95(history.histograms.filter(measure=name)):
+        if seen_s := _p95(histograms.filter(measure=name)):
             tails[name] = seen_s / corrected.quantile(times, 0.95)
-    return replace(correction, tails=tails)
+    return tails
 
 
 def _p95(buckets: pl.DataFrame) -> float | None:

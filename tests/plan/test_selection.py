@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import duckdb
 
-from llmortem.plan.history import _is_within
+from llmortem.plan.selection import _is_within
 
 
 def test_a_row_is_left_out_if_any_stretch_of_its_server_holds_it():

@@ -1,24 +1,9 @@
-"""Periods of time in Unix seconds, as fetched from a server that is queried by time."""
+"""Sums and differences of periods whose edges are whole numbers."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
-
-from llmortem.readers.base import Parsed
+from collections.abc import Iterable, Sequence
 
 Period = Sequence[int]
 """A start and an end."""
-
-
-class Fetched(NamedTuple):
-    start: int
-    end: int
-    parsed: Parsed
-    is_final: bool = True
-    """If not, the server may yet have more for this period, so the next batch replaces these rows."""
-    deployments: Mapping[str, str] = {}
-    """By origin, where labels give them."""
-    is_repeat: bool = False
-    """Whether the lake has some of these samples already."""
 
 
 def merged(periods: Iterable[Period]) -> list[list[int]]:
