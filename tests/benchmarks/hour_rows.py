@@ -4,6 +4,7 @@ Times are CPU seconds but for Dask's, so that they hold on a busy machine. `--sc
  each replica's traffic as it is.
 """
 
+import os
 import shutil
 import sys
 from collections.abc import Iterator
@@ -106,8 +107,13 @@ def _emptied(folder: Path) -> Path:
 
 
 def _copy_lake(source: Path, target: Path) -> None:
+    """Parquet files never change, so they are linked. A gigabyte of copies would push the input out of memory."""
+
+    def copy(path: str, to: str) -> None:
+        (os.link if path.endswith(".parquet") else shutil.copy2)(path, to)
+
     shutil.rmtree(target, ignore_errors=True)
-    shutil.copytree(source, target, ignore=shutil.ignore_patterns("versions"))
+    shutil.copytree(source, target, copy_function=copy)
 
 
 def _require_requests(bench: Bench, lake: Path, expected: int) -> None:

@@ -19,7 +19,7 @@ from llmortem.lake.parts import CUT_AT, Bounds, part_name
 _COST_OF_ROW = {"samples": 3, "logs": 3, "requests": 12, "spans": 3}
 LEAST_COST = 2_000_000
 """A stretch of hours ends once it holds this much. Any part costs a third of a second, whatever it holds."""
-MOST_COST = 4_000_000
+MOST_COST = 5_000_000
 """More than this is shared out by server."""
 # Each divides an hour into multiples of the five minutes for which `histograms` chooses a source.
 _SLICES = (1, 2, 3, 4, 6)
