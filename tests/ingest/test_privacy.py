@@ -147,6 +147,10 @@ def test_an_error_loses_only_what_its_own_prompt_holds():
     ("line", "masked"),
     [
         ("upstream refused q7RkZ2mWx9LpB4tN today", "upstream refused [redacted] today"),
+        ("upstream refused cqM7np0uywd6Ragi.", "upstream refused [redacted]."),
+        ("with tenant=W57kKFAX6SRQOHpW, ['4ajPdxiC04cd0cqh']", "with tenant=[redacted], ['[redacted]']"),
+        ("in /cache/cqM7np0uywd6Ragi/a.so, torch.W57kKFAX6SRQOHpW and request 4ajPdxiC04cd0cqh", None),
+        ("NPUW4A8Int8DynamicMoEMethod and FlashInferFP4MoE failed", None),
         ("'Jd8-qLw2Zx_R5vKp0Ty3-HnB7uMe1CsG9oAf4WiXk6Y'", "'[redacted]'"),
         ("signed with t9Gh/Kw2ZpQx7+LmV4bRs0Ye/Nc8JuD3iAf6WoXk", "signed with [redacted]"),
         ("no /root/.triton/cache/q7RkZ2mWx9LpB4tN/kernel.json", "no /root/.triton/cache/[redacted]/kernel.json"),

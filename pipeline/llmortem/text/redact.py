@@ -18,8 +18,10 @@ from llmortem.text.secrets import (
     MAY_HOLD_HEX_KEY,
     MAY_HOLD_RANDOM_TOKEN,
     MAY_HOLD_SECRET,
+    MAY_HOLD_WORDLESS_TOKEN,
     MAY_NAME_KEY,
     MAY_NAME_SECRET,
+    has_no_words,
     mask_hex_keys,
     mask_secrets,
     mask_tokens,
@@ -79,14 +81,17 @@ def without_secrets(texts: pl.Series) -> pl.Series:
 def without_bare_keys(texts: pl.Series) -> pl.Series:
     """Free text without the hexadecimal and random words that nothing names. Each different word is judged once."""
     texts = masked_rows(texts, MAY_HOLD_HEX_KEY, mask_hex_keys)
-    suspects = texts.filter(texts.str.contains(MAY_HOLD_RANDOM_TOKEN))
+    suspects = texts.filter(texts.str.contains(MAY_HOLD_WORDLESS_TOKEN))
     if suspects.is_empty():
         return texts
     words = suspects.unique().str.extract_all(BARE_TOKEN).explode().unique().drop_nulls()
+    words = words.filter(words.str.contains(MAY_HOLD_WORDLESS_TOKEN))
     parts = {
         word: part for word in words.filter(words.str.contains(MAY_HOLD_RANDOM_TOKEN)) if (part := random_part(word))
     }
-    return masked_rows(texts, list(parts), partial(mask_tokens, random_parts=parts)) if parts else texts
+    wordless = {word for word in words if word not in parts and has_no_words(word)}
+    mask = partial(mask_tokens, random_parts=parts, wordless=wordless)
+    return masked_rows(texts, [*parts, *wordless], mask) if parts or wordless else texts
 
 
 def keys_named_in(texts: pl.Series) -> list[str]:

@@ -100,6 +100,9 @@ BARE_TOKEN = r"[A-Za-z0-9_+/-]{16,}"
 """Letters, digits and the signs of both kinds of base64."""
 _AMID_FOLDERS = re.compile(r"/?(?:[a-z][a-z_\d]{1,15}/)*(.+?)(?:/[a-z_]{3,}[a-z_\d]*)*/?")
 MAY_HOLD_RANDOM_TOKEN = r"[a-z0-9][A-Z][A-Za-z0-9_+/-]{0,12}[a-z0-9][A-Z]"
+MAY_HOLD_WORDLESS_TOKEN = rf"{MAY_HOLD_RANDOM_TOKEN}|[A-Z][0-9]+[a-z]|[A-Z]{{2}}[a-z]+[0-9]"
+# Where a value stands: between spaces, quotes or brackets, or after `=` or `:`. No path, attribute or call does.
+_STANDS_ALONE = re.compile(r"""(?<![^\s'"`=:,(\[{])(?<!::)[A-Za-z0-9]+(?=[.:!?]?(?:[\s'"`,;&)\]}\\]|$))""")
 # The APIs' ids, and C++ symbols.
 _NO_KEY = re.compile(r"(?:\w*cmpl|call|toolu|resp|msg|req|rs|fc|file|batch|gen|embd)[-_]|_+Z")
 _ENDS_SAYING_ID = re.compile(r"(?i)(?:request|req|\br?id|[-_]id|uuid|hash|digest|etag|job|model|adapter)s?\W{1,6}$")
@@ -148,11 +151,22 @@ def random_part(token: str) -> str | None:
     return part if is_even and _is_random(letters, changes=0.35) and known_share(part) < 0.3 else None
 
 
-def mask_tokens(text: str, random_parts: dict[str, str]) -> str:
-    """Without the random parts of these `BARE_TOKEN`s, unless it calls them an id."""
+def has_no_words(token: str) -> bool:
+    """Whether a `BARE_TOKEN` is of both cases and mostly unpronounceable. That is enough only where a value stands."""
+    if not token.isalnum() or token in (token.lower(), token.upper()) or re.search(r"^0x|[0-9a-f]{12}", token):
+        return False
+    pieces = re.findall(r"[A-Z]?[a-z]{3,}", token)
+    spoken = sum(len(piece) for piece in pieces if 5 * len(re.findall(r"(?i)[aeiouy]", piece)) >= len(piece))
+    return spoken < 0.6 * len(token) and known_share(token) < 0.4
+
+
+def mask_tokens(text: str, random_parts: dict[str, str], wordless: set[str]) -> str:
+    """Without these `BARE_TOKEN`s' random parts, and the `wordless` ones that stand alone, unless it calls them ids."""
 
     def masked(token: re.Match[str]) -> str:
-        part, start = random_parts.get(token[0]), token.start()
+        start = token.start()
+        is_value = token[0] in wordless and _STANDS_ALONE.match(text, start)
+        part = token[0] if is_value else random_parts.get(token[0])
         is_kept = part is None or _ENDS_SAYING_ID.search(text, max(start - 20, 0), start)
         return token[0] if is_kept else token[0].replace(str(part), MASK)
 
