@@ -4,7 +4,6 @@ import numpy as np
 import polars as pl
 import pytest
 
-from llmortem.detect.slowdowns import describe
 from llmortem.incidents.slowdown_words import evidence
 from llmortem.lake.tables import HISTOGRAMS, SERVER_RUNS, SIGNALS
 from llmortem.settings import Objectives
@@ -15,9 +14,9 @@ RATE, PROMPT, ANSWER, STEP_S, PREFILL_S = 30, 300, 50, 0.022, 0.04
 CALM = {"slow_share": 0.0, "prefill_s": PREFILL_S, "queue_s": 0.01, "late_share": 0.0}
 
 
-def served(change, since, until, rate=RATE):
-    """Three hours of one server, scraped every minute. `slow_share` of its tokens take 1.5 s."""
-    at = np.arange(3 * HOUR)
+def served(change, since, until, rate=RATE, hours=3):
+    """One server, scraped every minute. `slow_share` of its tokens take 1.5 s."""
+    at = np.arange(hours * HOUR)
     knobs = {name: np.where((since <= at) & (at < until), change.get(name, calm), calm) for name, calm in CALM.items()}
     requests = np.repeat(np.random.default_rng(1).poisson(6 * rate, len(at) // 6) / 6, 6)
     tokens, first_s = requests * ANSWER, requests * (knobs["prefill_s"] + knobs["queue_s"])
@@ -64,11 +63,10 @@ def test_slow_tokens_are_the_engines_fault_only_if_no_prompts_explain_them(chang
     assert [(one.cause, one.rule) for one in found] == named
 
 
-def test_a_brief_surge_is_no_incident(monkeypatch):
-    data = served(BURSTS, 2 * HOUR, 2 * HOUR + 10 * MINUTE)
-    (surge,) = search(*data)
-    monkeypatch.setattr(describe, "_BURST_S", surge.end - surge.start + 1)
-    assert search(*data) == []
+@pytest.mark.parametrize(("hours", "minutes", "is_incident"), [(2, 3, True), (7, 3, False), (7, 10, True)])
+def test_a_short_surge_is_news_only_in_the_first_hours(hours, minutes, is_incident):
+    found = search(*served(BURSTS, hours * HOUR, hours * HOUR + minutes * MINUTE, hours=hours + 1))
+    assert [one.cause for one in found] == ["traffic_surge"] * is_incident
 
 
 def test_a_mild_wait_is_an_incident_only_if_it_misses_an_objective():

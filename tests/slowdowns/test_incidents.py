@@ -72,6 +72,8 @@ LOGS = {
     "adapters": serve(started(enable_lora=True, max_loras=2), 300, 400, waiting=9, extra="Deferred: 9 reqs, "),
     "transfers": serve(started(kv_transfer_config="Nixl"), 300, 400, waiting=9, extra="Deferred: 9 reqs, "),
     "prefilling": serve(Log().launch(version="0.32.0"), 20, 100, waiting=200, prompt=14_000, kv=3),
+    "load-test": serve(started(), 300, 700, running=60, output=1200, prompt=2400, requests=30),
+    "longer": serve(started(), 300, 700, running=24, output=1200),
     "rejected": drafting(3),
     "accepted": drafting(300),
     "brief": serve(Log().launch(version="0.32.0"), 20, 60),
@@ -107,6 +109,8 @@ def lake(tmp_path_factory):
         ("sglang-drafts", "speculation_collapse", "accept length fell from 3.0 to 1.2"),
         ("sglang-prefix", "prefix_cache_collapse", "from 80% to 0%"),
         ("warming", None, ""),
+        ("load-test", None, ""),
+        ("longer", None, ""),
         ("accepted", None, ""),
     ],
 )
@@ -240,6 +244,19 @@ def test_a_burst_at_the_cap_is_an_incident_if_its_queue_is_long_even_after_a_wor
     assert [cause for (cause,) in sql("select cause from incidents order by started_at")][1:] == causes
 
 
+@pytest.mark.parametrize(
+    ("during", "cause"),
+    [
+        ({"running": 12, "waiting": 40, "kv": 5, "requests": 30, "prompt": 2400, "output": 600}, "concurrency_cap"),
+        ({"running": 12, "waiting": 40, "kv": 70, "requests": 30, "prompt": 2400, "output": 600}, "traffic_surge"),
+    ],
+    ids=["a low cap", "a busy server"],
+)
+def test_more_traffic_explains_no_queue_at_a_cap_that_leaves_the_server_unused(tmp_path, during, cause):
+    log = serve(serve(Log().launch(version="0.32.0", max_num_seqs=12), 20, 4000, kv=4), 4000, 4600, **during)
+    assert analyse(tmp_path / "lake", log.save(tmp_path / "in/server.log"))("select cause from incidents") == [(cause,)]
+
+
 def test_a_burst_of_prompts_that_fills_the_cache_is_one_incident(tmp_path):
     log, late = Log().launch(version="0.32.0"), 6 * 3600 + 600
     surge = {"running": 62, "output": 1200, "prompt": 2400, "requests": 30, "waiting": 200, "kv": 99}
@@ -277,7 +294,7 @@ def test_slowed_requests_point_to_their_incident_and_add_up_to_its_cost(lake):
 def test_bursts_are_one_incident_and_a_milder_one_is_a_remark(tmp_path):
     log, surge = Log().launch(version="0.32.0"), {"running": 80, "output": 1200, "prompt": 2400, "requests": 30}
     for start in range(0, 7200, 2400):
-        serve(serve(log, start + 20, start + 1820), start + 1820, start + 2420, **surge)
+        serve(serve(log, start + 20, start + 1820), start + 1820, start + 2420, **surge, waiting=2)
     serve(serve(serve(log, 7220, 9020), 9020, 10_400, **surge | {"running": 41}), 10_400, 10_800)
     sql = analyse(tmp_path / "lake", log.save(tmp_path / "in/server.log"))
     ((cause, occurrences, summary),) = sql("select cause, occurrences, summary from incidents")

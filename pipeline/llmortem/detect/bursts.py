@@ -1,14 +1,17 @@
-"""Any busy service has short queues. They are mere bursts once a deployment has served for a while, on any pods."""
+"""Any busy service has short surges and queues. They are mere bursts once a deployment has served for a while."""
 
 from typing import NamedTuple
 
 import polars as pl
 
+BURST_S = 300
+"""What stands for this long is no burst."""
+FIRST_HOURS_S = 6 * 3600
+"""Until a deployment has served for this long, on any pods, its usual traffic is unknown, and a burst is news."""
 SHORT_QUEUE = '{"is_burst": true}'
 """The parameters of a finding that may be a burst."""
-# In a deployment's first hours, reaching the cache's size or the cap at all is news.
-_HOUR_US = 3_600_000_000
-_FOR_PREFILLS_US, _FOR_LIMITS_US = _HOUR_US, 6 * _HOUR_US
+# Prompts crowd the steps far more often than a limit is reached.
+_FOR_PREFILLS_US, _FOR_LIMITS_US = 3600 * 10**6, FIRST_HOURS_S * 10**6
 _START = pl.col("start")
 
 

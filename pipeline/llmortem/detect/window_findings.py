@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 import polars as pl
 
 from llmortem.catalog import CAUSES
-from llmortem.detect.bursts import SHORT_QUEUE
+from llmortem.detect.bursts import BURST_S, SHORT_QUEUE
 from llmortem.detect.rules import functions_named
 from llmortem.detect.rules.queues import queue_windows
 from llmortem.detect.rules.readings import AT, LONGEST_INTERVAL_S
@@ -19,8 +19,6 @@ _GAUGES = ("running", "waiting", "kv_usage_ratio")
 _ABORT_REACH = timedelta(seconds=25)
 _DEFAULT_INTERVAL_S = 10
 _LAST_GAUGES = timedelta(minutes=2)
-# A queue that stands this long is bad in itself. A shorter one may be a burst: see `bursts`.
-_STANDING_QUEUE_S = 300
 # A log with gaps, as in a paste, is no long record: in an older run, the last hour must hold this many readings.
 _WATCHED_READINGS = 10
 
@@ -137,4 +135,4 @@ def window_findings(readings: pl.DataFrame, start: datetime, end: datetime, thre
 
 def _is_short_queue() -> pl.Expr:
     is_queue = pl.col("cause").is_in(CAUSES.having("slows_requests")) | (pl.col("symptom") == "backlog")
-    return is_queue & (pl.col("symptom") != "frozen") & pl.col("is_watched") & (pl.col("seconds") < _STANDING_QUEUE_S)
+    return is_queue & (pl.col("symptom") != "frozen") & pl.col("is_watched") & (pl.col("seconds") < BURST_S)

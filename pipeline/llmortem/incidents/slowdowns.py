@@ -21,6 +21,8 @@ _COVERED_SHARE = 0.25
 _SPOILED_SHARE = 0.1
 # In a short record, this many times the requests in flight may be a load test, whatever else moved.
 _LOAD_TEST_RATIO = 2.5
+# With less of its cache in use, a server could have taken the traffic that queued at its cap.
+_ROOM_TO_SPARE_RATIO = 0.5
 
 
 def add_slowdowns(findings: pl.DataFrame, slowdowns: list[Slowdown], runs: pl.DataFrame) -> pl.DataFrame:
@@ -55,7 +57,7 @@ def add_slowdowns(findings: pl.DataFrame, slowdowns: list[Slowdown], runs: pl.Da
         # Bursts that only crowd the steps have reached no limit that a setting could raise.
         is_upstream |= slowdown.is_established and slowdown.rule == "bursts" and limits.filter(~is_prefill).is_empty()
         is_work = not is_upstream and (is_vague or slowdown.cause in TRAFFIC_CAUSES)
-        if (is_work and limits.height) or _was_evicted(slowdown, limits):
+        if (is_work and limits.height) or _was_evicted(slowdown, limits) or _was_held_back(slowdown, limits):
             findings = findings.with_columns(set_off_by=set_off_by)
             continue
         # A queue that stood well before the slowdown is a problem of its own.
@@ -101,6 +103,13 @@ def _was_evicted(slowdown: Slowdown, limits: pl.DataFrame) -> bool:
     came_first = not full.filter((slowdown.start - _LAG_S) * SECOND > START).is_empty()
     is_crowded = not full.is_empty() and not _is_upstream(slowdown)
     return slowdown.cause == "prefix_cache_collapse" and (came_first or is_crowded)
+
+
+def _was_held_back(slowdown: Slowdown, limits: pl.DataFrame) -> bool:
+    """More work does not explain a queue at a cap that leaves most of the server unused."""
+    usage = slowdown.figures.get("kv_usage_ratio")
+    has_room = usage is not None and usage.during < _ROOM_TO_SPARE_RATIO
+    return slowdown.cause in TRAFFIC_CAUSES and has_room and "at_cap" in limits["symptom"]
 
 
 def _covered(findings: pl.DataFrame, slowdown: Slowdown, slack_s: int = 0) -> float:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llmortem.catalog.model import Confidence
+from llmortem.detect.slowdowns.baseline import FEWEST_REQUESTS
 from llmortem.detect.slowdowns.period import Period
 from llmortem.model.speed import SpeedModel
 
@@ -83,6 +84,9 @@ def name_cause(seen: Period, questions: set[str]) -> Named:
     elif limit := _routing(seen) or _adapters(seen):
         return limit
     named = max(effects, key=effects.__getitem__) if effects else _without_a_factor(seen, questions)
+    if named.cause in TRAFFIC_CAUSES and sum(hit.requests for hit in seen.hits) < FEWEST_REQUESTS:
+        # A few requests may be large by chance, and a queue holds back the others.
+        named = named._replace(confidence="suspected")
     return _restart(seen, named) or named
 
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from itertools import groupby
 
 import polars as pl
+from msgspec.structs import replace
 
+from llmortem.detect.bursts import BURST_S, FIRST_HOURS_S
 from llmortem.detect.slowdowns.blocks import IS_BUSY
 from llmortem.detect.slowdowns.causes import TRAFFIC_CAUSES, name_cause, works
 from llmortem.detect.slowdowns.found import Caller, Hit, Slowdown
-from llmortem.detect.slowdowns.period import AT, SERVER, Period, rounded
+from llmortem.detect.slowdowns.period import AT, SERVER, UNKNOWN, Period, rounded
 from llmortem.detect.slowdowns.questions import QUESTIONS
 from llmortem.detect.slowdowns.watch import HOUR_S, Stretch
 from llmortem.settings import Thresholds
@@ -38,10 +40,6 @@ def overlapping(stretches: list[Stretch]) -> Iterator[list[Stretch]]:
         yield group
 
 
-# Any service has surges of traffic that are over sooner than this.
-_BURST_S = 60
-
-
 @dataclass(frozen=True)
 class Describer:
     deployment: str
@@ -68,36 +66,45 @@ class Describer:
         slowest_s = early.during.select(pl.max("latency_p95_s")).item() or 0
         is_too_soon = named.confidence == "suspected" and first.baseline_s < 2 * slowest_s
         is_traffic = named.cause in TRAFFIC_CAUSES and not before.is_empty()
-        has_missed_objective = any(stretch.question == "objective_missed" for stretch in group)
-        is_estimated = not whole.during["latency_count"].count()
-        # Gauges cannot show that larger or more requests hurt anybody, unless a queue formed.
-        is_only_work = is_traffic and is_estimated and named.confidence == "suspected" and not has_missed_objective
-        is_only_work = is_only_work and whole["waiting"].during < _SHORTEST_QUEUE
-        is_burst = is_traffic and end - first.start < _BURST_S and not has_missed_objective
         usual_s = whole["latency_mean_s"].before
         if named.rule != "length":
             old, new = works(whole)
             sizes = {"answer": new.answer, "prompt": new.prompt}
             alone = old._replace(rate=0)
             usual_s *= alone._replace(**sizes).latency_s(whole.model) / alone.latency_s(whole.model)
-        return Slowdown(
+        slowdown = Slowdown(
             deployment=self.deployment,
             role=self.role,
             subject=QUESTIONS[first.question].subject,
             **named._asdict(),
             hits=whole.hits,
-            is_remark=is_warm_up or is_too_soon or is_only_work or is_burst or not first.is_alarm,
+            is_remark=is_warm_up or is_too_soon or not first.is_alarm,
             is_established=whole.is_established,
             is_new_normal=any(stretch.is_new_normal for stretch in group),
-            has_missed_objective=has_missed_objective,
+            has_missed_objective=any(stretch.question == "objective_missed" for stretch in group),
             is_after_restart=early.is_after_restart,
             is_against_siblings=whole.before is whole.siblings,
             figures=whole.figures,
             usual_latency_s=rounded(usual_s) if "latency_mean_s" in whole.figures else None,
-            is_estimated=is_estimated,
+            is_estimated=not whole.during["latency_count"].count(),
             settings=early.settings if named.cause == "restart_regression" else None,
             caller=self.top_caller(servers, (before["at"][0], first.start), (first.start, end)) if is_traffic else None,
         )
+        is_forgiven = not before.is_empty() and self._is_ordinary(slowdown, first.baseline_s)
+        return replace(slowdown, is_remark=True) if is_forgiven else slowdown
+
+    def _is_ordinary(self, slowdown: Slowdown, baseline_s: int) -> bool:
+        """Whether it is a change in the work that was only a burst, or for which nobody can be shown to have waited."""
+        is_young, is_traffic = baseline_s < FIRST_HOURS_S, slowdown.cause in TRAFFIC_CAUSES
+        if slowdown.has_missed_objective or slowdown.has_long_queue:
+            return False
+        if is_traffic and slowdown.end - slowdown.start < (self.thresholds.slowdown_min_s if is_young else BURST_S):
+            return True
+        # Gauges time no request. They show harm only by a queue, or by a clear change from hours of usual traffic.
+        has_queue = slowdown.figures.get("waiting", UNKNOWN).during >= _SHORTEST_QUEUE
+        may_be_work = is_traffic or slowdown.rule in ("same_load", "unexplained")
+        is_unclear = may_be_work if is_young else is_traffic and slowdown.confidence == "suspected"
+        return slowdown.is_estimated and is_unclear and not has_queue
 
     def _period(self, group: list[Stretch], rows: pl.DataFrame, before: pl.DataFrame, until: int) -> Period:
         spans = (

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
+from llmortem.detect.bursts import BURST_S
 from llmortem.detect.slowdowns.baseline import Baseline
 from llmortem.detect.slowdowns.blocks import BLOCK_S
 from llmortem.detect.slowdowns.questions import QUESTIONS, ask
@@ -26,8 +27,8 @@ NEW_NORMAL_S = 10 * HOUR_S
 # For traffic that comes sooner after a short baseline, which may itself have been the exception.
 _OUTLASTS_BASELINE = 10
 _SAMPLE_BLOCKS = 1500
-# A long record holds many blips, so a slowdown must last this share of the traffic before it, up to a limit.
-_LASTS_SHARE, _LONGEST_WAIT_S = 0.1, 300
+# A long record holds many blips, so a slowdown must last this share of the traffic before it, up to `BURST_S`.
+_LASTS_SHARE = 0.1
 # The budget: a score must be this many times the level that the deployment's own noise passes so often a week.
 _ABOVE_NOISE, _NOISE_PER_WEEK = 2, 2
 # A stretch ends when its score has not risen for this long, as when its server is idle or gone.
@@ -113,7 +114,7 @@ class Watch:
         faults = [stretch for stretch in doubts if QUESTIONS[stretch.question].subject == "engine"]
         baseline = Baseline(self._sample_before(doubts), self._sample_before(faults))
         calm_at = baseline.blocks.select(pl.max("at")).item() or 0
-        lasts_s = max(min(memory.seen_s * _LASTS_SHARE, _LONGEST_WAIT_S), thresholds.slowdown_min_s)
+        lasts_s = max(min(memory.seen_s * _LASTS_SHARE, BURST_S), thresholds.slowdown_min_s)
         beyond_chance = -math.log(max(math.erfc(thresholds.slowdown_min_z / math.sqrt(2)) / 2, 1e-300))
         times, servers = blocks["at"].to_list(), blocks["server"].to_list()
         self.sample = pl.concat([self.sample, blocks], how="diagonal_relaxed")

@@ -5,7 +5,9 @@ from datetime import datetime, timedelta
 
 import polars as pl
 
+from llmortem.detect.slowdowns.causes import TRAFFIC_CAUSES
 from llmortem.detect.slowdowns.coverage import why_not_comparable
+from llmortem.detect.slowdowns.stage import stored_slowdowns
 from llmortem.detect.slowdowns.watch import HISTORY_S
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import SIGNALS, SOURCES
@@ -27,10 +29,13 @@ def latency_items(lake: Lake, covered: pl.DataFrame) -> Iterator[Item]:
         yield Item("This data does not show how long requests took, so a slowdown would go unnoticed.", "Latency")
     is_earlier = (pl.col("first_at") < first - SLACK) & (pl.col("last_at") >= first - timedelta(seconds=HISTORY_S))
     with_past = set(lake.read(SOURCES).filter(is_earlier)["deployment"])
+    is_then = (s for s in stored_slowdowns(lake) if s.start <= last.timestamp() and s.end >= first.timestamp())
+    remarked = {s.deployment for s in is_then if s.is_remark and s.cause in TRAFFIC_CAUSES}
     for place, row in enumerate(rows[:_MOST_DEPLOYMENTS]):
         name = f"{row['deployment']}: " * (len(rows) > 1)
         obstacle = why_not_comparable(lake, row["deployment"], first - timedelta(seconds=STEP_S), last)
-        comparison = _comparison(obstacle, has_past=row["deployment"] in with_past)
+        deployment = row["deployment"]
+        comparison = _comparison(obstacle, has_past=deployment in with_past, has_remark=deployment in remarked)
         yield Item(f"{name}{_figures(row)} {comparison}", "" if place else "Latency")
     if rest := rows[_MOST_DEPLOYMENTS:]:
         yield Item(f"The report has {count(len(rest), 'more deployment')}.", "")
@@ -70,9 +75,11 @@ def _figures(row: Row) -> str:
     return f"{requests} took {timing(row['measured_s'])} on average{first_token}."
 
 
-def _comparison(obstacle: str | None, *, has_past: bool) -> str:
+def _comparison(obstacle: str | None, *, has_past: bool, has_remark: bool) -> str:
     if obstacle:
         return f"A slowdown could not have been found: {obstacle}."
+    if has_remark:
+        return "For a while it had more work and took longer, which the report describes."
     if has_past:
         return "That is not clearly slower than its earlier traffic."
     return "It did not clearly slow down. With no earlier data, a server that was slow from the start would not show."
