@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from llmortem.cli.app import ENVIRONMENT
 from tests.benchmarks.datasets import Dataset, Datasets
 from tests.benchmarks.measure import LONG_S, Usage, measure, typical
 
@@ -75,7 +76,7 @@ class Bench:
         paths = [self.sample.file(source), self.day.file(source), self.job_rows(name, source).parent]
         search = [self.peers, os.environ.get("PYTHONPATH")] if name in PEER_JOBS else []
         env = {"PYTHONPATH": os.pathsep.join(str(entry) for entry in search if entry)} if search else {}
-        usage = measure([sys.executable, "-m", "tests.benchmarks.jobs", name, *paths], env, ROOT)
+        usage = measure([sys.executable, "-m", "tests.benchmarks.jobs", name, *paths], ENVIRONMENT | env, ROOT)
         return Usage(**json.loads(usage.stdout.splitlines()[-1]), peak_bytes=usage.peak_bytes)
 
     def job_rows(self, name: str, source: str) -> Path:

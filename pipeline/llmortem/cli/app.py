@@ -16,6 +16,14 @@ from llmortem.text.escaping import LOOK_ALIKES, one_line, plain
 
 # polars and DuckDB report a full disk in errors of their own.
 _NO_ROOM = ("No space left on device", "Disk quota exceeded", "File too large")
+ENVIRONMENT = {
+    # Nothing here multiplies large matrices, and idle BLAS threads spin while numpy loads.
+    "OPENBLAS_NUM_THREADS": "1",
+    # pydantic would read every installed package's metadata to look for plugins.
+    "PYDANTIC_DISABLE_PLUGINS": "1",
+    # polars would give freed memory back within half a second, and ask for it again for the next chunk.
+    "_RJEM_MALLOC_CONF": "dirty_decay_ms:3000",
+}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -46,10 +54,8 @@ def _root(
 def main() -> None:
     # Most objects here are libraries' own and live to the end. By default they would be searched again and again.
     gc.set_threshold(100_000)
-    # Nothing here multiplies large matrices, and idle BLAS threads spin while numpy loads.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # pydantic would read every installed package's metadata to look for plugins.
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
     atexit.register(gc.freeze)
     # Logs and advice hold characters that an ASCII locale cannot print.
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -24,7 +24,17 @@ _FILE_ROWS = 4_000_000
 # Waiting rows hold on to the whole chunks that they were cut from.
 _GROUP_ROWS, _GROUP_BYTES = 40_000, 24 << 20
 _BATCH_ROWS = 16_384
-_SELDOM_REPEATED = ("request_id", "message", "excerpt", "latency_s", "ttft_s", "queue_s", "prefill_s", "decode_s")
+_SELDOM_REPEATED = (
+    "request_id",
+    "message",
+    "excerpt",
+    "value",
+    "latency_s",
+    "ttft_s",
+    "queue_s",
+    "prefill_s",
+    "decode_s",
+)
 _ENGINE_KINDS = ["stats", "start", "args", "config", "ready", "engine_death", "request_received", "fsm_failure"]
 
 
