@@ -12,6 +12,8 @@ from llmortem.lake.schema import INT, TEXT, WALL_TIME, Column, Table
 from llmortem.lake.store import Lake
 
 MATCH_COLUMNS = ["match_segment", "match_written_at", "match_other_at"]
+LAG = pl.col("match_written_at") + pl.col("year_shift") - pl.col("match_other_at")
+"""How much later a segment wrote its matched request than the other source did."""
 # The furthest that a zone is from UTC, and a long request.
 _REACH_US = 15 * HOUR_US
 _KIND, _CLOCK = pl.col("kind"), pl.col("clock")
@@ -63,16 +65,15 @@ def _dated_matches(lake: Lake, rows: pl.DataFrame, kept: pl.DataFrame, index: Se
     probes = logs.filter(pl.col("is_new") | _is_near(new_traces["at"], _REACH_US))
     probes = index.with_details(probes.select("segment", "year_shift", "is_new", "at"), "sample_ids")
     probes = probes.explode("sample_ids").unnest("sample_ids").drop_nulls()
-    lag = pl.col("match_written_at") + pl.col("year_shift") - pl.col("match_other_at")
     columns = ["segment", *MATCH_COLUMNS, "year_shift"]
-    found = _look_up(lake, probes, new_traces).filter(lag.abs() <= _REACH_US)
+    found = _look_up(lake, probes, new_traces).filter(LAG.abs() <= _REACH_US)
     # Once one of a segment's requests is found, the others are within the hour. Otherwise the zone may be any.
     probes = probes.filter("is_new")
     unmatched = probes.join(found, on="segment", how="anti")
     is_near = _is_near(found.filter("is_new")["match_other_at"], HOUR_US) | _is_near(unmatched["at"], _REACH_US)
-    earlier = _look_up(lake, probes, traces.filter(~pl.col("is_new"), is_near)).filter(lag.abs() <= _REACH_US)
+    earlier = _look_up(lake, probes, traces.filter(~pl.col("is_new"), is_near)).filter(LAG.abs() <= _REACH_US)
     kept = kept.join(logs.filter(~pl.col("is_new")), on="segment")
-    return pl.concat(part.select(columns) for part in (found, earlier, kept)).sort(lag, "match_other_at")
+    return pl.concat(part.select(columns) for part in (found, earlier, kept)).sort(LAG, "match_other_at")
 
 
 def _is_near(times: pl.Series, reach_us: int) -> pl.Expr:

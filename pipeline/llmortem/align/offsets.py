@@ -7,6 +7,7 @@ import polars as pl
 
 from llmortem.align.clock_changes import CLOCK_CHANGE_MONTHS, IS_FLOATING
 from llmortem.align.curves import HOUR_US, MINUTE_US, Curve
+from llmortem.align.id_matches import LAG
 from llmortem.align.settled import RECENT_US
 from llmortem.align.streams import Stream
 
@@ -126,13 +127,12 @@ def _eras(segments: pl.DataFrame) -> tuple[pl.DataFrame, list[_Era]]:
     leapt = _may_have_jumped() & (_GAP < HOUR_US + MINUTE_US)
     step_us = HOUR_US * (leapt.cast(pl.Int64) - went_back.cast(pl.Int64))
     ordered = ordered.with_columns(step_us=step_us, era=(went_back | _may_have_jumped()).cum_sum())
-    lag = pl.col("match_written_at") + pl.col("year_shift") - pl.col("match_other_at")
     eras = ordered.group_by("era", maintain_order=True).agg(
         pl.first("step_us"),
         _WALL["first_at"].min(),
         _WALL["last_at"].max(),
         pl.first("is_second_pass"),
-        lag.drop_nulls(),
+        LAG.drop_nulls(),
     )
     return ordered, [_Era(*row) for row in eras.iter_rows()]
 
