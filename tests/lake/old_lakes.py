@@ -43,3 +43,12 @@ SECOND = OldLake(
     [("dd96728b5a", "numerical_corruption", 12), ("51d0e4e03a", "gpu_oom", 17),
      ("0e5f4b6c10", "prefix_cache_collapse", None)],
 )  # fmt: skip
+# Written by commit e04e3c0, with `run --fail-on incident`.
+THIRD = OldLake(
+    "format-3",
+    {"files": 9, "rejects": 0, "sources": 9, "server_runs": 3, "log_events": 1070, "metric_samples": 14322,
+     "engine_stats": 128, "requests": 125, "timeline": 114, "signals": 110, "histograms": 576, "incidents": 3,
+     "evidence": 19, "outcomes": 8, "load_effects": 8, "checks": 32},
+    [("31042e5737", "numerical_corruption", 13), ("d54f0d1308", "gpu_oom", 18),
+     ("c71d21665a", "prefix_cache_collapse", None)],
+)  # fmt: skip

@@ -7,13 +7,13 @@ from llmortem.lake.store import Lake
 from llmortem.lake.tables import TABLES
 from llmortem.lake.writing import writing
 from llmortem.upkeep.prune import mark_everything
-from tests.lake.old_lakes import FIRST, INCIDENTS, SECOND, row_counts
+from tests.lake.old_lakes import FIRST, INCIDENTS, SECOND, THIRD, row_counts
 from tests.lakes import analyse, query
 from tests.telemetry import exchange, save_trace
 
 # The other tables hold what a release concludes, which may grow.
 RECORDED = ("files", "rejects", "server_runs", "log_events", "metric_samples", "engine_stats", "requests", "timeline")
-pytestmark = pytest.mark.parametrize("old", [FIRST, SECOND], ids=lambda old: old.name)
+pytestmark = pytest.mark.parametrize("old", [FIRST, SECOND, THIRD], ids=lambda old: old.name)
 
 
 def followed(lake, incidents):
