@@ -1,11 +1,13 @@
 """Servers that wrote one log, with no prefix, get the verdicts that they would get from a log each."""
 
+from datetime import timedelta
+
 import pytest
 
 from llmortem.lake.tables import SOURCES
 from tests.align.placing import ends, placed, write
 from tests.lakes import analyse
-from tests.telemetry import Log
+from tests.telemetry import START, Log
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 STOP = "Shutting down FastAPI HTTP server."
@@ -64,6 +66,20 @@ def servers(tmp_path_factory):
 def test_each_server_has_its_own_runs(servers, number, case):
     found = [runs for path, runs in servers if path.endswith(f"/{number}/all.log")]
     assert sorted(found, key=str) == sorted(SHARED_LOGS[case][1], key=str)
+
+
+def test_gauges_that_bear_no_mark_give_no_verdict(tmp_path):
+    log = Log(is_stamped=False)
+    lines = [(at, "server_args=ServerArgs(model_path='org/model')") for at in (0, 3)]
+    lines += [(at, "The server is fired up and ready to roll!") for at in (20, 24)]
+    for at in range(30, 400):
+        load = f"#running-req: 8, token usage: {0.99 if at % 2 else 0.1}, #queue-req: {0 if at % 2 else 30}"
+        lines.append((at, f"Decode batch, {load}, gen throughput (token/s): 400"))
+    for at, text in lines:
+        log.bare(at, f"[{START + timedelta(seconds=at):%F %T}] {text}")
+    sql = analyse(tmp_path / "lake", log.save(tmp_path / "in/all.log"))
+    assert sql("select count(distinct server) from server_runs") == [(2,)]
+    assert sql("select * from engine_stats") == sql("select * from incidents") == []
 
 
 def test_each_pod_keeps_its_settings_gauges_and_faults_as_the_log_grows(tmp_path):

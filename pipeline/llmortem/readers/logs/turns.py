@@ -150,8 +150,9 @@ class _Turns:
         for server in servers:
             has_failed = server.has_error and not server.is_ready
             if server.ended_at or has_failed or server.is_gone(record.at) or self._falls_silent(server, record.at):
-                server.__dict__ = vars(_Server(server.name, server.process, False, record.at))
-                return server
+                restarted = _Server(server.name, server.process, False, record.at)
+                self.servers[self.servers.index(server)] = restarted
+                return restarted
         return self._add(record, is_ready=False)
 
     def _step(self, record: _Record, starting: list[_Server]) -> _Server | None:
