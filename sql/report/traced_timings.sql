@@ -1,23 +1,34 @@
--- Bins are 0.5% wide, so memory does not grow with the requests, and each stands for its longest time.
-create temp macro binned(_measure, _column) as table
+-- timings: one row per measure, step, server and bin of time. These are the rows from traced requests.
+-- Their bins are 0.5% wide, so memory does not grow with the requests, and each stands for its longest time.
+create temp table timings as
+with timed as (
+    select
+        step_of(started_at) as step,
+        server,
+        deployment,
+        ttft_s,
+        latency_s,
+        case when ttft_s between 0 and 1e9 then bin_of(ttft_s) end as ttft_bin,
+        case when latency_s between 0 and 1e9 then bin_of(latency_s) end as latency_bin
+    from requests
+    where
+        started_at >= getvariable('previous_since') and started_at < getvariable('until')
+        and _is_timed(http_status, symptom, has_client_record or has_span or features_version is not null)
+        and _exclusion(started_at, server, deployment, caller, incident_id) is null
+)
+
 select
-    _measure as measure,
-    step_of(started_at) as step,
+    if(ttft_bin is null, 'latency', 'ttft') as measure,
+    step,
     coalesce(deployment, server, 'unknown') as deployment,
     coalesce(server, deployment, 'unknown') as server,
     'requests' as source,
-    max(seconds) as low_s,
-    max(seconds) as high_s,
+    if(ttft_bin is null, max(latency_s), max(ttft_s)) as low_s,
+    low_s as high_s,
     count(*)::double as requests
-from (select *, columns(_column) as seconds from requests)
-where
-    started_at >= getvariable('previous_since') and started_at < getvariable('until') and seconds between 0 and 1e9
-    and _is_timed(http_status, symptom, has_client_record or has_span or features_version is not null)
-    and _exclusion(started_at, server, deployment, caller, incident_id) is null
-group by step, deployment, server, bin_of(seconds);
-
--- timings: one row per measure, step, server and bin of time. These are the rows from traced requests.
-create temp table timings as from binned('ttft', ['ttft_s']) union all from binned('latency', ['latency_s']);
+from timed
+group by step, timed.deployment, timed.server, grouping sets (ttft_bin, latency_bin)
+having coalesce(ttft_bin, latency_bin) is not null;
 
 -- barely_traced: one row per measure, deployment and period in which traces time under half of the requests.
 create temp table barely_traced as

@@ -77,7 +77,7 @@ def for_single_requests(
 
 
 def simulate(arrivals: Arrivals, engine: Engine, speed: SpeedModel, tokens_per_step: float = 1) -> Served:
-    """Steps that only decode are taken many at once. It is one function because calls would double its time."""
+    """Steps that only decode are taken many at once. It makes few calls, even to `min`: they would double its time."""
     total, cache, budget = len(arrivals.at_s), engine.kv_cache_tokens, engine.max_num_batched_tokens
     cap = min(engine.max_num_seqs, budget, _LARGEST_BATCH)
     at = [*arrivals.at_s.tolist(), math.inf]
@@ -138,7 +138,7 @@ def simulate(arrivals: Arrivals, engine: Engine, speed: SpeedModel, tokens_per_s
                     following += 1
                 prefilling = request
                 used += held[request]
-            chunk = min(uncomputed, room)
+            chunk = uncomputed if uncomputed < room else room
             uncomputed -= chunk
             room -= chunk
             prompt_s += chunk * token_s[prefilling]
@@ -147,20 +147,21 @@ def simulate(arrivals: Arrivals, engine: Engine, speed: SpeedModel, tokens_per_s
                 prefilling = -1
 
         step_s, growth, steps = batch_s[batch] + cached_token_s * used, batch * tokens_per_step, 1
-        computed, prompt_s = budget - batch - room, max(prompt_s - hidden_s[batch], 0)
+        computed, prompt_s = budget - batch - room, prompt_s - hidden_s[batch] if prompt_s > hidden_s[batch] else 0
         if not computed:
             most: float = endings[0][0] - step
-            if batch > 1:
-                most = min(most, (cache - used) // growth)
-            if limit is None:
-                most = min(most, (at[following] - now) / step_s + 1)
-            steps = max(int(most), 1)
+            if batch > 1 and (until_full := (cache - used) // growth) < most:
+                most = until_full
+            if limit is None and (until_arrival := (at[following] - now) / step_s + 1) < most:
+                most = until_arrival
+            steps = int(most) if most > 1 else 1
         took_s = steps * (step_s + cached_token_s * growth * (steps - 1) / 2) + prompt_s
         now += took_s
         if limit:
             blocked_s[limit] += took_s
         while at[noticed] <= now:
-            queued[noticed] = min(now, at[noticed] + step_s + prompt_s)
+            step_end = at[noticed] + step_s + prompt_s
+            queued[noticed] = step_end if step_end < now else now
             noticed += 1
         tokens += steps * batch
         batch_sum += steps * batch * batch

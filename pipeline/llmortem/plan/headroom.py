@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from functools import cache
 from typing import Literal
 
 import polars as pl
@@ -22,7 +23,7 @@ _SHORT_PERIOD = timedelta(minutes=90)
 _ASSUMED_SLOWNESS, _ASSUMED_TTFT_S, _ASSUMED_TOKEN_TIME_S = 3, 2, 0.05
 # The search starts at this share of what a full batch could generate, and gives up outside the other two.
 _FIRST_GUESS, _IDLE, _IMPOSSIBLE = 0.5, 0.002, 8
-_RESOLUTION, _FIRST_STRIDE, _NEAR_STRIDE = 1.06, 1.6, 1.12
+_RESOLUTION, _FIRST_STRIDE, NEAR_STRIDE = 1.06, 1.6, 1.12
 # A setting is worth naming if the deployment then takes this many times the traffic.
 _WORTHWHILE = 1.1
 _MOST_SETTINGS = 2
@@ -110,14 +111,15 @@ class BusiestHour:
         self._full = forecaster.full_load * engines / self.replicas / self.load
         self.forecaster, hour = _tuned_to_hour(forecaster, self.peak_at)
         self.traffic = self.forecaster.traffic_of(hour, _PROBE_REQUESTS, scale=_FIRST_GUESS * self._full)
+        self.play = cache(self._play)
 
     def headroom(self) -> Headroom:
         most = self._most(Change(), None, _FIRST_GUESS * self._full, _FIRST_STRIDE)
-        over = self.play(max(most * _NEAR_STRIDE, _IDLE * self._full))
+        over = self.play(max(most * NEAR_STRIDE, _IDLE * self._full))
         at_most = self.play(most) if most else over
         edges = [most]
         if most and at_most:
-            edges += [self._most(Change(), self.forecaster.edge(at_most, side), most, _NEAR_STRIDE) for side in (1, -1)]
+            edges += [self._most(Change(), self.forecaster.edge(at_most, side), most, NEAR_STRIDE) for side in (1, -1)]
         is_queued = over and over.mean(over.queue_s) >= _QUEUED_SHARE * over.mean(over.ttft_s)
         return Headroom(
             peak_at=self.peak_at,
@@ -143,11 +145,11 @@ class BusiestHour:
         for name, value in tried:
             change, worthwhile = Change(settings={name: value}), _WORTHWHILE * most
             if most and self._worst(replace(change, traffic=worthwhile), None) <= 1:
-                traffic = self._most(change, None, worthwhile, _NEAR_STRIDE)
+                traffic = self._most(change, None, worthwhile, NEAR_STRIDE)
                 gains.append(Gain(name, getattr(engine, name), value, traffic))
         return sorted(gains, key=lambda gain: -gain.traffic)[:_MOST_SETTINGS]
 
-    def play(self, traffic: float) -> Replay | None:
+    def _play(self, traffic: float) -> Replay | None:
         return self.forecaster.replay(self.traffic, Change(traffic))
 
     def _most(self, change: Change, deployment: Deployment | None, guess: float, stride: float) -> float:

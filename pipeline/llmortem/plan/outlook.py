@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import polars as pl
 
 from llmortem.measures.definitions import TOKEN_TIME, TTFT
-from llmortem.plan.headroom import PEAK_S, BusiestHour, Headroom, Objective, objectives_of
+from llmortem.plan.headroom import NEAR_STRIDE, PEAK_S, BusiestHour, Headroom, Objective, objectives_of
 from llmortem.plan.history import History
 from llmortem.plan.planner import forecaster_of
 from llmortem.settings import Objectives
 
 # Every run writes a report, so this replays fewer requests than `plan` does.
 _MOST_REQUESTS = 4000
-_SHARES_OF_THE_LIMIT = (0.1, 0.4, 0.7, 0.9, 1, 1.1)
+_SHARES_OF_THE_LIMIT = (0.1, 0.4, 0.7, 0.9, 1, NEAR_STRIDE)
 
 
 @dataclass(frozen=True)

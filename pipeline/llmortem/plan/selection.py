@@ -1,6 +1,6 @@
 """The lake's rows that a plan rests on: one deployment's in a period, less its faults and what the notes exclude."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC
 from typing import Any
 
@@ -27,15 +27,21 @@ class Selection:
     span: Span
     faults: Stretches
     excluded: Stretches
+    _read: dict[str, pl.DataFrame] = field(default_factory=dict)
 
     def rows(self, name: str, **parameters: Any) -> pl.DataFrame:
         """Of a query that calls the macros of sql/plan/kept.sql."""
+        if (key := repr((name, parameters))) not in self._read:
+            self._define_macros()
+            self._read[key] = rows(self.connection, name, **parameters)
+        return self._read[key]
+
+    def _define_macros(self) -> None:
         for variable, value in zip(("deployment", "since", "until"), (self.deployment, *self.span), strict=True):
             self.connection.execute(f"set variable plan_{variable} = $value", {"value": value})
         for macro, stretches in (("is_faulty", self.faults), ("is_excluded", self.excluded)):
             self.connection.execute(f"create or replace temp macro {macro}(_at, _server) as {_is_within(stretches)}")
         self.connection.execute(sql_text("plan/kept"))
-        return rows(self.connection, name, **parameters)
 
 
 def _is_within(stretches: Stretches) -> str:
