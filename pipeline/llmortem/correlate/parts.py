@@ -94,7 +94,7 @@ def _shared_out(bounds: Bounds, placed: pl.DataFrame) -> tuple[list[Bounds], lis
         placed.filter(pl.col("group").is_in(pack["group"].implode(), nulls_equal=True)).drop("group")
         for pack in groups.partition_by("pack")
     ]
-    slices = next((count for count in _SLICES if largest <= 2 * count * MOST_COST), _SLICES[-1])
+    slices = next((count for count in _SLICES if largest <= 1.5 * count * MOST_COST), _SLICES[-1])
     if slices == 1 or _has_undated_requests(placed):
         return [bounds], packs
     last = placed.select(_LAST.filter(bounds[1] > _FIRST).max().dt.truncate("10m")).item() + timedelta(minutes=10)
