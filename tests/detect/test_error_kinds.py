@@ -32,7 +32,10 @@ def decided(error, **args):
         (trace("AssertionError: the batch must be sorted", START, LAYER), "engine_bug"),
         (trace("AssertionError: page_size must be 64 here", START, LAYER), "bad_configuration"),
         (trace("ValueError: Windows are not supported", START, LAYER), "bad_configuration"),
-        (trace("ValueError: Windows are not supported", START, LAYER, "flashinfer/decode.py:plan"), "engine_bug"),
+        (
+            trace("ValueError: Windows are not supported", START, LAYER, "flashinfer/decode.py:plan"),
+            "bad_configuration",
+        ),
         (trace("IndexError: list index out of range", CAPTURE, LAYER), "engine_bug"),
         (trace("IndexError: list index out of range", CAPTURE, "torch/_inductor/ir.py:fuse"), "compilation_failure"),
         (trace("TypeError: Scan.run() missing 1 required positional argument: 'x'", START, LAYER), "engine_bug"),
@@ -130,3 +133,65 @@ def test_a_failed_warm_up_belongs_to_the_error_of_its_request(tmp_path):
 def test_a_setting_is_confirmed_as_the_cause_only_if_the_engine_cannot_be(error, confidence):
     match = next(current_matcher().matches(SeenError(error, Run())))
     assert (match.cause.id, match.signature.confidence) == ("bad_configuration", confidence)
+
+
+def native_crash(*functions):
+    return "\n".join(
+        ["!!!!!!! Segfault encountered !!!!!!!", *(f'  File "<unknown>", line 0, in {f}' for f in functions)]
+    )
+
+
+THREADS = """Fatal Python error: Segmentation fault
+
+Thread 0x01 (most recent call first):
+  File "/v/site-packages/mooncake/store.py", line 1 in wait
+
+Current thread 0x02 (most recent call first):
+  File "/v/site-packages/pyarrow/lib.py", line 1 in read
+
+Extension modules: nixl._bindings (total: 1)"""
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (native_crash("cuMemAlloc", "ncclCommInitAll"), "distributed_failure"),
+        (native_crash("cuStreamQuery", "ucp_worker_progress"), "kv_transfer_failure"),
+        (native_crash("cuLaunchKernelEx", "run_tile"), "kernel_fault"),
+        (native_crash("strlen", "PyEval_EvalCode"), "engine_killed"),
+        (THREADS, "engine_killed"),
+        (THREADS.replace("pyarrow", "lmcache"), "kv_transfer_failure"),
+    ],
+)
+def test_a_native_crash_belongs_to_the_library_on_top_of_its_stack(error, cause):
+    assert decided(error)[0] == cause
+
+
+DIED = "ERROR 03-01 05:00:00 [core.py:1] Worker proc VllmWorker-0 died unexpectedly, shutting down executor."
+NO_MODULE = "ModuleNotFoundError: No module named 'acme'"
+WRONG_TYPE = "TypeError: argument 'sizes' must be a list"
+
+
+@pytest.mark.parametrize(
+    ("title", "block", "cause", "confidence"),
+    [
+        ("It stops", DIED, "engine_killed", "suspected"),
+        ("NCCL fails to connect two GPUs", DIED, "distributed_failure", "suspected"),
+        ("No compiled scan for CUDA device capability 120", trace("", START)[:-1], "driver_mismatch", "likely"),
+        ("It stops", "41:(Worker pid=3) 05:00 KeyError: 'scale'", "engine_bug", "suspected"),
+        ("It stops", WRONG_TYPE, "engine_bug", "suspected"),
+        ("It stops with FlashInfer 0.9", WRONG_TYPE, "version_mismatch", "suspected"),
+        ("It stops\nWe have FlashInfer 0.9 and one GPU.", WRONG_TYPE, "engine_bug", "suspected"),
+        ("It stops", NO_MODULE, "missing_dependency", "confirmed"),
+        ("The answers are gibberish after a crash", NO_MODULE, "missing_dependency", "likely"),
+    ],
+)
+def test_a_reports_words_are_weighed_against_its_error(tmp_path, title, block, cause, confidence):
+    (tmp_path / "paste.md").write_text(f"[Bug]: {title}\n\n```\n{block}\n```\n")
+    found = analyse(tmp_path / "lake", tmp_path / "paste.md")("select cause, confidence from incidents")
+    assert found == [(cause, confidence)]
+
+
+def test_sglangs_speculation_is_among_the_features_to_switch_off():
+    run = Run({"engine": "sglang", "args": json.dumps({"speculative_algorithm": "EAGLE"})})
+    assert run.features()[0] == "speculative decoding (drop --speculative-algorithm)"

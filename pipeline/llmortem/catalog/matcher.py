@@ -27,11 +27,12 @@ QUOTE_CHARS = 300
 _CHARS_BEFORE_MATCH = 120
 _SHORTEST_LITERAL = 4
 _ESCAPE, _CLASS, _GROUP = re.compile(r"\\."), re.compile(r"\[[^\]]*\]"), re.compile(r"\([^()]*\)")
-_NOT_LITERAL = re.compile(r"[^|](?:[?*]|\{[\d,]+\})|[.^$+?\0]")
+_NOT_LITERAL = re.compile(r"[^|](?:[?*]|\{[\d,]+\})|[.^$+?\0`']")
 _VALIDATION_DETAILS = re.compile(r" \[type=\w+, input_value=.*")
 _PATH = re.compile(r"""(?<![\w:/.])(?:~|\.{1,2})?/[^\s'"`,;:)\]]*[^\s'"`,;:)\].]""")
 _SETTING = re.compile(r"(?<![\w-])(?:--[a-z][\w-]+|(?:VLLM|SGLANG)_[A-Z\d_]+|[a-z]+(?:_[a-z]+)+\b)")
 _MESSAGE_LINES = 3
+_SEGFAULT = "signal 11"
 # People use a shorter wording in sentences of their own.
 _FEWEST_SPACES_OF_WORDING = 2
 
@@ -112,6 +113,10 @@ class SeenError:
 
     @cached_property
     def subsystems(self) -> list[str]:
+        if _SEGFAULT in self.codes and not (self.exception and self.exception.line <= self.codes[_SEGFAULT]):
+            stack = self.error.crashed_in
+            said = [line for line in self.error.lines if not line.startswith("Extension modules")]
+            return subsystems_of(stack, "\n".join([*said, *(frame.function for frame in stack)]))
         return subsystems_of(self.exception.frames if self.exception else self.error.frames[::-1], self._own_words)
 
     @cached_property
@@ -206,8 +211,8 @@ class Matcher:
     def wordings_in(self, text: str) -> list[str]:
         """The pieces of any text that would name a cause if they were all of an error."""
         lowered = text.lower()
-        numbers = sorted({n for literal, numbers in self._by_literal.items() if literal in lowered for n in numbers})
-        entries = (entry for cause, entry in map(self.entries.__getitem__, numbers) if cause)
+        numbers = {n for literal, numbers in self._by_literal.items() if literal in lowered for n in numbers}
+        entries = (entry for cause, entry in map(self.entries.__getitem__, sorted({*numbers, *self._always})) if cause)
         named = (entry for entry in entries if entry.tier in ("root", "specific") and not entry.is_structural)
         found = (_compiled(wording).search(text) for entry in named for wording in entry.wordings)
         return [match[0] for match in found if match and match[0].count(" ") >= _FEWEST_SPACES_OF_WORDING]
@@ -285,7 +290,9 @@ def _fit(signature: Signature, seen: SeenError) -> _Fit | None:
 
 def _search(pattern: str, text: str, limit_s: float | None) -> re.Match[str] | regex.Match[str] | None:
     if limit_s is None:
-        return _compiled(pattern).search(text)
+        # Markdown takes backticks for its own, so people who paste an error replace them.
+        found = _compiled(pattern).search(text)
+        return found or (_compiled(pattern.replace("`", "'")).search(text) if "`" in pattern else None)
     try:
         return regex.search(pattern, text, timeout=limit_s)
     except TimeoutError:

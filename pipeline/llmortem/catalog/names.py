@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
+from llmortem.catalog.engines import ENGINE_NAMES
 from llmortem.catalog.files import FOLDER
 
 # difflib's ratio. It passes a swapped or missing letter, and not a flag that merely shares a word.
@@ -45,6 +46,13 @@ def release_names(engine: str) -> dict[Version, frozenset[str]]:
 def takes(names: frozenset[str], name: str) -> bool:
     """A switch is taken with or without `no-` before it."""
     return not names.isdisjoint((name, name.replace("--no-", "--", 1), name.replace("--", "--no-", 1)))
+
+
+def is_engines_flag(flag: str) -> bool:
+    """Whether any release of an engine takes it. Docker and benchmarks have an address and a port too."""
+    name = flag.partition(".")[0].replace("_", "-")
+    releases = (names for engine in ENGINE_NAMES for names in release_names(engine).values())
+    return name not in ("--port", "--host") and any(takes(names, name) for names in releases)
 
 
 def refusal(engine: str, release: Version | None, name: str) -> Refusal | None:

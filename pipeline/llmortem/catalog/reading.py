@@ -66,7 +66,6 @@ def circumstances_in(report: str) -> dict[str, bool]:
     return {
         "is_own_checkpoint": says(report, "made_the_checkpoint"),
         "is_api_error": says(report, "api_server_failed") and not says(report, "engine_died"),
-        "blames_transformers": says(report, "other_transformers"),
     }
 
 

@@ -125,7 +125,7 @@ class Run:
         """The risky features that are on, typed or by default, each with the way to switch it off."""
         named = ((feature, self.fill(feature.name), self.fill(feature.switch_off)) for feature in self._features_on())
         known = [
-            f"{name} ({'' if self.get(feature.setting) else 'on by default; '}{switch_off})"
+            f"{name} ({'on by default; ' * bool(feature.on_since and not self.get(feature.setting))}{switch_off})"
             for feature, name, switch_off in named
             if switch_off
         ]
@@ -143,7 +143,7 @@ class Run:
         return [feature for feature in load_engine(self.engine).features if self._is_on(feature)]
 
     def _is_on(self, feature: Feature) -> bool:
-        value = self.get(feature.setting)
+        value = self.get(feature.setting) if feature.on_since else self.value(feature.setting)
         if value is not None:
             return bool(value) and re.search(feature.pattern, str(value)) is not None
         is_default = bool(feature.on_since and self.version and Version(feature.on_since) <= self.version)

@@ -8,9 +8,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 _MOST_LINES, _LINE_CHARS = 400, 2000
+_FRAMES_OF_CRASH = 6
 _PREFIX = re.compile(r"^(?:\[rank\d+\]: ?)?(?: +[|+] ?)?")
-_FRAME = re.compile(r'\s*File "([^"]*)", line \d+(?:, in (\S+))?')
-_PREFIXED_FRAME = re.compile(r'([^\s"][^"]{0,150}?[\]|:)>Z]) +File "[^"]+", line \d+, in ')
+_FRAME = re.compile(r'\s*File "([^"]*)", line \d+(?:,? in (\S+))?')
+_PREFIXED_FRAME = re.compile(r'([^\s"][^"]{0,150}?(?:[\]|:)>Z]|\d(?=\t)))[ \t]+File "[^"]+", line \d+, in ')
+_GAP = r"[ \t]?"
 _OPENING = re.compile(r"(?:Exception Group )?Traceback \(most recent call \w+\):?\s*$")
 _LINK = re.compile(r"\s*(?:(During handling of)|The above exception)")
 _NATIVE_FRAME = re.compile(r"\s*frame #\d|\s*[\^~]+\s*$|\s*\[Previous line repeated")
@@ -56,6 +58,13 @@ class ErrorText:
     """In the order printed, so the first is where the trouble began."""
     frames: list[Frame] = field(default_factory=list)
     """All of them, also those of a native crash that ends in no exception."""
+    crashed_from: int = 0
+    """Where the frames of the thread that crashed begin."""
+
+    @property
+    def crashed_in(self) -> list[Frame]:
+        """The innermost frames of a native crash, which prints them first. Other threads' follow."""
+        return self.frames[self.crashed_from :][:_FRAMES_OF_CRASH]
 
     @property
     def text(self) -> str:
@@ -66,7 +75,7 @@ def unknown_prefix(lines: Iterable[str]) -> str | None:
     """A pattern for what some collector put before every line, learnt from what stands before the frames."""
     before = (found[1] for line in lines if (found := _PREFIXED_FRAME.match(line)))
     shapes = Counter(re.sub(r"\d+", r"\\d+", re.escape(prefix)) for prefix in before)
-    return f"^(?:{'|'.join(f'{shape} ?' for shape in sorted(shapes, key=len, reverse=True))})" if shapes else None
+    return f"^(?:{'|'.join(f'{shape}{_GAP}' for shape in sorted(shapes, key=len, reverse=True))})" if shapes else None
 
 
 @lru_cache(maxsize=2048)
@@ -83,6 +92,8 @@ def parse_error(message: str) -> ErrorText:
             source_lines = _MOST_LINES
         elif not line or _NATIVE_FRAME.match(line):
             continue
+        elif line.startswith("Current thread 0x"):
+            parsed.crashed_from = len(parsed.frames)
         elif link := _LINK.match(line):
             is_while_handling = bool(link[1])
         elif source_lines and line.startswith("  ") and not _NAMED_LIKE_ONE.match(line.lstrip()):

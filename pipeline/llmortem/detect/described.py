@@ -4,7 +4,7 @@ import polars as pl
 
 from llmortem.catalog import CAUSES
 from llmortem.catalog.described import QUOTED, described_symptoms
-from llmortem.detect.guesses import without_guesses
+from llmortem.detect.guesses import without_contested, without_guesses
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import SERVER_RUNS, SOURCES
 
@@ -28,7 +28,8 @@ def with_descriptions(lake: Lake, events: pl.LazyFrame, found: pl.DataFrame) -> 
     vague = [*CAUSES.having("is_unexplained"), CAUSES.blamed_for("death")]
     described = _described(said)
     found = without_guesses(_without_outranked(found, described), described)
-    described, firm = described.drop("outranks"), found.filter(_IS_FIRM)
+    found = without_contested(found, described)
+    described, firm = described.drop("outranks", "is_vague", "is_title"), found.filter(_IS_FIRM)
     # A refused request does not explain a slow server.
     if described["cause"].is_in(CAUSES.having("slows_requests")).any():
         firm = firm.filter(~_CAUSE.is_in(CAUSES.having("is_callers_fault")))
@@ -40,13 +41,14 @@ def with_descriptions(lake: Lake, events: pl.LazyFrame, found: pl.DataFrame) -> 
 
 def _described(said: pl.DataFrame) -> pl.DataFrame:
     symptoms = pl.DataFrame(
-        [(one.message, one.cause, one.effect, [*one.outranks, *one.refines]) for one in described_symptoms()],
-        schema={"described": pl.String, "cause": pl.String, "symptom": pl.String, "outranks": pl.List(pl.String)},
+        [(s.message, s.cause, s.effect, s.is_vague, [*s.outranks, *s.refines]) for s in described_symptoms()],
+        schema=["described", "cause", "symptom", "is_vague", "outranks"],
+        schema_overrides={"outranks": pl.List(pl.String)},
         orient="row",
     ).unique("described", keep="first")
     records = said.filter(kind="description").with_columns(described=pl.col("message").str.extract(r"^[^:.]*", 0))
     return records.join(symptoms, on="described").select(
-        "server", "is_dated", "path", "line", "cause", "symptom", "outranks",
+        "server", "is_dated", "path", "line", "cause", "symptom", "outranks", "is_vague", is_title=pl.col("line") == 1,
         scope=pl.lit("event"), confidence=pl.lit("suspected"), needs_support=False, weight=1.0, statement="message",
         started_at="logged_at", ended_at="logged_at", rule=pl.format("{}.described", "cause"),
         parameters=pl.struct("described").struct.json_encode(),

@@ -17,6 +17,7 @@ from llmortem.readers.metrics.exposition import read_exposition, time_line
 from llmortem.readers.metrics.series import SERIES_TEXT
 from llmortem.readers.pastes.reader import holds_paste, names_a_server, read_log_or_paste
 from llmortem.readers.pastes.responses import is_json_log_line
+from llmortem.readers.pastes.sentences import ISSUE_TITLE
 from llmortem.readers.sheets import find_layout
 from llmortem.readers.tabular import read_csv, read_parquet
 from llmortem.readers.times import ISO_TIME
@@ -154,6 +155,8 @@ def recognise(head: bytes) -> str:
     if re.search(r"\[\d{1,2}[;m]|\x1b", text):
         lines = [re.sub(f"{COLOUR}|{MANGLED_COLOUR}", "", line) for line in lines]
     lines = [line.rstrip("\r").rsplit("\r", 1)[-1] for line in lines]
+    if re.match(ISSUE_TITLE, lines[0]):
+        return "log"
     engine_lines = sum(map(is_engine_line, lines))
     # No other format can win the vote below, which on a fleet's small logs would take longer than parsing them.
     if len(head) < SNIFF_BYTES and engine_lines > 0.8 * len(lines):

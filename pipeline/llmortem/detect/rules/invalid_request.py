@@ -16,7 +16,8 @@ def request_rules(_: Thresholds) -> Iterator[RequestRule]:
     yield RequestRule(
         "refused",
         IS_CLIENT_ERROR & has_reason,
-        "confirmed",
+        # A server also answers 400 to a fault of its own. The reasons that can only be the caller's have signatures.
+        "likely",
         statement,
         parameters={"status": STATUS, "error": ERROR.str.head(200)},
     )

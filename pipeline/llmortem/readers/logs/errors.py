@@ -29,10 +29,11 @@ _WITHOUT_LEVEL = {
     r"(?:command not found|Permission denied|No such file or directory|No space left on device|Read-only file system"
     r"|Too many open files|Cannot allocate memory|Resource temporarily unavailable|Disk quota exceeded)"
     rf"|zsh: command not found|{_UNQUOTED}(?:error while loading shared libraries|(?i:exec format error))",
-    "compilers and other tools": r"(?:\S+: )*(?i:(?:fatal |symbol lookup )?error|fatal):|\S+ (?:fatal|error) +: "
-    r"|ptxas .*; (?:fatal|error)|\S*\bld: cannot |ninja: build stopped|\[(?:ERROR|Error|FATAL)\]|(?:LLVM )?ERROR\b",
+    "compilers and other tools": r"(?:\S+: )*(?i:(?:fatal |symbol lookup |internal compiler )?error|fatal):"
+    r"|\S+ (?:fatal|error) +: |ptxas .*; (?:fatal|error)"
+    r"|\S*\bld: cannot |ninja: build stopped|\[(?:ERROR|Error|FATAL)\]|(?:LLVM )?ERROR\b",
     "container runtimes": r"(?:docker: )?Error response from daemon|nvidia-container-cli: |OCI runtime \w+ failed",
-    "drivers": r"(?:CUDA|HIP|NCCL|CUBLAS|cuDNN|ACL|NPU)(?: [a-z]+)? (?:[Ee]rror|out of memory)|Cuda failure "
+    "drivers": r"(?:CUDA|HIP|NCCL|CUBLAS|rocBLAS|cuDNN|ACL|NPU)(?: [a-z]+)? (?:[Ee]rror|out of memory)|Cuda failure "
     r"|(?:Failed: )?Cuda error|Failed to initialize NVML|NVIDIA-SMI has failed|Unable to determine the device handle"
     rf"|HW Exception by GPU|{_UNQUOTED}HSA_STATUS_ERROR|E[A-Z]\d{{4}}[:\[]",
     "collectives": rf"{_UNQUOTED}(?:NCCL WARN |UCX +ERROR )"

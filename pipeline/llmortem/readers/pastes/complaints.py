@@ -153,12 +153,12 @@ def _quotation(pattern: str, sentence: Sentence) -> str | None:
     """None unless the sentence asserts each part of the pattern. Else the words that do, without what they quote."""
     found: list[re.Match[str]] = []
     for part in pattern.split(BOTH):
-        if (match := re.search(f"(?i){part}", sentence.text)) is None:
+        if (match := re.search(f"(?ai){part}", sentence.text)) is None:
             return None
         found.append(match)
     # The "not" of "not parsed tool calls" is the complaint itself.
     is_about_a_lack = len(found) > 1 and any(re.match(r"(?i)(?:can)?not?\b|n.t\b", match[0]) for match in found)
-    if not is_about_a_lack and not all(any(asserted(f"(?i){part}", [sentence])) for part in pattern.split(BOTH)):
+    if not is_about_a_lack and not all(any(asserted(f"(?ai){part}", [sentence])) for part in pattern.split(BOTH)):
         return None
     spans = sorted(match.span() for match in found if match[0])
     # "Throughput is high and latency is low" pairs words of two clauses.

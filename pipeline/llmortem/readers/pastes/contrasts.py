@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from llmortem.catalog.engines import ENGINE_NAMES
-from llmortem.catalog.names import release_names, takes
+from llmortem.catalog.names import is_engines_flag
 from llmortem.catalog.suspects import suspects
 from llmortem.readers.pastes.sentences import Sentence, title_of
 
@@ -50,6 +49,18 @@ _SWITCH = re.compile(r"--(?:no|disable|enable|enforce|skip)-")
 # A sentence with more settings than this recites a command.
 _MOST_SETTINGS = 2
 _UNQUANTIZED = re.compile(r"(?i)\b(?:bf16|bfloat16|fp16|unquanti[sz]ed|non-quanti[sz]ed|full.precision)\b(?![ _-]KV)")
+_PACKAGE = (
+    r"(transformers|(?:py)?torch|numpy|triton|flashinfer|pydantic|huggingface.hub|deep_?gemm|xgrammar|lmcache|aiter"
+    r"|tilelang|mistral.common|compressed.tensors|sgl.kernel|flash.attn)"
+)
+_ITS_VERSION = re.compile(
+    rf"(?i)\b{_PACKAGE}\W{{1,5}}(?:versions?\W{{1,3}})?(?:v\d|\d\.[\dx]|[45]\b)"
+    rf"|\b(?:version of|latest|newe[rs]t?|older|(?:up|down)grad\w+(?: of)?|(?:in|not )compatible with) \W?{_PACKAGE}"
+)
+_CHANGED = re.compile(
+    r"(?i)\b(?:since|chang(?:e[sd]|ing)|added|removed|renamed|introduc\w+|breaks|broke\w*|stems|caused by|due to"
+    r"|no longer|incompatib\w+|not compatible)\b"
+)
 
 
 class Contrast(NamedTuple):
@@ -92,6 +103,13 @@ def contrast_in(sentences: list[Sentence]) -> Contrast:
     return Contrast(ranked, works[0] if works else None)
 
 
+def blamed_package(sentences: list[Sentence]) -> str | None:
+    """A dependency whose version stands in the title, or beside a change. Most reports merely list their versions."""
+    title = title_of(sentences)
+    said = (s.text for s in sentences if s in title or (_CHANGED.search(s.text) and not _RULED_OUT.search(s.text)))
+    return next((found[found.lastindex or 0].lower() for text in said if (found := _ITS_VERSION.search(text))), None)
+
+
 def _mentions(clause: str) -> Iterator[tuple[str, bool]]:
     """Each suspect that a clause names, and whether it is on there."""
     for name, suspect in suspects().items():
@@ -114,13 +132,7 @@ def _settings(clause: str) -> list[str]:
     for found in _SETTING.finditer(clause):
         name, *value = re.split("[ =]", found[0])
         is_off = _is_off_before(clause, found)
-        if name.startswith("--") and not (_is_known(name) and (value or is_off or _SWITCH.match(name))):
+        if name.startswith("--") and not (is_engines_flag(name) and (value or is_off or _SWITCH.match(name))):
             return []
         said.append(f"{'without' if is_off else 'with'} {found[0]}")
     return [" and ".join(said)] if 0 < len(said) <= _MOST_SETTINGS else []
-
-
-def _is_known(flag: str) -> bool:
-    name = flag.partition(".")[0].replace("_", "-")
-    releases = (names for engine in ENGINE_NAMES for names in release_names(engine).values())
-    return name not in ("--port", "--host") and any(takes(names, name) for names in releases)

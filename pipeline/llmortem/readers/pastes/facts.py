@@ -10,7 +10,7 @@ from llmortem.catalog.hardware import find_gpu
 from llmortem.catalog.reading import circumstances_in
 from llmortem.catalog.suspects import suspects
 from llmortem.readers.logs.commands import Launch, plain_value
-from llmortem.readers.pastes.contrasts import CLAUSE_END, contrast_in, went_well
+from llmortem.readers.pastes.contrasts import CLAUSE_END, blamed_package, contrast_in, went_well
 from llmortem.readers.pastes.sentences import Sentence, asserted, stage_said
 
 _ENGINE = re.compile(r"(?i)(?<![\w/.])(vllm|sglang)(?![_/.]\w)", re.ASCII)
@@ -65,6 +65,7 @@ def facts_in(sentences: list[Sentence], notes: str) -> Launch:
         **circumstances_in(said),
         "reported_stage": stage_said(sentences),
         "blamed": " ".join(contrast.blamed),
+        "blamed_package": blamed_package(sentences),
         "works": contrast.works,
     }
     facts = {name: value for name, value in (facts | _versions(sentences)).items() if value}

@@ -3,6 +3,7 @@
 import re
 
 from llmortem.catalog.engines import DEFAULT_ENGINE, load_engine
+from llmortem.catalog.names import is_engines_flag, release_names
 from llmortem.readers.logs.commands import (
     IMAGE,
     PROGRAM,
@@ -52,7 +53,7 @@ _MOUNTED_OVER_CODE = re.compile(
 _ROUTINE = re.compile(
     r"^speculative_|^model|log|metrics|report|seed|node|master|addr|port|rank|trust|template|config$|allowed|middleware|^tp|uvicorn"
 )
-_MOST_UNCOMMON = 5
+_MOST_UNCOMMON, _MOST_MISSPELT = 5, 3
 _LONGEST_COMMAND_LINES, _LONGEST_LINE = 200, 8000
 
 
@@ -74,11 +75,17 @@ def take_launches(lines: list[Line]) -> tuple[list[tuple[int, Launch]], Launch]:
         text = " ".join(re.sub(r"^\s*(?:#.*|- +)", "", line.text) for line in written[at:end])
         text = re.sub(r"\b(?:command|args|entrypoint|extraArgs|Command|Args): *(?:[|>]-?)?", "", text)
         launch = _python_call(text) or (read_command(text, image) if text else {})
-        if launch.get("flags"):
+        if launch.get("flags") and not _is_another_programs(launch):
             launches.append((written[at].number, launch | dict(_ASSIGNMENT.findall(text))))
             clear(written[at:end])
         at = max(end, at + 1)
     return launches, shared if launches else read_image(whole) | shared
+
+
+def _is_another_programs(launch: Launch) -> bool:
+    """A benchmark's image may be named after the engine."""
+    foreign = [name for name in launch["flags"] if not is_engines_flag(f"--{name}")]
+    return bool(release_names(launch["engine"])) and len(foreign) > max(_MOST_MISSPELT, 0.75 * len(launch["flags"]))
 
 
 def with_uncommon_flags(launch: Launch) -> Launch:

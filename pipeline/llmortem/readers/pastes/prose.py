@@ -5,9 +5,10 @@ from itertools import groupby
 
 from llmortem.catalog.described import QUOTED
 from llmortem.catalog.matcher import current_matcher
-from llmortem.catalog.reading import code_names, says
+from llmortem.catalog.reading import code_names, codes_in, deciding_exception
+from llmortem.catalog.tracebacks import ErrorText, parse_error
 from llmortem.readers.logs.errors import FRAME
-from llmortem.readers.logs.sniff import is_error_line, is_log_line, is_output_line
+from llmortem.readers.logs.sniff import is_log_line, is_output_line
 from llmortem.readers.pastes.complaints import find_complaint
 from llmortem.readers.pastes.lines import Line
 from llmortem.readers.pastes.sentences import ISSUE_TITLE, Sentence, asserted, title_of
@@ -22,6 +23,8 @@ _EXPLANATION = re.compile(
     r"(?i)\b(?:occurs|happens|seems|probably|usually|maybe|(?:crashes|fails|dies) with|(?:vllm|sglang) v?\d)"
 )
 _INLINE_ERROR = r"(?<![\w.])(?:[\w.]+(?:Error|Exception)|(?:CUDA|HIP|NCCL) error): [^`]{4,}|(?:CUDA|HIP) out of memory"
+_STRAY_EXCEPTION = r"(?<![\w.])[\w.]+(?:Error|Exception): \S.*"
+_MENTIONS_ERROR = re.compile(r"\b(?:INFO|DEBUG|WARN\w*|except|print|raise|lambda|def)\b|[\x22'#]")
 _QUOTATION = r'`[^`]+`|(?<!\bf)"[^"]+"|“[^”]+”'
 _FAILURE_WORDS = re.compile(
     r"(?i)\b(?:errors?|exception|fail(?:ed|ure|s)|fatal|cannot|can't|couldn't|could not|unable to|unsupported"
@@ -114,28 +117,42 @@ def is_code(text: str) -> bool:
     return bool(_CODE.search(text))
 
 
-def shows_an_error(printed: list[Line]) -> bool:
-    """Whether some line is an error of its own, and not only the report of another process's death."""
-    errors = (line.text for line in printed if line.level or _is_error(line.text[:600]))
-    return any(not says(text, "engine_is_gone", "follows_a_death", "no_failure") for text in errors)
-
-
-def _is_error(text: str) -> bool:
-    if re.search(rf"{FRAME}|Traceback \(most|\b(?:raise|except) [\w.]+Error|^\W*Error\W*$|{ISSUE_TITLE}", text):
-        return False
-    return is_error_line(text) or bool(re.search(r"\w(?:Error|Exception)(?::|$)", text) and is_output_line(text))
-
-
-def with_quoted_errors(printed: list[Line], lines: list[Line], sentences: list[Sentence]) -> list[Line]:
-    """If what programs printed shows no error, add those that stand alone in a block or inside a sentence."""
-    if _is_about_no_error(sentences):
-        blocks = (list(block) for _, block in groupby(printed, lambda line: line.block))
-        printed = [line for block in blocks if _is_from_server(block) for line in block]
-    if shows_an_error(printed):
+def without_other_errors(printed: list[Line], sentences: list[Sentence]) -> list[Line]:
+    if not _is_about_no_error(sentences):
         return printed
-    quoted = quoted_errors(lines, sentences)
-    numbers = {line.number for line in quoted}
-    return sorted([*(line for line in printed if line.number not in numbers), *quoted], key=lambda line: line.number)
+    blocks = (list(block) for _, block in groupby(printed, lambda line: line.block))
+    return [line for block in blocks if _is_from_server(block) for line in block]
+
+
+def unread_errors(read: list[str], lines: list[Line], sentences: list[Sentence]) -> list[Line]:
+    """The errors to add to those that were `read` as a log's, which may be cut short or only tell of a death."""
+    errors = list(map(parse_error, read))
+    if any(codes_in(error) or current_matcher().wordings_in(error.text) for error in errors):
+        return []
+    if any(map(_says_what_failed, errors)):
+        # A log may hold only a later error, and the title the first.
+        return _inline_errors(title_of(sentences), only_known=True)
+    return quoted_errors(lines, sentences) or _stray_exceptions(lines, sentences)
+
+
+def _says_what_failed(error: ErrorText) -> bool:
+    raised = deciding_exception(error)
+    return bool(raised and (raised.frames or " " in error.lines[raised.line]))
+
+
+def _stray_exceptions(lines: list[Line], sentences: list[Sentence]) -> list[Line]:
+    """The first exception in a report that stands behind a prefix of no known shape, or that a remark ran into."""
+    if not any(re.match(ISSUE_TITLE, said.text) for said in sentences[:1]) or _is_about_no_error(sentences):
+        return []
+    for line in lines:
+        found = re.search(_STRAY_EXCEPTION, line.text[:2000])
+        if (
+            found
+            and not _MENTIONS_ERROR.search(line.text[: found.start()])
+            and _says_what_failed(parse_error(found[0]))
+        ):
+            return [Line(line.number, found[0].strip(), level="ERROR", logger=QUOTED)]
+    return []
 
 
 def _is_about_no_error(sentences: list[Sentence]) -> bool:
@@ -169,11 +186,12 @@ def quoted_errors(lines: list[Line], sentences: list[Sentence]) -> list[Line]:
     return (inline or found) if len(blocks) == 1 else (found or inline)
 
 
-def _inline_errors(sentences: list[Sentence]) -> list[Line]:
+def _inline_errors(sentences: list[Sentence], *, only_known: bool = False) -> list[Line]:
     """The first of these that a sentence holds: an exception with its message, a known wording, a quoted failure."""
     known = current_matcher().wordings_in("\n".join(sentence.text for sentence in sentences))
     wordings = "|".join(map(re.escape, [*known, *code_names()]))
-    for pattern in (_INLINE_ERROR, rf"{wordings}|\b(?:torch\.)?OutOfMemoryError", _QUOTATION):
+    is_known = rf"{wordings}|\b(?:torch\.)?OutOfMemoryError"
+    for pattern in [is_known] if only_known else [_INLINE_ERROR, is_known, _QUOTATION]:
         found = [
             Line(sentence.line, error[0].strip(' `"“”'), level="ERROR", logger=QUOTED)
             for sentence, error in asserted(pattern, sentences)

@@ -38,6 +38,7 @@ _SERVING_TITLE = re.compile(
     r"|reasoning.parsers?|TTFT|TPOT|flashinfer|xgrammar|structured output)\b"
 )
 _MOST_LINES_OF_PLAIN_REPORT = 40
+_MOST_ERRORS = 200
 _SCHEMA: dict[str, Any] = {
     "line": pl.Int64, "last_line": pl.Int64, "text": pl.String, "json_level": pl.String, "json_logger": pl.String,
     "origin": pl.String, "stamp": WALL_TIME, "stamp_clock": pl.String,
@@ -151,7 +152,12 @@ def _read_paste(head: pl.DataFrame, rest: pl.DataFrame, chunk: Chunk) -> Parsed:
     typed = [line for line in lines if not is_output_line(line.text)]
     notes = [*(line.text[:400] for line in typed if line.block % 2), *(line.text[-2000:] for line in exchanged)]
     said = facts.facts_in(sentences, "\n".join(notes))
-    printed = prose.with_quoted_errors(printed, lines, sentences)
+    printed = prose.without_other_errors(printed, sentences)
+    parsed = _read_output(printed, cluster.about_servers(), rest, chunk)
+    if quoted := prose.unread_errors(_errors_in(parsed), lines, sentences):
+        numbers = {line.number for line in quoted}
+        printed = sorted([*(line for line in printed if line.number not in numbers), *quoted], key=lambda x: x.number)
+        parsed = _read_output(printed, cluster.about_servers(), rest, chunk)
     shown = shown or _lone_answer(lines, printed)
     is_report = bool(commands or listed or shown or exchanged or _is_about_serving(said) or _holds_output(printed))
     is_report = is_report or _speaks_of_serving(sentences)
@@ -165,7 +171,6 @@ def _read_paste(head: pl.DataFrame, rest: pl.DataFrame, chunk: Chunk) -> Parsed:
     if not responded.frames.get("requests"):
         bare = [answers.as_response(answer) for answer in shown if is_about_answers]
         responded.absorb(_read_responses(answers.from_pieces([*exchanged, *typed]) or bare, chunk))
-    parsed = _read_output(printed, cluster.about_servers(), rest, chunk)
     if complaint:
         parsed = _with_description(parsed, Line(complaint.line, complaint.message), responded, chunk)
     elif ((commands and not is_document) or (said and responded.frames.get("requests"))) and not parsed.frames.get(
@@ -214,6 +219,12 @@ def _with_description(parsed: Parsed, description: Line, responded: Parsed, chun
     row |= {"kind": pl.lit("description", logs[-1].schema["kind"]), "is_time_borrowed": pl.lit(True)}
     logs[-1] = pl.concat([logs[-1], place.with_columns(**row)], how="diagonal").sort("line", maintain_order=True)
     return parsed
+
+
+def _errors_in(parsed: Parsed) -> list[str]:
+    is_error = pl.col("kind").is_in(["error", "engine_death", "request_failed"])
+    errors = (frame.filter(is_error)["message"].unique(maintain_order=True) for frame in parsed.frames.get("logs", []))
+    return [message for messages in errors for message in messages.head(_MOST_ERRORS)]
 
 
 def _holds_output(printed: list[Line]) -> bool:
