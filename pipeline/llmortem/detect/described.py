@@ -70,13 +70,18 @@ def _as_one_failure(found: pl.DataFrame, is_reported: pl.Expr) -> pl.DataFrame:
     """A report is about one failure. Its scraps of errors belong to that, and are no failures of their own."""
     is_unexplained = _CAUSE.is_in(CAUSES.having("is_unexplained"))
     is_scrap, is_named = is_reported & is_unexplained, is_reported & ~is_unexplained
-    is_fatal = (is_named & _SYMPTOM.is_in(["fault", "loss", "exception", "death"])).any().over("path")
+    fatal_cause = _CAUSE.filter(is_named & _SYMPTOM.is_in(["fault", "loss", "exception", "death"])).first().over("path")
+    is_fatal = fatal_cause.is_not_null()
     is_aftermath = is_scrap & is_fatal & _SYMPTOM.is_in(["logged_error", "exception"])
     named = _CAUSE.filter(is_named).first().over("path")
     is_taken = is_scrap & ~is_fatal & named.is_not_null() & ~_SYMPTOM.is_in(["exception", "death"])
     first_template = pl.when(is_scrap).then("template").drop_nulls().first().over("path")
     return found.with_columns(
         symptom=pl.when(is_aftermath).then(pl.lit("death")).otherwise(_SYMPTOM),
-        cause=pl.when(is_taken).then(named).otherwise(_CAUSE),
-        template=pl.when(is_taken).then(None).when(is_scrap).then(first_template).otherwise("template"),
+        cause=pl.when(is_taken).then(named).when(is_scrap & is_fatal).then(fatal_cause).otherwise(_CAUSE),
+        template=pl.when(is_taken | (is_scrap & is_fatal))
+        .then(None)
+        .when(is_scrap)
+        .then(first_template)
+        .otherwise("template"),
     )

@@ -48,7 +48,10 @@ def _has_tier(tier: str) -> pl.Expr:
 
 
 def without_contested(found: pl.DataFrame, described: pl.DataFrame) -> pl.DataFrame:
-    """Nothing is confirmed in a report that also points to another cause. A report shows only a piece of a kill."""
+    """Nothing is confirmed in a report that also points to another cause, nor by the answers that it shows as examples.
+
+    A report that shows only a kill has mostly left out what came before it.
+    """
     titles = described.filter("is_title", ~pl.col("is_vague")).select("path", "cause")
     errors = found.filter(pl.col("scope") == "event", ~pl.col("needs_support").fill_null(False)).select("path", "cause")
     named = pl.concat([titles, errors]).filter(~_CAUSE.is_in([*CAUSES.having("is_vague"), CAUSES.blamed_for("death")]))
@@ -57,7 +60,7 @@ def without_contested(found: pl.DataFrame, described: pl.DataFrame) -> pl.DataFr
     return found.with_columns(
         confidence=pl.when(is_reported & (CAUSES.blamed_for("death") == _CAUSE))
         .then(pl.lit("suspected"))
-        .when(is_reported & pl.col("path").is_in(contested.implode()))
+        .when(is_reported & (pl.col("path").is_in(contested.implode()) | (pl.col("scope") == "request")))
         .then(confidence.replace("confirmed", "likely"))
         .otherwise(confidence)
     )

@@ -6,7 +6,7 @@ from itertools import groupby
 from llmortem.catalog.described import QUOTED
 from llmortem.catalog.matcher import current_matcher
 from llmortem.catalog.reading import code_names, codes_in, deciding_exception
-from llmortem.catalog.tracebacks import ErrorText, parse_error
+from llmortem.catalog.tracebacks import parse_error
 from llmortem.readers.logs.errors import FRAME
 from llmortem.readers.logs.sniff import is_log_line, is_output_line
 from llmortem.readers.pastes.complaints import find_complaint
@@ -23,7 +23,7 @@ _EXPLANATION = re.compile(
     r"(?i)\b(?:occurs|happens|seems|probably|usually|maybe|(?:crashes|fails|dies) with|(?:vllm|sglang) v?\d)"
 )
 _INLINE_ERROR = r"(?<![\w.])(?:[\w.]+(?:Error|Exception)|(?:CUDA|HIP|NCCL) error): [^`]{4,}|(?:CUDA|HIP) out of memory"
-_STRAY_EXCEPTION = r"(?<![\w.])[\w.]+(?:Error|Exception): \S.*"
+_STRAY_EXCEPTION = r"(?<![A-Za-z_.])[A-Za-z][\w.]+(?:Error|Exception): \S.*"
 _MENTIONS_ERROR = re.compile(r"\b(?:INFO|DEBUG|WARN\w*|except|print|raise|lambda|def)\b|[\x22'#]")
 _QUOTATION = r'`[^`]+`|(?<!\bf)"[^"]+"|“[^”]+”'
 _FAILURE_WORDS = re.compile(
@@ -126,17 +126,23 @@ def without_other_errors(printed: list[Line], sentences: list[Sentence]) -> list
 
 def unread_errors(read: list[str], lines: list[Line], sentences: list[Sentence]) -> list[Line]:
     """The errors to add to those that were `read` as a log's, which may be cut short or only tell of a death."""
-    errors = list(map(parse_error, read))
-    if any(codes_in(error) or current_matcher().wordings_in(error.text) for error in errors):
+    if any(map(_is_known, read)):
         return []
-    if any(map(_says_what_failed, errors)):
+    if any(map(_holds_exception, read)):
         # A log may hold only a later error, and the title the first.
         return _inline_errors(title_of(sentences), only_known=True)
-    return quoted_errors(lines, sentences) or _stray_exceptions(lines, sentences)
+    quoted = quoted_errors(lines, sentences)
+    is_telling = any(_is_known(line.text) or _holds_exception(line.text) for line in quoted)
+    return quoted if is_telling else _stray_exceptions(lines, sentences) or quoted
 
 
-def _says_what_failed(error: ErrorText) -> bool:
-    raised = deciding_exception(error)
+def _is_known(message: str) -> bool:
+    error = parse_error(message)
+    return bool(codes_in(error) or current_matcher().wordings_in(error.text))
+
+
+def _holds_exception(message: str) -> bool:
+    raised = deciding_exception(error := parse_error(message))
     return bool(raised and (raised.frames or " " in error.lines[raised.line]))
 
 
@@ -146,11 +152,7 @@ def _stray_exceptions(lines: list[Line], sentences: list[Sentence]) -> list[Line
         return []
     for line in lines:
         found = re.search(_STRAY_EXCEPTION, line.text[:2000])
-        if (
-            found
-            and not _MENTIONS_ERROR.search(line.text[: found.start()])
-            and _says_what_failed(parse_error(found[0]))
-        ):
+        if found and not _MENTIONS_ERROR.search(line.text[: found.start()]) and _holds_exception(found[0]):
             return [Line(line.number, found[0].strip(), level="ERROR", logger=QUOTED)]
     return []
 

@@ -39,6 +39,7 @@ _SERVING_TITLE = re.compile(
 )
 _MOST_LINES_OF_PLAIN_REPORT = 40
 _MOST_ERRORS = 200
+_IS_ERROR = pl.col("kind").is_in(["error", "engine_death", "request_failed"])
 _SCHEMA: dict[str, Any] = {
     "line": pl.Int64, "last_line": pl.Int64, "text": pl.String, "json_level": pl.String, "json_logger": pl.String,
     "origin": pl.String, "stamp": WALL_TIME, "stamp_clock": pl.String,
@@ -207,12 +208,14 @@ def _launches(
 
 
 def _with_description(parsed: Parsed, description: Line, responded: Parsed, chunk: Chunk) -> Parsed:
-    """A description has no time or server of its own. It takes those of the paste's last record, or first response."""
+    """A description has no time or server of its own. It takes those of the last error, record or response."""
     dated = (frame.filter(clock="utc")["written_at"] for frame in responded.frames.get("requests", []))
     at = next((times[0] for times in dated if len(times)), None)
     if not (logs := parsed.frames.get("logs")):
         return read_lines(_as_frame([], [PodLine(description.number, at, None, description.text)]), chunk)
-    place = logs[-1].tail(1).select("written_at", "clock", "fold", "origin")
+    # A paste may span several days, and each day is diagnosed alone.
+    errors = logs[-1].filter(_IS_ERROR)
+    place = (errors if errors.height else logs[-1]).tail(1).select("written_at", "clock", "fold", "origin")
     if at and place["clock"][0] == "undated":
         place = place.with_columns(written_at=pl.lit(at, WALL_TIME), clock=pl.lit("utc", place.schema["clock"]))
     row = {"line": pl.lit(description.number, pl.Int64), "message": pl.lit(description.text)}
@@ -222,8 +225,7 @@ def _with_description(parsed: Parsed, description: Line, responded: Parsed, chun
 
 
 def _errors_in(parsed: Parsed) -> list[str]:
-    is_error = pl.col("kind").is_in(["error", "engine_death", "request_failed"])
-    errors = (frame.filter(is_error)["message"].unique(maintain_order=True) for frame in parsed.frames.get("logs", []))
+    errors = (frame.filter(_IS_ERROR)["message"].unique(maintain_order=True) for frame in parsed.frames.get("logs", []))
     return [message for messages in errors for message in messages.head(_MOST_ERRORS)]
 
 
