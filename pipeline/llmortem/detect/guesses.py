@@ -52,9 +52,9 @@ def without_contested(found: pl.DataFrame, described: pl.DataFrame) -> pl.DataFr
 
     A report that shows only a kill has mostly left out what came before it.
     """
-    titles = described.filter("is_title", ~pl.col("is_vague")).select("path", "cause")
+    said = described.filter((pl.col("is_title") & ~pl.col("is_vague")) | (_SYMPTOM == "notice")).select("path", "cause")
     errors = found.filter(pl.col("scope") == "event", ~pl.col("needs_support").fill_null(False)).select("path", "cause")
-    named = pl.concat([titles, errors]).filter(~_CAUSE.is_in([*CAUSES.having("is_vague"), CAUSES.blamed_for("death")]))
+    named = pl.concat([said, errors]).filter(~_CAUSE.is_in([*CAUSES.having("is_vague"), CAUSES.blamed_for("death")]))
     contested = named.filter(_CAUSE.n_unique().over("path") > 1)["path"]
     confidence, is_reported = pl.col("confidence"), pl.col("path").is_in(described["path"].implode())
     return found.with_columns(
