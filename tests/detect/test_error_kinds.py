@@ -42,6 +42,10 @@ def decided(error, **args):
         (trace("TypeError: scan(): incompatible function arguments", START, LAYER), "version_mismatch"),
         (trace("IndexError: no frame 9", "vllm/multimodal/processing.py:apply"), "request_handler_bug"),
         (SCALE, "engine_bug"),
+        (
+            trace("ValueError: Cannot find 'bits'", START, "vllm/layers/quantization/q.py:from_config"),
+            "version_mismatch",
+        ),
     ],
 )
 def test_the_kind_of_check_and_its_place_decide(error, cause):
@@ -62,6 +66,19 @@ def test_advice_names_the_frame_that_called_torch_and_the_way_round_its_subsyste
     assert "Drop --enable-dbo" in step
 
 
+def test_what_a_report_blames_comes_before_the_frames_and_is_said_once():
+    error = trace("IndexError: no layer 9", START, "vllm/v1/spec_decode/eagle.py:propose", LAYER)
+    _, step = decided(error, blamed="speculation pipeline_parallel")
+    assert step.index("in place of --pipeline-parallel-size") < step.index("It failed in")
+    assert step.count("Drop --speculative-config") == 1
+
+
+def test_weights_that_do_not_load_are_not_blamed_on_how_steps_run():
+    _, step = decided(SCALE, enable_prefix_caching=True, load_format="runai_streamer")
+    assert "without --load-format" in step
+    assert "prefix" not in step
+
+
 @pytest.mark.parametrize("cause", CAUSES.values(), ids=CAUSES)
 def test_sglang_is_never_told_to_set_a_variable_of_vllms(cause):
     run = Run({"engine": "sglang"})
@@ -77,6 +94,10 @@ def fenced(title, said, *printed):
 REPORTS = {
     "aside": (
         fenced("The server hangs at startup", "Another node logged `RuntimeError: no such pool` last week."),
+        ("startup_timeout", "suspected"),
+    ),
+    "other-report": (
+        fenced("The server hangs at startup", "See also:\n\n- #12346: `CUDA error: invalid device ordinal` on H100"),
         ("startup_timeout", "suspected"),
     ),
     "own-weights": (fenced("Cannot load", "I fine-tuned it on our tickets.", SCALE), ("bad_checkpoint", "likely")),

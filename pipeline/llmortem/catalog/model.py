@@ -8,7 +8,7 @@ from msgspec import field
 
 from llmortem.catalog.conditions import Advice, Condition, Text, filled, has_settings, parts_of
 from llmortem.catalog.files import CatalogEntry
-from llmortem.catalog.names import names_in
+from llmortem.catalog.names import names_more
 from llmortem.catalog.run import Run
 from llmortem.catalog.structure import known_names, way_round
 from llmortem.catalog.suspects import advice_from_contrast
@@ -217,7 +217,8 @@ class Cause(CatalogEntry, frozen=True, kw_only=True):
         signs = list(signs)
         engines = (entry.engine for sign in signs if (entry := self.signature(sign.rule)) and entry.engine)
         run = run.assuming(next(engines, None))
-        signs = [Sign(sign.rule, _with_way_round(sign.parameters, run)) for sign in signs]
+        contrast = list(advice_from_contrast(self.id, run))
+        signs = [Sign(sign.rule, _with_ways_round(sign.parameters, run, " ".join(contrast))) for sign in signs]
         options = [(advice, sign.parameters) for sign in signs for advice in self._advice_on(sign.rule)]
         merged = {name: value for sign in reversed(signs) for name, value in sign.parameters.items()}
         options += [(advice, merged) for advice in self.advice if advice.rule is None]
@@ -226,8 +227,9 @@ class Cause(CatalogEntry, frozen=True, kw_only=True):
         if self.is_callers_fault:
             return step
         # An error says more than what its reporter suspects, and a description says less.
-        contrast, is_described = advice_from_contrast(self.id, run), "described" in merged
-        steps = [*contrast, step] if is_described or self.shows_in_answers else [step, *_unsaid(contrast, step)]
+        is_first = "described" in merged or self.shows_in_answers
+        unsaid = [text for text in contrast if text not in step]
+        steps = [*unsaid, step] if is_first else [step, *(text for text in unsaid if names_more(text, step))]
         return " ".join([*_what_changed(run, step), *steps])
 
     def signature(self, rule: str) -> Signature | None:
@@ -240,16 +242,10 @@ class Cause(CatalogEntry, frozen=True, kw_only=True):
         )
 
 
-def _with_way_round(parameters: Mapping[str, Any], run: Run) -> Mapping[str, Any]:
-    return (
-        {**parameters, "way_round": way_round(parameters["subsystems"], run)}
-        if "subsystems" in parameters
-        else parameters
-    )
-
-
-def _unsaid(advice: Iterable[str], step: str) -> Iterator[str]:
-    return (text for text in advice if not any(name in step for name in names_in(text)))
+def _with_ways_round(parameters: Mapping[str, Any], run: Run, suspected: str) -> Mapping[str, Any]:
+    """`suspected` is what a report ties its fault to, and `way_round` avoids the other parts on the error's way."""
+    others = way_round(parameters.get("subsystems", ()), run, suspected)
+    return {**parameters, "suspected": suspected, "way_round": others}
 
 
 def _what_changed(run: Run, step: str) -> Iterator[str]:

@@ -77,3 +77,8 @@ def refusal(engine: str, release: Version | None, name: str) -> Refusal | None:
 def names_in(advice: str) -> list[str]:
     """The flags and the engines' variables that a text names."""
     return re.findall(r"(?<![\w-])(?:--[a-z][a-z\d-]*[a-z\d]|(?:VLLM|SGLANG|SGL)_[A-Z\d_]+)", advice)
+
+
+def names_more(advice: str, said: str) -> bool:
+    """Whether advice adds to what is said: it names another setting, or none."""
+    return not names_in(advice) or any(name not in said for name in names_in(advice))

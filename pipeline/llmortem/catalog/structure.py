@@ -6,6 +6,7 @@ from functools import cache
 
 from llmortem.catalog.conditions import Advice
 from llmortem.catalog.files import FOLDER, CatalogEntry, as_model, read_toml
+from llmortem.catalog.names import names_more
 from llmortem.catalog.run import Run
 from llmortem.catalog.tracebacks import Frame, Raised
 
@@ -98,9 +99,9 @@ def subsystems_of(frames: Iterable[Frame], message: str) -> list[str]:
     return list(dict.fromkeys([*by_frame, *(entry.id for entry in known if re.search(entry.words, message))]))
 
 
-def way_round(subsystem_ids: Iterable[str], run: Run) -> str:
-    """How to avoid the first few of these subsystems that this server can do without."""
+def way_round(subsystem_ids: Iterable[str], run: Run, said: str) -> str:
+    """How to avoid the first few of these subsystems that this server can do without, beyond what is `said`."""
     entries = (entry for name in subsystem_ids if (entry := subsystems().get(name)))
     ways = ((entry, " ".join(filter(None, (a.worded_for(run, {}) for a in entry.advice)))) for entry in entries)
-    told = [(entry.name, text) for entry, text in ways if text][:_MOST_WAYS_ROUND]
+    told = [(entry.name, text) for entry, text in ways if text and names_more(text, said)][:_MOST_WAYS_ROUND]
     return " ".join(f"It {'also ' * at}involves {name}. {text}" for at, (name, text) in enumerate(told))

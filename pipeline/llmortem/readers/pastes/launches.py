@@ -95,6 +95,7 @@ def with_uncommon_flags(launch: Launch) -> Launch:
     common |= {feature.setting for feature in engine.features}
     given = (name for name, value in launch.get("flags", {}).items() if value is not False)
     uncommon = [f"--{name.replace('_', '-')}" for name in given if name not in common and not _ROUTINE.search(name)]
+    uncommon = list(filter(is_engines_flag, uncommon))
     # It stands among the flags, so that it is ignored with them beside a log that lists its own.
     listed = {"uncommon_flags": ", ".join(uncommon[:_MOST_UNCOMMON])}
     return launch | {"flags": launch["flags"] | listed} if uncommon else launch

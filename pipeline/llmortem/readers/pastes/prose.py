@@ -24,6 +24,7 @@ _EXPLANATION = re.compile(
 )
 _INLINE_ERROR = r"(?<![\w.])(?:[\w.]+(?:Error|Exception)|(?:CUDA|HIP|NCCL) error): [^`]{4,}|(?:CUDA|HIP) out of memory"
 _STRAY_EXCEPTION = r"(?<![A-Za-z_.])[A-Za-z][\w.]+(?:Error|Exception): \S.*"
+_OTHER_REPORT = re.compile(r"[-*] \W*(?:[\w/-]*#|https://github\.com/\S+/)\d{3,}")
 _MENTIONS_ERROR = re.compile(r"\b(?:INFO|DEBUG|WARN\w*|except|print|raise|lambda|def)\b|[\x22'#]")
 _QUOTATION = r'`[^`]+`|(?<!\bf)"[^"]+"|“[^”]+”'
 _FAILURE_WORDS = re.compile(
@@ -183,7 +184,7 @@ def quoted_errors(lines: list[Line], sentences: list[Sentence]) -> list[Line]:
     inline = _inline_errors(title_of(sentences))
     if not inline and _is_about_no_error(sentences):
         return found if _is_from_server(found) else []
-    inline = inline or _inline_errors([*sentences, *remarks])
+    inline = inline or _inline_errors([said for said in (*sentences, *remarks) if not _OTHER_REPORT.match(said.text)])
     # Outside a fence, the words around an error are the person's.
     return (inline or found) if len(blocks) == 1 else (found or inline)
 
