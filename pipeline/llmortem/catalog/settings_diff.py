@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 _INCIDENTAL = {
     "host", "port", "random_seed", "nccl_port", "served_model_name", "dispatch_function", "data_parallel_rank",
     "model_tag", "model_family", "worked_on", "is_regression", "reported_stage", "uncommon_flags", "blamed", "works",
+    "blamed_flag",
     "has_complaint",
 }  # fmt: skip
 # So do these parts of a value: a connector's id, an IP address, an object's address.

@@ -13,7 +13,7 @@ _DERIVED = {
     "aiter", "async_scheduling", "attention_backend", "enable_chunked_prefill", "kv_cache_memory_bytes", "kv_connector",
     "max_model_len", "max_num_seqs", "model", "moe_backend", "speculative_config", "model_family", "memory_limit",
     "checkpoint_dtype", "structured_outputs_backend", "platform", "image", "uncommon_flags", "worked_on",
-    "is_regression", "reported_stage", "patched_file", "blamed", "works", "has_complaint",
+    "is_regression", "reported_stage", "patched_file", "blamed", "blamed_flag", "works", "has_complaint",
     "is_own_checkpoint", "is_api_error", "blamed_package",
 }  # fmt: skip
 _VARIABLE = re.compile(r"(?:VLLM|SGLANG|SGL)_\w+")

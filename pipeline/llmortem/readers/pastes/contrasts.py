@@ -29,7 +29,7 @@ _RULED_OUT = re.compile(
 )
 _ONLY_WITH = re.compile(
     r"(?i)\bonly (?:\w+ ){0,2}(?:when|with|if|under|for)\b|\b(?:happens|occurs|appears) (?:when|with)\b"
-    r"|(?:caused|triggered) by|specific to|\b(?:when|after|once) (?:\w+ )?(?:enabl|turn\w* on|add)"
+    r"|(?:caused|triggered) by|specific to|\b(?:when|after|once) (?:\w+ )?(?:enabl|turn\w* on|add|using)"
 )
 _OFF_BEFORE = re.compile(
     r"(?i)(?:\b(?:without|w/o|no|non|disabl\w+|remov\w+|drop\w*|unset\w*|omit\w*|(?:turn|switch)\w* off"
@@ -46,6 +46,7 @@ _SETTING = re.compile(
 )
 _DOUBT = re.compile(r"(?i)(?:\bnot|n't)\b(?! (?:happen|occur|reproduce))|\b(?:prevent|ensure|masks)")
 _SWITCH = re.compile(r"--(?:no|disable|enable|enforce|skip)-")
+_NEEDED = re.compile(r"parser|model|tool.choice|template|trust|determinis")
 # A sentence with more settings than this recites a command.
 _MOST_SETTINGS = 2
 _UNQUANTIZED = re.compile(r"(?i)\b(?:bf16|bfloat16|fp16|unquanti[sz]ed|non-quanti[sz]ed|full.precision)\b(?![ _-]KV)")
@@ -101,6 +102,17 @@ def contrast_in(sentences: list[Sentence]) -> Contrast:
     if ranked and suspects()[ranked[0]].is_usual and ranked[0] not in shown:
         ranked.sort(key=lambda name: suspects()[name].is_usual)
     return Contrast(ranked, works[0] if works else None)
+
+
+def blamed_flag(sentences: list[Sentence]) -> str | None:
+    """A flag that the title names as being on, unless it is a suspect's, a parser's or the model's."""
+    for sentence in title_of(sentences):
+        for found in _SETTING.finditer(sentence.text):
+            name = re.split("[ =]", found[0])[0]
+            is_plain = not (any(_mentions(name)) or _NEEDED.search(name) or _is_off_before(sentence.text, found))
+            if is_plain and name.startswith("--") and is_engines_flag(name):
+                return name
+    return None
 
 
 def blamed_package(sentences: list[Sentence]) -> str | None:

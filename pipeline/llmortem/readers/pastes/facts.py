@@ -10,7 +10,7 @@ from llmortem.catalog.hardware import find_gpu
 from llmortem.catalog.reading import circumstances_in
 from llmortem.catalog.suspects import suspects
 from llmortem.readers.logs.commands import Launch, plain_value
-from llmortem.readers.pastes.contrasts import CLAUSE_END, blamed_package, contrast_in, went_well
+from llmortem.readers.pastes.contrasts import CLAUSE_END, blamed_flag, blamed_package, contrast_in, went_well
 from llmortem.readers.pastes.sentences import Sentence, asserted, stage_said
 
 _ENGINE = re.compile(r"(?i)(?<![\w/.])(vllm|sglang)(?![_/.]\w)", re.ASCII)
@@ -37,7 +37,9 @@ _REGRESSION = (
     r"(?i)\b(?:since|after) (?:\w+ ){0,3}(?:upgrad|updat|bump)|used to work"
     r"|\bregress(?:ion|ed)\b(?=.*(?:\b0\.\d+\.\d|\bv\d|version|commit|nightly|\bPR))"
     r"|(?:previously|formerly) work|worked (?:\w+ ){0,2}(?:before|previously|until)|升级.{0,12}后"
+    r"|\b(?:PR|commit)\W+(?:\S+ ){0,2}(?:breaks|broke)|(?:before|since|after) (?:this|that|the) (?:PR|commit)\b"
 )
+_GUESS = re.compile(r"(?i)\b(?:may|might|could|possibl[ey]|perhaps|is (?:this|it))\b.*regress")
 _FAMILY = re.compile(
     r"(?i)(?<![a-z])(?:Qwen|QwQ|Llama(?!\.cpp|[ _-]?index)|Gemma|DeepSeek|GLM|Kimi|MiniMax|Mi[sx]tral|Ministral"
     r"|Devstral|Magistral|gpt-oss|Nemotron|Granite|InternVL|MiMo|ERNIE|Hunyuan|MiniCPM|Olmo|Jamba|Whisper|Voxtral"
@@ -67,6 +69,7 @@ def facts_in(sentences: list[Sentence], notes: str) -> Launch:
         "blamed": " ".join(contrast.blamed),
         "blamed_package": blamed_package(sentences),
         "works": contrast.works,
+        "blamed_flag": blamed_flag(sentences),
     }
     facts = {name: value for name, value in (facts | _versions(sentences)).items() if value}
     if "worked_on" in facts:
@@ -78,7 +81,8 @@ def facts_in(sentences: list[Sentence], notes: str) -> Launch:
 
 def _is_regression(sentences: list[Sentence]) -> bool:
     """People also call a feature that costs speed a regression, so there the word alone says nothing."""
-    is_about_speed = any(asserted(r"(?i)(?:perf\w*|latency|throughput|%) regress", sentences))
+    sentences = [sentence for sentence in sentences if not _GUESS.search(sentence.text)]
+    is_about_speed = any(asserted(r"(?i)(?:perf\w*|latency|throughput|TTFT|TPOT|[%x×])\W+regress", sentences))
     return any(asserted(_REGRESSION if is_about_speed else rf"{_REGRESSION}|\bregress(?:ion|ed)\b", sentences))
 
 
