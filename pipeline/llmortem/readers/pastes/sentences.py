@@ -17,7 +17,7 @@ _END = re.compile(r"(?<=[.!?;])\s+(?=[A-Z`*(]|vLLM|v?\d\.)|(?<=。)")
 _BANNER = re.compile(r"^(?:\W|[A-Z]\w+ing\b|\w+(?: \w+)?: )|(?:\.\.\.|…)$|\b(?:may|might|will|can) take\b")
 _DENIAL = re.compile(
     r"(?i)(?:\b(?:no|not|never|without|nor|neither|avoids?|prevents?|rules? out|instead of|rather than)|n't)"
-    r"(?:\W+\w+){0,2}\W*$"
+    r"(?:\W+(?!(?:when|while|if|after|but|because)\b)\w+){0,2}\W*$"
 )
 _STAGES: dict[Stage, str] = {
     "serving": r"(?i)under (?:\w+ ){0,2}(?:load|concurrency|traffic)|\b(?:requests?|queries)\b"
