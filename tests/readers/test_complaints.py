@@ -38,6 +38,11 @@ from tests.telemetry import Log
         ("The hit rate stays at 0", "prefix_cache_collapse"),
         ("High TTFT at a concurrency of 200", "prefill_saturation"),
         ("[Bug] Odd\nIt gets slower. Each answer is slow. Perhaps a NaN is involved.", "unexplained_slowdown"),
+        ("The checkpoint takes 20+ minutes to load", "startup_timeout"),
+        ("Batch invariance breaks on our GPUs", "numerical_corruption"),
+        ("Nonsense from the AWQ model\nOn 0.24.0 it works.", "numerical_corruption"),
+        ("The Hermes tool parser crashes under load", "tool_parser_failure"),
+        ("[Bug] It does not stop when response_format is set", "grammar_desync"),
         ("Does an FP8 KV cache lower the accuracy?", None),
         ("How do I avoid slow starts in vLLM?", None),
         ("[Performance]: Reduce the high overhead of the sampler", None),
@@ -71,6 +76,24 @@ def test_of_two_releases_that_are_compared_the_older_worked():
     facts = facts_in(sentences("SGLang is slower in 0.5.9 than in 0.5.4."), "")
     assert (facts["version"], facts["worked_on"]) == ("0.5.9", "0.5.4")
     assert "is_regression" not in facts_in(sentences("MTP gives a latency regression."), "")
+
+
+@pytest.mark.parametrize(
+    ("text", "fact", "value"),
+    [
+        ("On 0.24.0 and 0.25.0 it garbles prompts longer than a page.", "worked_on", None),
+        ("vLLM 0.25.0 is slow. I tried downgrading to 0.24.0, but it did not help.", "worked_on", None),
+        ("It may be a regression in the kernels.", "is_regression", None),
+        ("Logprobs cause a 70x TTFT regression.", "is_regression", None),
+        ("A recent PR breaks Whisper.", "is_regression", True),
+        ("Empty answers with --reasoning-config", "blamed_flag", "--reasoning-config"),
+        ("Empty answers without --reasoning-config", "blamed_flag", None),
+        ("--reasoning-config is ignored", "blamed_flag", None),
+        ("Empty answers with --reasoning-parser", "blamed_flag", None),
+    ],
+)
+def test_a_report_is_credited_only_with_what_it_says(text, fact, value):
+    assert facts_in(sentences(text), "").get(fact) == value
 
 
 def test_the_way_round_is_for_the_engine_and_the_cause():
@@ -108,6 +131,11 @@ def test_the_evidence_quotes_the_complaint_and_neither_a_prompt_nor_a_secret():
          "`stream` false"),
         (json.dumps(chat("Hm.</think>{")), "Structured output is ignored", "grammar_desync", "structured requests"),
         ("Mean TTFT (ms): 9100", "The first request is slow", "engine_slowdown", "warm-up"),
+        ("A\nB", "Outputs vary at temperature 0", "numerical_corruption", "VLLM_BATCH_INVARIANT"),
+        ("0.92", "Embeddings differ from Hugging Face's", "numerical_corruption", "compare the inputs"),
+        ("0.92", "Loading is slow", "startup_timeout", "local disk"),
+        ('Traceback (most recent call last):\n  File "/app/agent.py", line 9, in main\nIndexError: no such call',
+         "Tool calls are missing", "tool_parser_failure", "tool parser"),
     ],
 )  # fmt: skip
 def test_what_a_report_shows_does_not_displace_what_it_is_about(tmp_path, shown, title, cause, advice):
@@ -136,5 +164,5 @@ def test_a_scripts_banner_above_a_healthy_log_is_no_complaint(tmp_path, opening,
 def test_a_refused_request_does_not_hide_a_complaint_of_slowness(tmp_path):
     refusal = "ERROR 05-05 10:00:00 [serving.py:1] Error with model message='The model `x` does not exist.' code=404"
     (tmp_path / "paste.md").write_text(f"[Bug]: Decoding is slow\n\n{fenced(refusal)}\n")
-    causes = analyse(tmp_path / "lake", tmp_path / "paste.md")("select cause from incidents order by cause")
-    assert causes == [("invalid_request",), ("unexplained_slowdown",)]
+    found = analyse(tmp_path / "lake", tmp_path / "paste.md")("select cause, confidence from incidents order by cause")
+    assert found == [("invalid_request", "likely"), ("unexplained_slowdown", "suspected")]

@@ -36,8 +36,9 @@ def _says_less_than(said: dict[str, str]) -> pl.Expr:
             & pl.col("statement").str.contains("(?i)time[sd]? ?out|timing out")
         )
         return is_aftermath | is_wait | (is_fallback & ~parameters.str.contains('"function":', literal=True))
-    # A title is often a loose wording of the exception below it. One about answers or speed is about something else.
-    lacks = '"raised":' if said["symptom"] == "loss" else '"function":'
+    # A title is often a loose wording of the exception below it. One about answers or speed is about something else,
+    # unless a package raised it: the reporter's own script fails on the bad answer.
+    lacks = '"raised":' if said["symptom"] == "loss" else '"library":'
     return is_aftermath | (is_fallback & ~parameters.str.contains(lacks, literal=True))
 
 

@@ -47,6 +47,7 @@ _SETTING = re.compile(
 _DOUBT = re.compile(r"(?i)(?:\bnot|n't)\b(?! (?:happen|occur|reproduce))|\b(?:prevent|ensure|masks)")
 _SWITCH = re.compile(r"--(?:no|disable|enable|enforce|skip)-")
 _NEEDED = re.compile(r"parser|model|tool.choice|template|trust|determinis")
+_DOES_NOTHING = re.compile(r"(?i)\W+(?:is |are |does |do |has )?(?:not?\b|doesn.t|ignored)")
 # A sentence with more settings than this recites a command.
 _MOST_SETTINGS = 2
 _UNQUANTIZED = re.compile(r"(?i)\b(?:bf16|bfloat16|fp16|unquanti[sz]ed|non-quanti[sz]ed|full.precision)\b(?![ _-]KV)")
@@ -110,7 +111,12 @@ def blamed_flag(sentences: list[Sentence]) -> str | None:
         for found in _SETTING.finditer(sentence.text):
             name = re.split("[ =]", found[0])[0]
             is_plain = not (any(_mentions(name)) or _NEEDED.search(name) or _is_off_before(sentence.text, found))
-            if is_plain and name.startswith("--") and is_engines_flag(name):
+            if (
+                is_plain
+                and not _DOES_NOTHING.match(sentence.text, found.end())
+                and name.startswith("--")
+                and is_engines_flag(name)
+            ):
                 return name
     return None
 

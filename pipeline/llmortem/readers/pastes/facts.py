@@ -32,6 +32,7 @@ _OWNER = re.compile(rf"(?i)({_OTHER_PACKAGE})\b|vllm|sglang")
 _LEFT_BEHIND = re.compile(
     r"(?i)(?:\bfrom|(?:back|downgrad\w+|revert\w*)(?: \w+)? to)\W+(?:(?:vllm|sglang|version)\W+)*$"
 )
+_NO_BETTER = re.compile(r"(?i)^\W*(?:but |and )?(?:it |that |this )?(?:did|does)(?: not|n.t) (?:help|fix|solve|work)")
 _COMPARISON = re.compile(r"(?i)\b(?:vs|versus|than|compared|between)\b")
 _REGRESSION = (
     r"(?i)\b(?:since|after) (?:\w+ ){0,3}(?:upgrad|updat|bump)|used to work"
@@ -98,7 +99,7 @@ def _versions(sentences: list[Sentence]) -> Launch:
     """The `version` that fails, and the newest one before it that the report says it `worked_on`."""
     good, bad = list[str](), list[str]()
     for _, text in sentences:
-        known = len(bad)
+        known, before = len(bad), ""
         for found in _VERSION.finditer(text):
             before, after = text[: found.start()], text[found.end() :]
             owners = list(_OWNER.finditer(before[-60:]))
@@ -107,10 +108,12 @@ def _versions(sentences: list[Sentence]) -> Launch:
             if not (is_named or is_bare) or (re.search(r"[A-Za-z]-$", before) and not is_named):
                 continue
             clause = CLAUSE_END.split(before)[-1] + " " + CLAUSE_END.split(after)[0]
+            if _LEFT_BEHIND.search(before) and _NO_BETTER.search(after):
+                continue
             is_left = _LEFT_BEHIND.search(before) or re.match(r"\s*(?:-+>|→)", after)
             (good if went_well(clause) or is_left else bad).append(found[0].lstrip("vV"))
         pair = sorted(bad[known:], key=lambda text: release_of(text) or Version("0"))
-        if len(pair) == 2 and release_of(pair[0]) != release_of(pair[1]) and _COMPARISON.search(text):
+        if len(pair) == 2 and release_of(pair[0]) != release_of(pair[1]) and _COMPARISON.search(before):
             good.append(pair[0])
             bad.remove(pair[0])
     failing = release_of(bad[0]) if bad else None
