@@ -10,6 +10,7 @@ _CAUSE, _SYMPTOM, _RULE = pl.col("cause"), pl.col("symptom"), pl.col("rule")
 def without_guesses(found: pl.DataFrame, described: pl.DataFrame) -> pl.DataFrame:
     """The findings, with such errors left unexplained, so that they become evidence of what says more."""
     unexplained = {"cause": CAUSES.blamed_for("logged_error"), "symptom": "logged_error", "rule": None}
+    unexplained |= {"confidence": "suspected"}
     for said in described.iter_rows(named=True):
         is_here = (pl.col("path") == said["path"]) & (pl.col("scope") == "event") & (said["cause"] != _CAUSE)
         is_guess = (is_here & _says_less_than(said)).fill_null(False)

@@ -25,6 +25,7 @@ _QUESTION = re.compile(
     r"(?i)^(?:\[[^\]]*\]:? ?)*\W*(?:how (?:to|do|does|can|should|would)\b|(?:does|will|would) the\b"
     r"|(?:does|do|can|could|will|would|should|is (?:it possible|there an?y? way)|what (?:if|happens))\b.*\?\W*$)"
 )
+_ABOUT_SPEED = re.compile(r"(?i)\[perf")
 _ALL_IS_WELL = re.compile(r"(?i)\b(?:is|are|was) (?:high|good|fine|normal|ok|great|fast|correct)\W+(?:and|but)\b")
 _FIGURES = re.compile(r"generation throughput|^\W*(?:Mean|Median|P99) TTFT|Maximum request concurrency")
 # The first sentence has one vote, and this one has half: people go on to what they tried and what they suspect.
@@ -84,6 +85,9 @@ class _Report:
         vague = [symptom for symptom in symptoms if symptom.is_vague]
         if titled := next(self._said(telling, self.title), None):
             return titled
+        if any(_ABOUT_SPEED.match(sentence.text) for sentence in self.title):
+            # The failures that such a report mentions are not what it is about.
+            telling = [symptom for symptom in telling if symptom.effect == "notice"]
         # A sentence may quote a marker only to explain it, so a quotation outranks only the vague symptoms.
         sentences = [*self.title, *self.body]
         quotes = [Line(s.line, quote) for s in sentences for quote in re.findall(r'`[^`]+`|"[^"]+"', s.text)]
