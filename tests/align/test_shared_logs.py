@@ -1,10 +1,12 @@
 """Servers that wrote one log, with no prefix, get the verdicts that they would get from a log each."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 import pytest
 
 from llmortem.lake.tables import SOURCES
+from llmortem.settings import Settings
 from tests.align.placing import ends, placed, write
 from tests.lakes import analyse
 from tests.telemetry import START, Log
@@ -62,10 +64,21 @@ def servers(tmp_path_factory):
     return [(path, runs[server]) for path, server in lake.read(SOURCES)["path", "server"].drop_nulls().unique().rows()]
 
 
-@pytest.mark.parametrize(("number", "case"), enumerate(SHARED_LOGS), ids=SHARED_LOGS)
+@pytest.mark.parametrize(("number", "case"), list(enumerate(SHARED_LOGS)), ids=SHARED_LOGS)
 def test_each_server_has_its_own_runs(servers, number, case):
     found = [runs for path, runs in servers if path.endswith(f"/{number}/all.log")]
     assert sorted(found, key=str) == sorted(SHARED_LOGS[case][1], key=str)
+
+
+def test_two_pods_stay_two_when_the_clocks_go_back(tmp_path):
+    start, zone = datetime(2025, 10, 26, 0, 55, tzinfo=UTC), "Europe/Berlin"
+    pods = [
+        Log(start, pid=1, is_stamped=False, zone=ZoneInfo(zone)).launch(at).stats(at + 10, 600, generated=100 + 99 * at)
+        for at in (0, 3)
+    ]
+    write(tmp_path / "in/all.log", mixed(*pods))
+    sql = analyse(tmp_path / "lake", tmp_path / "in", settings=Settings(timezone=zone))
+    assert sql("select count(*) from engine_stats group by server") == [(59,), (59,)]
 
 
 def test_gauges_that_bear_no_mark_give_no_verdict(tmp_path):

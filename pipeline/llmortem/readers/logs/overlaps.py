@@ -2,10 +2,10 @@
 
 import re
 
-import numpy as np
 import polars as pl
 
-AT = pl.col("written_at").cast(pl.Int64) / 1e6
+AT = pl.col("written_at").cast(pl.Int64) / 1e6 + 3600 * pl.col("fold")
+"""Seconds that go on rising where the clock is set back for winter."""
 PERIOD_S = 10
 """vLLM prints its gauges this often, so each server's come at their own moment of the period."""
 _KIND, _MESSAGE, _PROCESS = pl.col("kind"), pl.col("message"), pl.col("process")
@@ -47,8 +47,8 @@ def origins_with_overlaps(records: pl.DataFrame) -> list[str]:
 def _may_overlap(steps: pl.DataFrame) -> bool:
     """A quick test, which most logs of one server fail."""
     is_stats = steps["kind"] == "stats"
-    at = steps["written_at"].filter(is_stats).drop_nulls().to_numpy().view(np.int64)
-    is_too_often = (at[_GAPS:] - at[:-_GAPS] <= _SPAN_S * 1e6).any()
+    at = steps.select(AT.filter(is_stats).drop_nulls()).to_series().to_numpy()
+    is_too_often = (at[_GAPS:] - at[:-_GAPS] <= _SPAN_S).any()
     return bool(
         is_too_often or (steps["kind"][1:] == "start").any() or steps["process"].filter(is_stats).n_unique() > 1
     )
@@ -57,7 +57,7 @@ def _may_overlap(steps: pl.DataFrame) -> bool:
 def _overlaps(records: pl.DataFrame) -> bool:
     steps = records.filter(pl.any_horizontal(_LETTERS.values()))
     # Two handlers may each write every line.
-    steps = steps.unique(["written_at", "process", "message"], keep="first", maintain_order=True)
+    steps = steps.unique(["written_at", "fold", "process", "message"], keep="first", maintain_order=True)
     return _have_turns_by_pid(records) or _have_overlapping_starts(steps) or _tick_too_often(steps.filter(IS_TICK))
 
 
@@ -85,5 +85,5 @@ def _tick_too_often(ticks: pl.DataFrame) -> bool:
     is_uneven = AT.diff().diff().abs() >= 1.5
     is_zigzag = rate.diff().abs() > 3 * rate.diff(2).abs()
     is_too_often = AT - AT.shift(_GAPS) <= _SPAN_S
-    signs = ticks.sort("written_at", maintain_order=True).select((is_uneven | is_zigzag).filter(is_too_often))
+    signs = ticks.sort(AT, maintain_order=True).select((is_uneven | is_zigzag).filter(is_too_often))
     return signs.to_series().sum() > max(signs.height / 2, _GAPS / 2)

@@ -239,7 +239,8 @@ def mark_turns(
 
     `ahead` are the records that are left for the next chunk. They may show which server has ended.
     """
-    seen = pl.concat(rows.select("origin", "written_at", "kind", "process", "message") for rows in (records, ahead))
+    ahead = ahead.with_columns(fold=pl.lit(records["fold"][-1], records.schema["fold"]))
+    seen = pl.concat(rows.select(*_MARKED, "written_at", "fold", "process", "message") for rows in (records, ahead))
     if records["clock"][-1] == "undated" or not (origins := [*known, *origins_with_overlaps(seen)]):
         return records, known
     seen = seen.with_row_index("row").with_columns(pl.col("written_at").forward_fill())
