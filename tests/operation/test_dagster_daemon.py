@@ -22,6 +22,8 @@ def day_ranges(runs):
 
 def test_an_operators_first_days(tmp_path):
     assert command("init", tmp_path, "--source", tmp_path / "in").returncode == 0
+    # Two processes that create these at once can break them.
+    assert {path.name for path in tmp_path.rglob("*.db")} == {"runs.db", "schedules.db", "event_log.db"}
     config = tmp_path / "llmortem.toml"
     config.write_text(config.read_text().replace("[schedule]\n", _SCHEDULE))
     write_noon(tmp_path / "in", "2025-11-05")

@@ -1,5 +1,6 @@
 """`llmortem init` and `llmortem prune`."""
 
+import os
 import shlex
 import sys
 from datetime import UTC, datetime, timedelta
@@ -73,11 +74,21 @@ def init(
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(content, encoding="utf-8")
             print(f"Wrote {path}")
+            if content is DAGSTER_YAML:
+                _create_dagster_databases(path.parent)
     dagster = shlex.quote(str(Path(sys.executable).with_name("dagster")))
     print(f"\n{'Now' if source else f'List your [[sources]] in {CONFIG_NAME}. Then'}, in {folder}:")
     print("  llmortem run    # one batch, as cron would run it")
     home = shlex.quote(str(folder / "dagster_home"))
     print(f"  DAGSTER_HOME={home} {dagster} dev    # the sensor, schedules and web page")
+
+
+def _create_dagster_databases(home: Path) -> None:
+    """The daemon and the web server would both do it as they start, and can leave one that never opens again."""
+    from dagster import DagsterInstance
+
+    os.environ["DAGSTER_HOME"] = str(home)
+    DagsterInstance.get().dispose()
 
 
 def prune(
