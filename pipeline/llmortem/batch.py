@@ -20,7 +20,7 @@ from llmortem.lake.staged import PLACEMENTS
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import INCIDENTS, REQUESTS, SOURCES
 from llmortem.settings import Settings
-from llmortem.stages import CHECK, INGEST, Stage, Work, stages_for
+from llmortem.stages import CHECK, INGEST, RESOLVE, Stage, Work, stages_for
 from llmortem.upkeep.prune import finish_pruning
 from llmortem.workers.executors import open_executor
 
@@ -48,6 +48,7 @@ def is_aligned(lake: Lake, settings: Settings) -> bool:
 class Batch(Work):
     report_path: Path | None = None
     changed_bytes: int = 0
+    _will_check: bool = False
 
     def has_work(self) -> bool:
         """Looks at files' sizes and dates only. It also notes which files there are, for the summary."""
@@ -62,12 +63,15 @@ class Batch(Work):
         return bool(is_behind or changed)
 
     def prepare_checks(self) -> None:
-        """Let the validator load while the batch works. A large batch needs its memory more than those seconds."""
+        """Let the validator load while the batch works. A large batch needs the memory until it comes to resolve."""
+        self._will_check = True
         if self.changed_bytes < _LARGE_BYTES:
             self.validator.start()
 
     def run(self, *stages: Stage) -> None:
         for stage in stages:
+            if stage is RESOLVE and self._will_check:
+                self.validator.start()
             stage.run(self)
 
     def redo(self, days: list[str], stage: Stage) -> None:

@@ -27,20 +27,28 @@ from llmortem.lake.tables import ENGINE_STATS, LOG_EVENTS, METRIC_SAMPLES, REQUE
 from llmortem.settings import Settings
 
 _MADE_FROM = pl.col("made_from")
+_Part = tuple[str | None, pl.DataFrame]
+"""Findings, and what they are `made_from`, where that is their own time's requests or log alone."""
 
 
 @dataclass(frozen=True)
-class Diagnose:
+class _Period:
+    """A day, or some hours of a busy one. Its two tasks may run in other processes."""
+
     lake: Lake
     bounds: Bounds
-    """A day, or some hours of a busy one."""
     settings: Settings
-    still_good: frozenset[str] = frozenset()
+    still_good: frozenset[str]
     """What the stored findings of this time were `made_from`, if its own rows have not changed since."""
 
-    def __call__(self) -> tuple[Path, frozenset[str]]:
+    def judge_requests(self) -> Path:
+        CAUSES.use_folders(self.settings.cause_folders)
+        requests, runs = scan_between(self.lake, REQUESTS, "started_at", self.bounds), self.lake.read(SERVER_RUNS)
+        found = request_findings(requests, runs, self.settings.thresholds), request_traffic(requests, runs)
+        return self._write([("requests", rows) for rows in found])
+
+    def judge_servers(self) -> tuple[Path, frozenset[str]]:
         """The new findings, and those of `still_good` that they do not replace."""
-        # The task may run in another process.
         CAUSES.use_folders(self.settings.cause_folders)
         lake, thresholds = self.lake, self.settings.thresholds
         start, end = self.bounds
@@ -56,10 +64,7 @@ class Diagnose:
         )
         exported = exporter_records(samples, runs, start, end)
         reported, kept = pl.concat([events, exported.lazy()]), self.still_good - ({"log"} if exported.height else set())
-        parts: list[tuple[str | None, pl.DataFrame]] = []
-        if "requests" not in kept:
-            parts += [("requests", request_findings(requests, runs, thresholds))]
-            parts += [("requests", request_traffic(requests, runs))]
+        parts: list[_Part] = []
         if "log" not in kept:
             made_from = None if exported.height else "log"
             parts += [(made_from, event_findings(reported, requests, runs, self.settings))]
@@ -70,9 +75,11 @@ class Diagnose:
             window_findings(prepare_readings(stats, nearby, runs), start, end, thresholds),
             unreported_failures(stats, nearby, samples, runs, self.bounds, thresholds),
         )
-        parts += [(None, part) for part in looking_ahead]
+        return self._write([*parts, *((None, part) for part in looking_ahead)]), kept
+
+    def _write(self, parts: list[_Part]) -> Path:
         found = pl.concat(FINDINGS.conform(rows).with_columns(made_from=pl.lit(of, pl.String)) for of, rows in parts)
-        return lake.write(FINDINGS, with_descriptions(lake, events, found)), kept
+        return self.lake.write(FINDINGS, found)
 
 
 def diagnose(lake: Lake, settings: Settings, days: list[str], executor: Executor) -> None:
@@ -81,24 +88,26 @@ def diagnose(lake: Lake, settings: Settings, days: list[str], executor: Executor
         if day in manifest.parts and not lake.findings(day).exists():
             manifest.note_change(day, day_bounds(day)[0])
     stored = {day: _unchanged_findings(lake, manifest, day) for day in days}
-    futures = {
-        day: {
-            bounds: executor.submit(
-                Diagnose(lake, bounds, settings, frozenset(_within(stored[day], bounds)["made_from"].drop_nulls()))
-            )
-            for bounds in _reached_periods(lake, manifest, day)
-        }
-        for day in days
+    periods = {day: _reached_periods(lake, manifest, day) for day in days}
+    of_requests, of_servers = {}, {}
+    for day in days:
+        for bounds in periods[day]:
+            period = _Period(lake, bounds, settings, frozenset(_within(stored[day], bounds)["made_from"].drop_nulls()))
+            of_requests[bounds] = [] if "requests" in period.still_good else [executor.submit(period.judge_requests)]
+            of_servers[bounds] = executor.submit(period.judge_servers)
+    written = {
+        bounds: ([task.result() for task in tasks], *of_servers[bounds].result())
+        for bounds, tasks in of_requests.items()
     }
-    results = {day: {bounds: task.result() for bounds, task in tasks.items()} for day, tasks in futures.items()}
-    for day, periods in results.items():
-        found = stored[day].filter(pl.col("started_at") < min(periods, default=day_bounds(day))[0])
-        for bounds, (path, kept) in periods.items():
+    for day in days:
+        found = stored[day].filter(pl.col("started_at") < min(periods[day], default=day_bounds(day))[0])
+        for bounds in periods[day]:
+            first, second, kept = written[bounds]
+            events = scan_between(lake, LOG_EVENTS, "logged_at", bounds)
+            new = FINDINGS.conform(with_descriptions(lake, events, FINDINGS.scan([*first, second]).collect()))
             old = _within(stored[day], bounds).filter(_MADE_FROM.is_in(list(kept)))
-            new = _counted_on_from(found, FINDINGS.scan([path]).collect())
-            found = pl.concat(
-                [found, pl.concat([old, new]).sort(_MADE_FROM, descending=True, nulls_last=True, maintain_order=True)]
-            )
+            rows = pl.concat([old, _counted_on_from(found, new)])
+            found = pl.concat([found, rows.sort(_MADE_FROM, descending=True, nulls_last=True, maintain_order=True)])
         lake.install(lake.write(FINDINGS, found), lake.findings(day))
     manifest.finish_diagnose(days, rules_key(settings))
     lake.commit(manifest)

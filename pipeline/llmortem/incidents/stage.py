@@ -54,7 +54,8 @@ def resolve(lake: Lake, settings: Settings, executor: Executor) -> None:
     unweighed = {number for number, day in days.items() if day in manifest.marked or day not in manifest.weighed}
     totals = update_totals(lake, days, unweighed, runs)
     runs = with_totals(runs, totals)
-    controls, slowdowns = list(find_controls(runs)), find_slowdowns(lake, manifest.days_at("publish"), settings)
+    controls = list(find_controls(runs))
+    slowdowns = find_slowdowns(lake, manifest.days_at("publish"), settings, executor)
     # A finding without a time may belong to anything on its server, so nothing is sealed while there is one.
     undated = totals.filter(pl.col(UNDATED) > 0).height > 0
     key = repr((wording_key(settings), sorted(map(repr, tokens.drop("path").rows())), undated))

@@ -148,15 +148,20 @@ def _new_bytes(manifest: Manifest, files: list[Found]) -> int:
 
 
 def _grouped(files: list[Found]) -> list[list[Found]]:
-    """Large files first and alone, so that they finish early; small ones together, so that they share files."""
-    size = full = min(max(sum(file.size for file in files) // _FEWEST_TASKS, TASK_BYTES), _MOST_TASK_BYTES)
+    """Large files first and alone, so that they finish early; small ones together, so that they share files.
+
+    The last groups are smaller, so that no worker waits long for another.
+    """
+    full = min(max(sum(file.size for file in files) // _FEWEST_TASKS, TASK_BYTES), _MOST_TASK_BYTES)
     groups = [[file] for file in sorted(files, key=lambda file: -file.size) if file.size >= full]
-    for file in (file for file in files if file.size < full):
-        if size >= full or len(groups[-1]) >= TASK_FILES:
+    small = [file for file in files if file.size < full]
+    room, left = 0, sum(file.size for file in small)
+    for file in small:
+        if room <= 0 or len(groups[-1]) >= TASK_FILES:
             groups.append([])
-            size = 0
+            room = min(max(left // 3, TASK_BYTES), full)
         groups[-1].append(file)
-        size += file.size
+        room, left = room - file.size, left - file.size
     return groups
 
 

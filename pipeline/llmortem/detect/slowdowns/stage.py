@@ -6,6 +6,7 @@ the same from whichever state it starts, so the order in which data arrives make
 """
 
 import io
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
@@ -23,7 +24,7 @@ from llmortem.lake.days import day_bounds, files_between, scan_between
 from llmortem.lake.parts import UNSETTLED, Bounds
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import HISTOGRAMS, SERVER_RUNS, SIGNALS, SOURCES
-from llmortem.settings import Settings
+from llmortem.settings import Objectives, Settings
 
 _Key = tuple[str, str | None]
 """A deployment and a role."""
@@ -48,13 +49,13 @@ def stored_slowdowns(lake: Lake) -> list[Slowdown]:
     return [slowdown for found in days for slowdown in found.final] + (days[-1].latest if days else [])
 
 
-def find_slowdowns(lake: Lake, changed_days: list[str], settings: Settings) -> list[Slowdown]:
+def find_slowdowns(lake: Lake, changed_days: list[str], settings: Settings, executor: Executor) -> list[Slowdown]:
     """The lake's slowdowns, less the remarks without a long queue, after a search of what has changed."""
     days, manifest = lake.days(SIGNALS), lake.manifest()
     changes = [manifest.changed_from(day) for day in changed_days if not manifest.is_pruned(day)]
     changes += [day_bounds(day)[0] for day in days if _read_found(lake, day) is None]
     if changes:
-        search = Search(lake, settings)
+        search = Search(lake, settings, executor)
         for day in search.resume(days, min(changes)):
             search.search_day(day)
     return [slowdown for slowdown in stored_slowdowns(lake) if not slowdown.is_remark or slowdown.has_long_queue]
@@ -62,6 +63,11 @@ def find_slowdowns(lake: Lake, changed_days: list[str], settings: Settings) -> l
 
 def _bounds(times: Times) -> Bounds:
     return datetime.fromtimestamp(times[0], UTC), datetime.fromtimestamp(times[1], UTC)
+
+
+def _tails_in(bounds: Bounds, objectives: Objectives, files: list[Path]) -> pl.DataFrame:
+    is_then = pl.col("started_at").is_between(*bounds, closed="left")
+    return read_tails(HISTOGRAMS.scan(files).filter(is_then).collect(), objectives)
 
 
 def _path(lake: Lake, day: str, suffix: str) -> Path:
@@ -80,6 +86,7 @@ def _read_found(lake: Lake, day: str) -> _Found | None:
 class Search:
     lake: Lake
     settings: Settings
+    executor: Executor
     at: int = 0
     watches: dict[_Key, Watch] = field(default_factory=dict)
     final: list[Slowdown] = field(default_factory=list)
@@ -155,11 +162,8 @@ class Search:
 
     def _tails(self, times: Times) -> pl.DataFrame:
         """A file at a time, since a fleet's day of histograms takes gigabytes. No block is in two files."""
-        is_then = pl.col("started_at").is_between(*_bounds(times), closed="left")
-        files = files_between(self.lake, HISTOGRAMS, _bounds(times))
-        parts = (HISTOGRAMS.scan([file]).filter(is_then).collect() for file in files)
-        filled = [read_tails(rows, self.settings.objectives) for rows in parts if rows.height]
-        return pl.concat(filled or [read_tails(HISTOGRAMS.frame(), self.settings.objectives)])
+        files = [[file] for file in files_between(self.lake, HISTOGRAMS, _bounds(times))] or [[]]
+        return pl.concat(self.executor.map(partial(_tails_in, _bounds(times), self.settings.objectives), files))
 
     def _signals(self, times: Times, is_wanted: pl.Expr | bool = True) -> pl.DataFrame:
         rows = (
