@@ -71,8 +71,10 @@ def test_workers_killed_midway_change_nothing(folder, address):
     with open_batch(Lake(folder / "killed"), Settings(), [str(folder / "in")], scheduler=address) as batch:
         submit = batch.executor.submit
         markers = {f"llmortem.{name}": folder / name for name in ("ingest.task", "correlate.task")}
-        batch.executor.submit = lambda task: (
-            submit(dying_once, task, markers[task.__module__]) if task.__module__ in markers else submit(task)
+        batch.executor.submit = lambda task, *arguments: (
+            submit(dying_once, task, marker)
+            if (marker := markers.get(type(task).__module__))
+            else submit(task, *arguments)
         )
         batch.ingest()
         batch.find_incidents()
