@@ -2,7 +2,9 @@
 
 import hashlib
 import io
+import pickle
 import zlib
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -37,15 +39,24 @@ def digest(data: bytes) -> str:
     return _hash(data).hexdigest()
 
 
-def opening_like(head: bytes, sources: list[Source]) -> list[Source]:
-    """The sources whose first bytes `head` begins with. It is hashed once, however many there are."""
-    digests, running = {}, _hash(b"")
-    for start, end in pairwise(
-        [0, *sorted({source.head_bytes for source in sources if source.head_bytes <= len(head)})]
-    ):
-        running.update(head[start:end])
-        digests[end] = running.hexdigest()
-    return [source for source in sources if digests.get(source.head_bytes) == source.head_hash]
+class Openings:
+    """Sources by their first bytes. A task is sent all that were ever rotated away, and unpacks only its matches."""
+
+    def __init__(self, sources: list[Source]) -> None:
+        alike: dict[str, list[Source]] = defaultdict(list)
+        for source in sources:
+            alike[source.head_hash].append(source)
+        self._lengths = sorted({source.head_bytes for source in sources})
+        self._packed = {head_hash: pickle.dumps(group) for head_hash, group in alike.items()}
+
+    def like(self, head: bytes) -> list[Source]:
+        """The sources whose first bytes `head` begins with. It is hashed once, however many there are."""
+        found, running = [], _hash(b"")
+        for start, end in pairwise([0, *(length for length in self._lengths if length <= len(head))]):
+            running.update(head[start:end])
+            if packed := self._packed.get(running.hexdigest()):
+                found += pickle.loads(packed)
+        return found
 
 
 def skip_known(stream: ByteStream, source: Source, *, is_same_file: bool) -> tuple[bytes, bytes] | None:

@@ -14,7 +14,7 @@ from llmortem.errors import LlmortemError
 from llmortem.ingest.compaction import compact
 from llmortem.ingest.discover import STANDARD_INPUT, Found, discover, spool
 from llmortem.ingest.fetch import fetch_all
-from llmortem.ingest.source import CHUNK_BYTES
+from llmortem.ingest.source import CHUNK_BYTES, Openings
 from llmortem.ingest.task import Outcome, Task, TaskResult, has_other_mapping
 from llmortem.lake.manifest import RETRY, Entry, InputFile, Manifest, Source
 from llmortem.lake.staged import PLACEMENTS, REQUEST_BODIES, SEGMENTS
@@ -104,7 +104,8 @@ def ingest(
         stop_file = lake.scratch(".stop")
         groups = _grouped(changed)
         is_large = len(groups) > 1 and _new_bytes(manifest, changed) >= PROCESS_BYTES
-        tasks = [Task(lake, settings, files, candidates, stop_file, chunk_bytes, is_large) for files in groups]
+        openings = Openings(candidates)
+        tasks = [Task(lake, settings, files, openings, stop_file, chunk_bytes, is_large) for files in groups]
         futures, results = [_submit(task, executor) for task in tasks], []
         try:
             # polars has waits resume after a signal, so one without a limit would outlast Ctrl-C.

@@ -14,7 +14,7 @@ from llmortem.ingest.containers import DAMAGE, Budget, ByteStream, as_utf8, is_a
 from llmortem.ingest.discover import Found
 from llmortem.ingest.segments import Stager
 from llmortem.ingest.small_logs import small_logs
-from llmortem.ingest.source import CHUNK_BYTES, SourceReader, digest, opening_like, skip_known
+from llmortem.ingest.source import CHUNK_BYTES, Openings, SourceReader, digest, skip_known
 from llmortem.lake.manifest import Entry, Source
 from llmortem.lake.staged import PROOF_BYTES
 from llmortem.lake.store import Lake
@@ -66,7 +66,7 @@ class Task:
     lake: Lake
     settings: Settings
     files: list[Found]
-    candidates: list[Source]
+    candidates: Openings
     """Sources whose own file has changed or gone, and which any of these files may continue."""
     stop_file: Path
     """Once this exists, the task returns the files that it has finished. A file reaches Dask's workers too."""
@@ -169,7 +169,7 @@ class Task:
         def is_same_file(source: Source) -> bool:
             return source.current_path == found.path or (found.inode is not None and source.inode == found.inode)
 
-        alike = [s for s in opening_like(head, self.candidates) if s.can_move or s.is_incomplete or is_same_file(s)]
+        alike = [s for s in self.candidates.like(head) if s.can_move or s.is_incomplete or is_same_file(s)]
         # Two pods' logs may begin alike.
         alike = [s for s in alike if not origin_in_path(s.path).contradicts(origin_in_path(found.path))]
         return sorted(alike, key=lambda source: (not is_same_file(source), -source.length))
