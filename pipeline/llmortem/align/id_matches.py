@@ -84,7 +84,9 @@ def _is_near(times: pl.Series, reach_us: int) -> pl.Expr:
 
 def _ids(lake: Lake, segments: pl.DataFrame) -> pl.LazyFrame:
     rows = lake.scan_staged(_IDS, *segments["file"].unique())
-    return rows.filter(pl.col("segment").is_in(segments["segment"].implode()))
+    # A file may hold many hours, and its row groups can be skipped by their times.
+    times = segments.select(pl.min("first_at"), pl.max("last_at")).fill_null(0).cast(pl.Datetime("us")).row(0)
+    return rows.filter(pl.col("written_at").is_between(*times), pl.col("segment").is_in(segments["segment"].implode()))
 
 
 def _look_up(lake: Lake, probes: pl.DataFrame, among: pl.DataFrame) -> pl.DataFrame:

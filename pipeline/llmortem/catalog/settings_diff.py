@@ -33,6 +33,8 @@ class SettingChange(NamedTuple):
 
 def changed_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[SettingChange]:
     """Both are rows of `server_runs`. What a run did not log is unknown, and is not counted as a change."""
+    if all(before.get(name) == after.get(name) for name in ("engine", "version", "model", "args")):
+        return []
     old, new = _settings(before), _settings(after)
     engines = before.get("engine"), after.get("engine")
     if None not in engines and engines[0] != engines[1]:

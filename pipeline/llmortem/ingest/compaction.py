@@ -24,7 +24,8 @@ def compact(lake: Lake, manifest: Manifest, segments: pl.DataFrame) -> pl.DataFr
         row_bytes = SAMPLE_BYTES if kind == "samples" else ROW_BYTES
         sizes = {name: max(size, rows_in.get(name, 0) * row_bytes) for name, size in sizes.items()}
         small = [name for name, size in sizes.items() if size < SMALL_BYTES]
-        while len(small) > MAX_SMALL_FILES:
+        # What would make a file that is not small is merged now, so that no later batch pays for it.
+        while len(small) > MAX_SMALL_FILES or sum(sizes[name] for name in small) >= SMALL_BYTES:
             # Files are listed in the order of their arrival, so neighbours in the list are mostly neighbours in time.
             merging, size = [], 0
             while small and size < MAX_MERGED_BYTES:

@@ -2,6 +2,8 @@
 
 import re
 import secrets
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ _SAMPLE_IDS = 8
 _FILE_ROWS = 4_000_000
 # Waiting rows hold on to the whole chunks that they were cut from.
 _GROUP_ROWS, _GROUP_BYTES = 40_000, 24 << 20
+_FEWEST_GROUP_ROWS = 4_096
 _BATCH_ROWS = 16_384
 _SELDOM_REPEATED = (
     "request_id",
@@ -74,7 +77,9 @@ class _File:
         if self._waiting:
             rows = self.table.conform(pl.concat(self._waiting, how="diagonal_relaxed"))
             rows = rows.unique("series_id", keep="first", maintain_order=True) if self.table.name == "series" else rows
-            self._writer.write_table(rows.to_arrow(compat_level=pl.CompatLevel.newest()).cast(self._schema))
+            table = rows.to_arrow(compat_level=pl.CompatLevel.newest()).cast(self._schema)
+            for start, end in pairwise([0, *_new_hours(rows), rows.height]):
+                self._writer.write_table(table[start:end])
         self._waiting, self._waiting_rows, self._waiting_bytes = [], 0, 0.0
 
     def close(self, lake: Lake) -> None:
@@ -82,6 +87,16 @@ class _File:
         assert self._writer is not None
         self._writer.close()
         lake.install(self.path, lake.staged(self.name))
+
+
+def _new_hours(rows: pl.DataFrame) -> Iterator[int]:
+    """Where a row group should end, so that work on one hour of a busy server does not decode its other hours."""
+    if "written_at" not in rows.columns or rows.height < 2 * _FEWEST_GROUP_ROWS:
+        return
+    starts, last = (rows["written_at"].to_physical() // 3_600_000_000).diff().ne(0).arg_true().to_numpy(), 0
+    starts = starts[starts <= rows.height - _FEWEST_GROUP_ROWS]
+    while (place := starts.searchsorted(last + _FEWEST_GROUP_ROWS)) < len(starts):
+        yield (last := int(starts[place]))
 
 
 class Stager:

@@ -108,8 +108,10 @@ def open_day(lake: Lake, bounds: Bounds, tasks: int = 1) -> Iterator[DayDatabase
     at_once = min(tasks, task_slots())
     threads, memory = max(min(machine().cores, 4) // at_once, 1), f"{machine().memory_bytes // at_once}B"
     with open_database(threads=threads, memory_limit=memory, temp_directory=str(lake.scratch(".spill"))) as connection:
+        # The models read each file many times, and none changes meanwhile.
         connection.execute(f"""
             set enable_external_file_cache = false;
+            set parquet_metadata_cache = true;
             create macro margin_s() as {int(MARGIN.total_seconds())};
             create macro bucket(moment) as epoch_us(moment) // 10000000;
             {macros_for("counter_delta")}
