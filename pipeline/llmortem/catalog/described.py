@@ -27,6 +27,7 @@ class DescribedSymptom(CatalogEntry, frozen=True, kw_only=True):
     logged: tuple[str, ...] = ()
     beside: str = ""
     unless: str = "(?!)"
+    pasted: str = ""
     stage: Stage | None = None
     blames: str = ""
     outranks: tuple[str, ...] = ()
@@ -50,7 +51,7 @@ def described_symptoms() -> tuple[DescribedSymptom, ...]:
 
     def spelled_out(value: Any) -> Any:
         if isinstance(value, str):
-            return re.sub(r"<<(\w+)>>", lambda name: f"(?:{written['terms'][name[1]]})", value)
+            return re.sub(r"<<(\w+)>>", lambda name: f"(?:{spelled_out(written['terms'][name[1]])})", value)
         return [spelled_out(part) for part in value] if isinstance(value, list) else value
 
     entries = ({key: spelled_out(value) for key, value in entry.items()} for entry in written["symptom"])

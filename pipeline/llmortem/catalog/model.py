@@ -9,6 +9,7 @@ from msgspec import field
 from llmortem.catalog.conditions import Advice, Condition, Text, filled, has_settings, parts_of
 from llmortem.catalog.files import CatalogEntry
 from llmortem.catalog.names import names_more
+from llmortem.catalog.review import better_parser
 from llmortem.catalog.run import Run
 from llmortem.catalog.structure import known_names, way_round
 from llmortem.catalog.suspects import advice_from_contrast
@@ -245,7 +246,8 @@ class Cause(CatalogEntry, frozen=True, kw_only=True):
 def _with_ways_round(parameters: Mapping[str, Any], run: Run, suspected: str) -> Mapping[str, Any]:
     """`suspected` is what a report ties its fault to, and `way_round` avoids the other parts on the error's way."""
     others = way_round(parameters.get("subsystems", ()), run, suspected)
-    return {**parameters, "suspected": suspected, "way_round": others}
+    parsers = {f"better_{kind}_parser": better_parser(kind, run) for kind in ("reasoning", "tool_call")}
+    return {**parameters, **parsers, "suspected": suspected, "way_round": others}
 
 
 def _what_changed(run: Run, step: str) -> Iterator[str]:

@@ -74,6 +74,19 @@ def review_file() -> _File:
     return as_model(read_toml(FOLDER / "review.toml"), _File, FOLDER / "review.toml")
 
 
+def family_of(run: Run) -> ModelFamily | None:
+    model = str(run.get("model") or "")
+    return next((family for family in review_file().family if re.search(family.model, model, re.IGNORECASE)), None)
+
+
+def better_parser(kind: str, run: Run) -> str | None:
+    """The model's usual `reasoning` or `tool_call` parser, if the server has none, or another family's."""
+    fitting, given = getattr(family_of(run), kind, {}).get(run.engine, ()), run.value(f"{kind}_parser")
+    # A parser that no family lists may be a plugin, or newer than this list.
+    known = {parser for family in review_file().family for parser in getattr(family, kind).get(run.engine, ())}
+    return fitting[0] if fitting and (not given or (str(given) in known and given not in fitting)) else None
+
+
 def suggest(rule: str, run: Run, parameters: Mapping[str, Any]) -> Suggestion | None:
     entries = (entry for entry in review_file().entry if entry.rule == rule and entry.is_measured)
     return next(filter(None, (entry.worded_for(run, parameters) for entry in entries)), None)

@@ -146,7 +146,10 @@ class Run:
         value = self.get(feature.setting) if feature.on_since else self.value(feature.setting)
         if value is not None:
             return bool(value) and re.search(feature.pattern, str(value)) is not None
-        is_default = bool(feature.on_since and self.version and Version(feature.on_since) <= self.version)
+        # A report that names no release is most likely about a recent one.
+        is_default = feature.on_since is not None and (
+            Version(feature.on_since) <= self.version if self.version else bool(self.get("has_complaint"))
+        )
         return is_default and not (feature.off_with and self.get(feature.off_with))
 
     def fill(self, text: str, parameters: Mapping[str, Any] | None = None) -> str | None:

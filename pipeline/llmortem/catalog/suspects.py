@@ -45,13 +45,13 @@ def suspects() -> dict[str, Suspect]:
 
 def advice_from_contrast(cause: str, run: Run) -> Iterator[str]:
     """The way round that a report has found itself, and how to do without what it ties its fault to."""
-    if works := run.get("works"):
-        yield f"The report says that it works {works}, so that is a way round."
-    elif flag := run.get("blamed_flag"):
-        yield f"The report ties it to {flag}: try without it, or with another value."
     blamed = (suspects()[name] for name in (run.get("blamed") or "").split() if name in suspects())
     fitting = (suspect for suspect in blamed if any(cause in _file().causes[group] for group in suspect.bears_on))
     told = [(one, text) for one in fitting if one.is_told_by != cause and (text := one.way_round_for(run))]
+    if works := run.get("works"):
+        yield f"The report says that it works {works}, so that is a way round."
+    elif (flag := run.get("blamed_flag")) and not any(flag in text for _, text in told):
+        yield f"The report ties it to {flag}: try without it, or with another value."
     for at, (suspect, text) in enumerate(told[:_MOST_TOLD]):
         if not (at and suspect.is_usual):
             yield f"{'It also names' if at else 'The report ties it to'} {suspect.name}. {text}"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from llmortem.catalog import Run
 from llmortem.catalog.engines import ENGINE_NAMES
 from llmortem.catalog.names import Refusal, refusal
-from llmortem.catalog.review import Suggestion, from_settings, review_file, suggest
+from llmortem.catalog.review import better_parser, family_of, Suggestion, from_settings, review_file, suggest
 
 # These stand among a run's arguments under our own names, whatever the user typed.
 _DERIVED = {
@@ -60,16 +60,12 @@ def _explained(name: str, why: Refusal, run: Run) -> tuple[str, str]:
 
 
 def _parsers(run: Run) -> Iterator[Suggestion | None]:
-    families, model = review_file().family, str(run.get("model") or "")
-    family = next((family for family in families if re.search(family.model, model, re.IGNORECASE)), None)
+    family, model = family_of(run), str(run.get("model") or "")
     if family is None:
         return
     for kind in ("reasoning", "tool_call"):
-        fitting, given = getattr(family, kind).get(run.engine), run.value(f"{kind}_parser")
-        # A parser that no family lists may be a plugin, or newer than this list.
-        known = {parser for other in families for parser in getattr(other, kind).get(run.engine, ())}
-        if fitting and str(given) in known and given not in fitting:
-            yield suggest(f"wrong_{kind}_parser", run, {"given": given, "family": family.name, "parser": fitting[0]})
+        if (given := run.value(f"{kind}_parser")) and (parser := better_parser(kind, run)):
+            yield suggest(f"wrong_{kind}_parser", run, {"given": given, "family": family.name, "parser": parser})
     is_off = re.search(r"(?i)thinking\W+false", str(run.get("default_chat_template_kwargs")))
     # A start that was logged and never listened is a script's, which has no parsers.
     is_server = run.get("has_served") or not run.get("is_launch_logged")

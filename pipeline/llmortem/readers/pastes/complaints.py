@@ -45,7 +45,9 @@ class Complaint(NamedTuple):
         return f"{self.symptom.message}: “{self.quote}”." if self.quote else f"{self.symptom.message}."
 
 
-def find_complaint(sentences: list[Sentence], answers: list[Line], printed: list[Line]) -> Complaint | None:
+def find_complaint(
+    sentences: list[Sentence], answers: list[Line], printed: list[Line], whole: str = ""
+) -> Complaint | None:
     # A piece of a command may hold words such as `--watchdog-timeout`.
     sentences = [sentence for sentence in sentences if not _PART_OF_COMMAND.search(sentence.text)]
     if (not sentences and not answers) or (sentences and _PROPOSAL.search(sentences[0].text)):
@@ -60,6 +62,7 @@ def find_complaint(sentences: list[Sentence], answers: list[Line], printed: list
         everything="\n".join([*(s.text for s in sentences), *(line.text for line in (*answers, *figures.values()))]),
         stage=stage_said(title) or stage_logged(printed) or stage_said(sentences),
         sentences=sentences,
+        whole=whole or "\n".join(sentence.text for sentence in sentences),
     )
     complaint = report.complaint()
     return complaint and report.refined(complaint)
@@ -74,10 +77,11 @@ class _Report:
     everything: str
     stage: Stage | None
     sentences: list[Sentence]
+    whole: str
 
     @cached_property
-    def suspect(self) -> str | None:
-        return next(iter(contrast_in(self.sentences).blamed), None)
+    def suspect(self) -> str:
+        return next(iter(contrast_in(self.sentences).blamed), "")
 
     def complaint(self) -> Complaint | None:
         symptoms = [symptom for symptom in described_symptoms() if not symptom.only_refines]
@@ -138,9 +142,10 @@ class _Report:
     def _allows(self, symptom: DescribedSymptom) -> bool:
         return (
             symptom.stage in (None, self.stage)
-            and (not symptom.blames or (self.suspect is not None and bool(re.fullmatch(symptom.blames, self.suspect))))
+            and (not symptom.blames or re.fullmatch(symptom.blames, self.suspect) is not None)
             and re.search(symptom.beside, self.everything, re.IGNORECASE) is not None
             and not re.search(symptom.unless, self.everything, re.IGNORECASE)
+            and all(re.search(part, self.whole, re.IGNORECASE) for part in symptom.pasted.split(BOTH))
         )
 
 

@@ -14,13 +14,15 @@ _TURN = re.compile(
 )
 _WENT_WELL = re.compile(
     r"(?i)\b(?:work(?:s|ed|ing)?|fine|ok(?:ay)?|good|stabl[ey]|correct(?:ly)?|normal(?:ly)?|unaffected|coherent"
+    r"|helps|helped|passes|succeeds|as expected|(?<=is )right|no longer (?:happens|occurs|hangs|crashes)"
     r"|no (?:such )?(?:issue|problem)s?|workaround|(?:go(?:es)?|went) away|disappear\w*|restore[sd]|recover(?:s|ed)"
-    r"|(?:fix(?:es|ed)|(?:re)?solve[sd]|cures|avoids|eliminates) (?:it|this|the)|is (?:fixed|resolved|gone))\b"
+    r"|(?:fix(?:es|ed)|(?:re)?solve[sd]|cures|avoids|eliminates|mitigates) (?:it|this|the)|is (?:fixed|resolved|gone))\b"
     r"|(?:\bnot|n't) (?:happen|occur|reproduce)|正常|✅"
 )
 _WENT_BADLY = re.compile(
     r"(?i)(?:\bnot|n't|no longer|never|stop(?:ped|s)|fail\w* to) (?:\w+ ){0,2}"
-    r"(?:work|ok|fine|stable|correct|normal|coherent|help|fix|(?:re)?solve)|\bshould\b|\bexpected\W*:|不正常|❌"
+    r"(?:work|ok|fine|stable|correct|normal|coherent|help|fix|(?:re)?solve|as expected|right)"
+    r"|\b(?:nothing|neither|none)\b|\bshould\b|\bexpected\W*:|不正常|❌"
 )
 _RULED_OUT = re.compile(
     r"(?i)regardless|ruled? out|with (?:and|or) without|(?:un|not )related to|independent of|no (?:effect|difference)"
@@ -41,7 +43,7 @@ _OFF_AFTER = re.compile(
 )
 _SETTING = re.compile(
     r"(?<![\w-])--[a-z][\w.-]{2,60}\w(?:[= ](?:\d[\d.]*\b|[A-Za-z]+[_\d]\w*|\w+(?=[`)])|\w+(?= --)))?"
-    r"|\b(?:VLLM|SGLANG|SGL|NCCL|TORCH|PYTORCH|CUDA|OMP)_[A-Z\d_]+=[\w.:-]{0,30}\w"
+    r"|\b(?:VLLM|SGLANG|SGL|NCCL|TORCH|PYTORCH|CUDA|OMP)_(?!VISIBLE)[A-Z\d_]+=[\w.:-]{0,30}\w"
     r"|\b(?:FLASHINFER(?:_MLA)?|(?:FLASH|TRITON|ROCM)_(?:ATTN|MLA))\b"
 )
 _DOUBT = re.compile(r"(?i)(?:\bnot|n't)\b(?! (?:happen|occur|reproduce))|\b(?:prevent|ensure|masks)")
@@ -72,6 +74,10 @@ class Contrast(NamedTuple):
     """Such as "with --enforce-eager"."""
 
 
+def clauses_of(text: str) -> list[str]:
+    return _TURN.split(text.replace("**", ""))
+
+
 def went_well(clause: str) -> bool:
     return bool(_WENT_WELL.search(clause)) and not _WENT_BADLY.search(clause)
 
@@ -80,14 +86,16 @@ def contrast_in(sentences: list[Sentence]) -> Contrast:
     title = title_of(sentences)
     shown, named, cleared, works = set[str](), set[str](), set[str](), list[str]()
     is_fine_unquantized = any(re.search(r"(?i)\bthan\b", s.text) and _UNQUANTIZED.search(s.text) for s in title)
+    failing = " ".join(part for sentence in title for part in clauses_of(sentence.text) if not went_well(part))
     for sentence in sentences:
-        for clause in _TURN.split(sentence.text.replace("**", "")):
+        for clause in clauses_of(sentence.text):
             if _RULED_OUT.search(clause):
                 cleared |= {name for name, _ in _mentions(clause)}
             elif went_well(clause):
                 shown |= {name for name, is_on in _mentions(clause) if not is_on}
                 is_fine_unquantized |= bool(_UNQUANTIZED.search(clause))
-                works += _settings(clause) if sentence not in title and not _DOUBT.search(clause) else []
+                is_complaint = sentence in title and not failing.strip()
+                works += [] if is_complaint or _DOUBT.search(clause) else _settings(clause, failing)
             elif only := _ONLY_WITH.search(clause):
                 after = {name for name, is_on in _mentions(clause[only.start() :]) if is_on}
                 shown |= after if sentence in title else set()
@@ -106,17 +114,15 @@ def contrast_in(sentences: list[Sentence]) -> Contrast:
 
 
 def blamed_flag(sentences: list[Sentence]) -> str | None:
-    """A flag that the title names as being on, unless it is a suspect's, a parser's or the model's."""
+    """A flag or variable that the title names as being on, unless it is a parser's, the model's or a suspect's size."""
     for sentence in title_of(sentences):
         for found in _SETTING.finditer(sentence.text):
             name = re.split("[ =]", found[0])[0]
-            is_plain = not (any(_mentions(name)) or _NEEDED.search(name) or _is_off_before(sentence.text, found))
-            if (
-                is_plain
-                and not _DOES_NOTHING.match(sentence.text, found.end())
-                and name.startswith("--")
-                and is_engines_flag(name)
-            ):
+            if _NEEDED.search(name) or _is_off_before(sentence.text, found):
+                continue
+            is_flag = is_engines_flag(name) and (name.startswith("--enable") or not any(_mentions(name)))
+            is_setting = is_flag if name.startswith("--") else found[0].endswith("=1") and not went_well(sentence.text)
+            if is_setting and not _DOES_NOTHING.match(sentence.text, found.end()):
                 return name
     return None
 
@@ -144,13 +150,16 @@ def _is_off_before(clause: str, found: re.Match[str]) -> bool:
     return bool(_OFF_BEFORE.search(clause[max(found.start() - 60, 0) : found.start()]))
 
 
-def _settings(clause: str) -> list[str]:
-    """Nothing unless each can be typed as it stands: a flag of an engine, with its value."""
-    said = []
+def _settings(clause: str, failing: str) -> list[str]:
+    """Nothing unless each can be typed as it stands, and is not what the title says is `failing`."""
+    said, blamed = [], {name for name, is_on in _mentions(failing) if is_on}
     for found in _SETTING.finditer(clause):
         name, *value = re.split("[ =]", found[0])
         is_off = _is_off_before(clause, found)
         if name.startswith("--") and not (is_engines_flag(name) and (value or is_off or _SWITCH.match(name))):
             return []
+        is_spread = "parallel" in name and value != ["1"] and not blamed.isdisjoint(dict(_mentions(name)))
+        if not is_off and (is_spread or (value and found[0] in failing)):
+            return []
         said.append(f"{'without' if is_off else 'with'} {found[0]}")
-    return [" and ".join(said)] if 0 < len(said) <= _MOST_SETTINGS else []
+    return [(" or " if " or " in clause else " and ").join(said)] if 0 < len(said) <= _MOST_SETTINGS else []

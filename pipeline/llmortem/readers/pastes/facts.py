@@ -10,7 +10,7 @@ from llmortem.catalog.hardware import find_gpu
 from llmortem.catalog.reading import circumstances_in
 from llmortem.catalog.suspects import suspects
 from llmortem.readers.logs.commands import Launch, plain_value
-from llmortem.readers.pastes.contrasts import CLAUSE_END, blamed_flag, blamed_package, contrast_in, went_well
+from llmortem.readers.pastes.contrasts import CLAUSE_END, blamed_flag, blamed_package, clauses_of, contrast_in, went_well
 from llmortem.readers.pastes.sentences import Sentence, asserted, stage_said
 
 _ENGINE = re.compile(r"(?i)(?<![\w/.])(vllm|sglang)(?![_/.]\w)", re.ASCII)
@@ -21,7 +21,8 @@ _ENGINE_WORDS = {
     "vllm": r"(?i)vllm|EngineCore|gpu.memory.utilization|\A\[\w+\]: ",
 }
 _VERSION = re.compile(
-    r"(?a)(?<![\w.])([vV]?)([01]\.\d{1,2})(\.\d{1,2})?((?:\.?(?:rc|post|dev)\d+)*(?:\+[\w.]*\w)?)(?!\.?\d|%)"
+    r"(?a)(?:(?<![\w.])|(?<=LLM|llm))([vV]?)([01]\.\d{1,2})(\.\d{1,2})?((?:[.-]?(?:rc|post|dev)\d+)*(?:\+[\w.]*\w)?)"
+    r"(?!\.?\d|%)"
 )
 _FINGERPRINT = re.compile(r"system_fingerprint\W+vllm-(\d[\w.+]{3,60})")
 _OTHER_PACKAGE = (
@@ -30,17 +31,17 @@ _OTHER_PACKAGE = (
 )
 _OWNER = re.compile(rf"(?i)({_OTHER_PACKAGE})\b|vllm|sglang")
 _LEFT_BEHIND = re.compile(
-    r"(?i)(?:\bfrom|(?:back|downgrad\w+|revert\w*)(?: \w+)? to)\W+(?:(?:vllm|sglang|version)\W+)*$"
+    r"(?i)(?:\bfrom|(?:back|downgrad\w+|revert\w*)(?: \w+)? to)\W+(?:(?:vllm|sglang|version|docker|image)\W+)*$"
 )
 _NO_BETTER = re.compile(r"(?i)^\W*(?:but |and )?(?:it |that |this )?(?:did|does)(?: not|n.t) (?:help|fix|solve|work)")
 _COMPARISON = re.compile(r"(?i)\b(?:vs|versus|than|compared|between)\b")
 _REGRESSION = (
-    r"(?i)\b(?:since|after) (?:\w+ ){0,3}(?:upgrad|updat|bump)|used to work"
+    r"(?i)\b(?:since|after|from) (?:\w+ ){0,3}(?:upgrad|updat(?!\w*[ _](?:the )?weights)|bump)|used to work"
     r"|\bregress(?:ion|ed)\b(?=.*(?:\b0\.\d+\.\d|\bv\d|version|commit|nightly|\bPR))"
     r"|(?:previously|formerly) work|worked (?:\w+ ){0,2}(?:before|previously|until)|升级.{0,12}后"
     r"|\b(?:PR|commit)\W+(?:\S+ ){0,2}(?:breaks|broke)|(?:before|since|after) (?:this|that|the) (?:PR|commit)\b"
 )
-_GUESS = re.compile(r"(?i)\b(?:may|might|could|possibl[ey]|perhaps|is (?:this|it))\b.*regress")
+_GUESS = re.compile(r"(?i)\b(?:may|might|could|possibl[ey]|perhaps|either|is (?:this|it))\b.*regress|regression (?:test|risk)")
 _FAMILY = re.compile(
     r"(?i)(?<![a-z])(?:Qwen|QwQ|Llama(?!\.cpp|[ _-]?index)|Gemma|DeepSeek|GLM|Kimi|MiniMax|Mi[sx]tral|Ministral"
     r"|Devstral|Magistral|gpt-oss|Nemotron|Granite|InternVL|MiMo|ERNIE|Hunyuan|MiniCPM|Olmo|Jamba|Whisper|Voxtral"
@@ -83,7 +84,7 @@ def facts_in(sentences: list[Sentence], notes: str) -> Launch:
 def _is_regression(sentences: list[Sentence]) -> bool:
     """People also call a feature that costs speed a regression, so there the word alone says nothing."""
     sentences = [sentence for sentence in sentences if not _GUESS.search(sentence.text)]
-    is_about_speed = any(asserted(r"(?i)(?:perf\w*|latency|throughput|TTFT|TPOT|[%x×])\W+regress", sentences))
+    is_about_speed = any(asserted(r"(?i)(?:perf\w*|latency|throughput|length|TTFT|TPOT|[%x×])\W+regress", sentences))
     return any(asserted(_REGRESSION if is_about_speed else rf"{_REGRESSION}|\bregress(?:ion|ed)\b", sentences))
 
 
@@ -128,9 +129,13 @@ def _versions(sentences: list[Sentence]) -> Launch:
     return {"version": bad[0] if bad else None, "worked_on": older[max(older)] if older else None}
 
 
+def _is_experiment(text: str) -> bool:
+    return bool(_EXPERIMENT.search(text)) or all(map(went_well, clauses_of(text)))
+
+
 def settings_in(sentences: list[Sentence], engine: str | None) -> dict[str, Any]:
     """The flags and features that sentences say are in use, for a report that has no launch command."""
-    sentences = [sentence for sentence in sentences if not _EXPERIMENT.search(sentence.text)]
+    sentences = [sentence for sentence in sentences if not _is_experiment(sentence.text)]
     named = (
         suspect for suspect in suspects().values() if suspect.sets and any(asserted(f"(?i){suspect.words}", sentences))
     )

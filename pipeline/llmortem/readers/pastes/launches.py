@@ -52,6 +52,7 @@ _MOUNTED_OVER_CODE = re.compile(
 )
 _ROUTINE = re.compile(
     r"^speculative_|^model|log|metrics|report|seed|node|master|addr|port|rank|trust|template|config$|allowed|middleware|^tp|uvicorn"
+    r"|^(?:device|task|convert|is_embedding|enable_multimodal|disaggregation_\w+)$"
 )
 _MOST_UNCOMMON, _MOST_MISSPELT = 5, 3
 _LONGEST_COMMAND_LINES, _LONGEST_LINE = 200, 8000

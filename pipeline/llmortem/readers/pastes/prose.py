@@ -26,7 +26,7 @@ _INLINE_ERROR = r"(?<![\w.])(?:[\w.]+(?:Error|Exception)|(?:CUDA|HIP|NCCL) error
 _STRAY_EXCEPTION = r"(?<![A-Za-z_.])[A-Za-z][\w.]+(?:Error|Exception): \S.*"
 _OTHER_REPORT = re.compile(r"[-*] \W*(?:[\w/-]*#|https://github\.com/\S+/)\d{3,}")
 _MENTIONS_ERROR = re.compile(r"\b(?:INFO|DEBUG|WARN\w*|except|print|raise|lambda|def)\b|[\x22'#]")
-_QUOTATION = r'`[^`]+`|(?<!\bf)"[^"]+"|“[^”]+”'
+_QUOTATION = r'(?<!\w)`[^`]+`|(?<!\bf)"[^"]+"|“[^”]+”'
 _FAILURE_WORDS = re.compile(
     r"(?i)\b(?:errors?|exception|fail(?:ed|ure|s)|fatal|cannot|can't|couldn't|could not|unable to|unsupported"
     r"|unrecognized|undefined symbol|not (?:supported|found|available|installed|enough|compatible|divisible|allowed)"

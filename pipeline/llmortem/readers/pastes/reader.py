@@ -164,9 +164,8 @@ def _read_paste(head: pl.DataFrame, rest: pl.DataFrame, chunk: Chunk) -> Parsed:
     is_report = is_report or _speaks_of_serving(sentences)
     texts = shown + (answers.contents_of(exchanged) if sentences else [])
     is_bare_log = not is_markdown and any(is_engine_line(line.text) for line in printed)
-    complaint = (
-        find_complaint(without_banners(sentences) if is_bare_log else sentences, texts, printed) if is_report else None
-    )
+    own_words = without_banners(sentences) if is_bare_log else sentences
+    complaint = find_complaint(own_words, texts, printed, "\n".join(head["text"])) if is_report else None
     is_about_answers = bool(complaint or _is_about_serving(said)) and not _holds_output(printed)
     responded = _read_responses(exchanged, chunk)
     if not responded.frames.get("requests"):

@@ -12,7 +12,10 @@ from llmortem.readers.pastes.lines import Line
 _MOST_CHARS_OF_REPORT = 8000
 _LONGEST_PARAGRAPH = 2000
 ISSUE_TITLE = r"(?i:^(?:# )?\[(?:bug|perf|usage|installation|misc)\w*[\] ])"
+_ISSUE_HEADING = re.compile(r"(?i)#+ \W*(?:describe the bug|your current environment|(?:steps to )?reproduc\w+\s*$)")
 _TEMPLATE = re.compile(r"\s*(?:- \[[ xX]\] |#{3,} |</?(?:details|summary|img)|_No response_)")
+# A listing of the environment, pasted without a fence.
+_LISTING = re.compile(r"[\w ()-]{2,40}(?: {3,}: |: {4,})|\[(?:pip3?|conda)\] |={10,}\s*$|GPU\d+\s+(?:X|NV\d|SYS|PIX)")
 _END = re.compile(r"(?<=[.!?;])\s+(?=[A-Z`*(]|vLLM|v?\d\.)|(?<=。)")
 _BANNER = re.compile(r"^(?:\W|[A-Z]\w+ing\b|\w+(?: \w+)?: )|(?:\.\.\.|…)$|\b(?:may|might|will|can) take\b")
 _DENIAL = re.compile(
@@ -45,11 +48,12 @@ class Sentence(NamedTuple):
 def sentences_of(prose: list[Line]) -> list[Sentence]:
     """Without an issue template's own words. A paragraph that was wrapped by hand is joined first."""
     written = [line for line in prose if line.text.strip() and not _TEMPLATE.match(line.text)]
-    written = [line for line in written if len(line.text) <= _LONGEST_PARAGRAPH]
+    written = [line for line in written if len(line.text) <= _LONGEST_PARAGRAPH and not _LISTING.match(line.text)]
     if sum(len(line.text) for line in written) > _MOST_CHARS_OF_REPORT:
         lengths = accumulate(len(line.text) for line in written)
         opening = [line for line, chars in zip(written, lengths, strict=True) if chars <= _MOST_CHARS_OF_REPORT]
-        written = opening if re.match(ISSUE_TITLE, written[0].text) else []
+        is_issue = re.match(ISSUE_TITLE, written[0].text) or any(_ISSUE_HEADING.match(line.text) for line in prose)
+        written = opening if is_issue else []
     found: list[Sentence] = []
     for _, run in groupby(enumerate(written), lambda pair: pair[1].number - pair[0]):
         for at, (_, line) in enumerate(run):
