@@ -46,7 +46,7 @@ _SETTING = re.compile(
     r"|\b(?:VLLM|SGLANG|SGL|NCCL|TORCH|PYTORCH|CUDA|OMP)_(?!VISIBLE)[A-Z\d_]+=[\w.:-]{0,30}\w"
     r"|\b(?:FLASHINFER(?:_MLA)?|(?:FLASH|TRITON|ROCM)_(?:ATTN|MLA))\b"
 )
-_DOUBT = re.compile(r"(?i)(?:\bnot|n't)\b(?! (?:happen|occur|reproduce))|\b(?:prevent|ensure|masks)")
+_DOUBT = re.compile(r"(?i)(?:\bnot|n't)\b(?! (?:happen|occur|reproduce))|\b(?:prevent|ensure|masks|correctly \w+s\b)")
 _SWITCH = re.compile(r"--(?:no|disable|enable|enforce|skip)-")
 _NEEDED = re.compile(r"parser|model|tool.choice|template|trust|determinis")
 _DOES_NOTHING = re.compile(r"(?i)\W+(?:is |are |does |do |has )?(?:not?\b|doesn.t|ignored)")

@@ -14,13 +14,15 @@ _LONGEST_PARAGRAPH = 2000
 ISSUE_TITLE = r"(?i:^(?:# )?\[(?:bug|perf|usage|installation|misc)\w*[\] ])"
 _ISSUE_HEADING = re.compile(r"(?i)#+ \W*(?:describe the bug|your current environment|(?:steps to )?reproduc\w+\s*$)")
 _TEMPLATE = re.compile(r"\s*(?:- \[[ xX]\] |#{3,} |</?(?:details|summary|img)|_No response_)")
-# A listing of the environment, pasted without a fence.
-_LISTING = re.compile(r"[\w ()-]{2,40}(?: {3,}: |: {4,})|\[(?:pip3?|conda)\] |={10,}\s*$|GPU\d+\s+(?:X|NV\d|SYS|PIX)")
+# A listing of the environment, a field of JSON or a line of code, pasted without a fence.
+_LISTING = re.compile(r"[\w ()-]{2,40}(?: {3,}: |: {4,})|\[(?:pip3?|conda)\] |={10,}\s*$|GPU\d+\s+(?:X|NV\d|SYS|PIX)"
+    r'|\s*"\w+": (?:null|\S+,)\s*,?$|\s*[\w.\[\]]+ = [\w.]+[(\[]')
+_BARE_DENIAL = re.compile(r"(?i)\b(does|do|did|is|are|was|ca|wo|could)nt\b")
 _END = re.compile(r"(?<=[.!?;])\s+(?=[A-Z`*(]|vLLM|v?\d\.)|(?<=。)")
 _BANNER = re.compile(r"^(?:\W|[A-Z]\w+ing\b|\w+(?: \w+)?: )|(?:\.\.\.|…)$|\b(?:may|might|will|can) take\b")
 _DENIAL = re.compile(
     r"(?i)(?:\b(?:no|not|never|without|nor|neither|avoids?|prevents?|rules? out|instead of|rather than)|n't)"
-    r"(?:\W+(?!(?:when|while|if|after|but|because)\b)\w+){0,2}\W*$"
+    r"(?:\W+(?!(?:when|while|if|after|but|because|work(?:ing)? with)\b)\w+){0,2}\W*$"
 )
 _STAGES: dict[Stage, str] = {
     "serving": r"(?i)under (?:\w+ ){0,2}(?:load|concurrency|traffic)|\b(?:requests?|queries)\b"
@@ -57,7 +59,7 @@ def sentences_of(prose: list[Line]) -> list[Sentence]:
     found: list[Sentence] = []
     for _, run in groupby(enumerate(written), lambda pair: pair[1].number - pair[0]):
         for at, (_, line) in enumerate(run):
-            first, *rest = _END.split(line.text.strip().removeprefix("# "))
+            first, *rest = _END.split(_BARE_DENIAL.sub(r"\1n't", line.text.strip().removeprefix("# ")))
             if at and first[0].islower() and found[-1].text[-1:].isalnum():
                 found[-1] = Sentence(found[-1].line, f"{found[-1].text} {first}")
             else:
