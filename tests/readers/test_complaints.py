@@ -43,6 +43,31 @@ from tests.telemetry import Log
         ("Nonsense from the AWQ model\nOn 0.24.0 it works.", "numerical_corruption"),
         ("The Hermes tool parser crashes under load", "tool_parser_failure"),
         ("[Bug] It does not stop when response_format is set", "grammar_desync"),
+        ("Repetitive decoding on long pages", "repetition_loop"),
+        ("It repeats the <|begin_of_text|> token", "numerical_corruption"),
+        ("Gibberish at a repetition_penalty of 1.8", "sampling_misconfigured"),
+        ("Gibberish at temperature 1.5 with LoRA", "numerical_corruption"),
+        ("Our EAGLE head accepts no drafts", "speculation_collapse"),
+        ("Zero accepted tokens with MTP", "speculation_collapse"),
+        ("The reranker gives identical scores", "numerical_corruption"),
+        ("Responses leak between concurrent callers", "numerical_corruption"),
+        ("The model cannot see our images", "numerical_corruption"),
+        ("Emoji are broken in the stream", "detokenizer_failure"),
+        ("It keeps writing past <|im_end|>", "missing_stop_token"),
+        ("The response is truncated", "max_tokens_truncation"),
+        ("[Bug] Our model does not work with guided_json", "grammar_desync"),
+        ("EAGLE doesnt improve the throughput", "speculation_collapse"),
+        ("Latency grows with each image", "engine_slowdown"),
+        ("It is slower than llama.cpp", "engine_slowdown"),
+        ("TTFT is high after the previous request", "unexplained_slowdown"),
+        ("Decoding stalls while a long prompt runs", "prefill_interference"),
+        ("Requests are handled one by one", "concurrency_cap"),
+        ("All requests go to one replica", "uneven_routing"),
+        ("[Bug] Our new model\n\nOn our cluster the answers are **different** each time at temperature 0.",
+         "numerical_corruption"),
+        ("[Bug] Garbage\n\nThe answers are garbled when we use an fp8 KV cache.", "kv_quantization"),
+        ("[Bug] Odd\n" + "Vulnerability Spectre:      Not affected\n" * 300 + "It hangs.", "engine_stall"),
+        ("Repetitive warnings in the log", None),
         ("Does an FP8 KV cache lower the accuracy?", None),
         ("How do I avoid slow starts in vLLM?", None),
         ("[Performance]: Reduce the high overhead of the sampler", None),
@@ -64,6 +89,11 @@ def test_a_symptom_and_its_contrast_name_the_cause(text, cause):
         ("Garbage\nIt does **not** work with `--enforce-eager`.", [], None),
         ("Garbage\nMy script works with --fixed 1, and a smaller --max-model-len works.", [], None),
         ("Garbage without prefix caching", [], None),
+        ("Garbage, but it works with --enforce-eager", ["graphs"], "with --enforce-eager"),
+        ("Garbage\nAdding --enforce-eager helps.", ["graphs"], "with --enforce-eager"),
+        ("Garbage\nWith enforce_eager=True the output is as expected.", ["graphs"], None),
+        ("Garbage with TP=2\nWith --tensor-parallel-size 2 the first answer is correct.", ["tensor_parallel"], None),
+        ("EngineCore_DP0 and Worker_TP1_EP1 hang", [], None),
         ("Garbage\nIt happens with LoRA. It also happens without LoRA.", [], None),
         ("Garbage with TP=2 and FlashInfer MoE (Ray works fine)", ["moe_kernels", "tensor_parallel"], None),
     ],
@@ -83,6 +113,9 @@ def test_of_two_releases_that_are_compared_the_older_worked():
     [
         ("On 0.24.0 and 0.25.0 it garbles prompts longer than a page.", "worked_on", None),
         ("vLLM 0.25.0 is slow. I tried downgrading to 0.24.0, but it did not help.", "worked_on", None),
+        ("From 0.22.0 to 0.24.0 it is slower than 0.21.0.", "worked_on", "0.21.0"),
+        ("It is garbled after updating the weights.", "is_regression", None),
+        ("Garbage with VLLM_USE_FLASHINFER_MOE_FP8=1", "blamed_flag", "VLLM_USE_FLASHINFER_MOE_FP8"),
         ("It may be a regression in the kernels.", "is_regression", None),
         ("Logprobs cause a 70x TTFT regression.", "is_regression", None),
         ("A recent PR breaks Whisper.", "is_regression", True),
@@ -140,6 +173,32 @@ def test_the_evidence_quotes_the_complaint_and_neither_a_prompt_nor_a_secret():
 )  # fmt: skip
 def test_what_a_report_shows_does_not_displace_what_it_is_about(tmp_path, shown, title, cause, advice):
     (tmp_path / "paste.md").write_text(f"[Bug]: {title}\n\n{fenced(shown)}\n")
+    (found,) = analyse(tmp_path / "lake", tmp_path / "paste.md")("select cause, confidence, next_step from incidents")
+    assert found[:2] == (cause, "suspected")
+    assert advice in found[2]
+
+
+@pytest.mark.parametrize(
+    ("title", "typed", "cause", "advice"),
+    [
+        ("Gibberish", "params = SamplingParams(repetition_penalty=1.8)", "sampling_misconfigured",
+         "`repetition_penalty`"),
+        ("Gibberish", "params = SamplingParams(temperature=0.7)", "numerical_corruption", "--enforce-eager"),
+        ("The content is null", "vllm serve Qwen/Qwen3-4B-Instruct-2507 --reasoning-parser deepseek_r1",
+         "reasoning_parser_mismatch", "Drop --reasoning-parser"),
+        ("Thinking leaks into the content", "vllm serve zai-org/GLM-4.7 --port 80", "reasoning_parser_mismatch",
+         "--reasoning-parser to glm45"),
+        ("reasoning_content is missing", "vllm serve m --reasoning-parser qwen3", "reasoning_parser_mismatch",
+         "Read the field `reasoning`"),
+        ("Tool calls are missing", "vllm serve Qwen/Qwen3-Coder-30B --tool-call-parser hermes", "tool_parser_failure",
+         "to qwen3_coder"),
+        ("MTP does not work", 'vllm:spec_decode_num_accepted_tokens_total{engine="0"} 0.0', "speculation_collapse",
+         "MTP head"),
+        ("The reranker's scores are all the same", "vllm serve m --port 80", "numerical_corruption", "--hf-overrides"),
+    ],
+)  # fmt: skip
+def test_what_was_typed_tells_why_the_symptom_is_there(tmp_path, title, typed, cause, advice):
+    (tmp_path / "paste.md").write_text(f"[Bug]: {title}\n\n{fenced(typed)}\n")
     (found,) = analyse(tmp_path / "lake", tmp_path / "paste.md")("select cause, confidence, next_step from incidents")
     assert found[:2] == (cause, "suspected")
     assert advice in found[2]

@@ -8,6 +8,7 @@ from llmortem.catalog.files import FOLDER, CatalogEntry, as_model, read_toml
 from llmortem.catalog.model import Effect
 from llmortem.catalog.reading import Stage
 
+_PATH = FOLDER / "described.toml"
 OPENING = "The report describes "
 """How the log record begins that stands for a person's own words."""
 BOTH = " && "
@@ -46,13 +47,18 @@ class DescribedSymptom(CatalogEntry, frozen=True, kw_only=True):
 
 
 @cache
+def _written() -> dict[str, Any]:
+    return read_toml(_PATH)
+
+
+def spelled_out(value: Any) -> Any:
+    """A pattern, or a list of them, with each `<<term>>` written out."""
+    if isinstance(value, str):
+        return re.sub(r"<<(\w+)>>", lambda name: f"(?:{spelled_out(_written()['terms'][name[1]])})", value)
+    return [spelled_out(part) for part in value] if isinstance(value, list) else value
+
+
+@cache
 def described_symptoms() -> tuple[DescribedSymptom, ...]:
-    written = read_toml(path := FOLDER / "described.toml")
-
-    def spelled_out(value: Any) -> Any:
-        if isinstance(value, str):
-            return re.sub(r"<<(\w+)>>", lambda name: f"(?:{spelled_out(written['terms'][name[1]])})", value)
-        return [spelled_out(part) for part in value] if isinstance(value, list) else value
-
-    entries = ({key: spelled_out(value) for key, value in entry.items()} for entry in written["symptom"])
-    return tuple(as_model(entry, DescribedSymptom, path) for entry in entries)
+    entries = ({key: spelled_out(value) for key, value in entry.items()} for entry in _written()["symptom"])
+    return tuple(as_model(entry, DescribedSymptom, _PATH) for entry in entries)

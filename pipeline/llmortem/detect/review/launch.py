@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from llmortem.catalog import Run
 from llmortem.catalog.engines import ENGINE_NAMES
 from llmortem.catalog.names import Refusal, refusal
-from llmortem.catalog.review import better_parser, family_of, Suggestion, from_settings, review_file, suggest
+from llmortem.catalog.review import Suggestion, better_parser, family_of, from_settings, review_file, suggest
 
 # These stand among a run's arguments under our own names, whatever the user typed.
 _DERIVED = {

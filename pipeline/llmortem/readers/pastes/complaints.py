@@ -3,15 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from llmortem.catalog.described import BOTH, DescribedSymptom, described_symptoms
+from llmortem.catalog.described import BOTH, DescribedSymptom, described_symptoms, spelled_out
 from llmortem.catalog.reading import Stage
 from llmortem.readers.pastes.contrasts import contrast_in
 from llmortem.readers.pastes.lines import Line
-from llmortem.readers.pastes.sentences import Sentence, asserted, stage_logged, stage_said, title_of
+from llmortem.readers.pastes.sentences import Sentence, asserted, lead_of, stage_logged, stage_said, title_of
 from llmortem.text.secrets import mask_secrets
 
 _PART_OF_COMMAND = re.compile(r"""^(?:- )?["']?--[\w-]+(?:[ =]\S+)?$|\\$|(?: --[\w-]+(?:[ =]\S+)?){3}""")
@@ -62,10 +62,17 @@ def find_complaint(
         everything="\n".join([*(s.text for s in sentences), *(line.text for line in (*answers, *figures.values()))]),
         stage=stage_said(title) or stage_logged(printed) or stage_said(sentences),
         sentences=sentences,
+        headlines=title,
         whole=whole or "\n".join(sentence.text for sentence in sentences),
     )
+    lead = [said for said in lead_of(sentences) if re.search(spelled_out("(?i)<<amiss>>"), said.text)]
     complaint = report.complaint()
-    return complaint and report.refined(complaint)
+    if complaint is None or complaint.symptom.cause == "unknown":
+        # A report of a failure has its error for that, and these sentences would name it far too loosely.
+        again = replace(report, headlines=title + lead).complaint()
+        complaint = again if again and again.symptom.effect == "notice" else complaint
+    stating = [sentence for sentence in lead if complaint and sentence.line == complaint.line]
+    return complaint and replace(report, headlines=title + stating).refined(complaint)
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,8 @@ class _Report:
     stage: Stage | None
     sentences: list[Sentence]
     whole: str
+    headlines: list[Sentence]
+    """The sentences in which a symptom's `titled` patterns count."""
 
     @cached_property
     def suspect(self) -> str:
@@ -132,7 +141,7 @@ class _Report:
     def _said(self, symptoms: Iterable[DescribedSymptom], sentences: list[Sentence]) -> Iterator[Complaint]:
         for symptom in symptoms:
             for sentence in sentences:
-                patterns = symptom.said + (symptom.titled if sentence in self.title else ())
+                patterns = symptom.said + (symptom.titled if sentence in self.headlines else ())
                 quotes = (_quotation(pattern, sentence) for pattern in patterns)
                 if (quote := next((quote for quote in quotes if quote is not None), None)) is not None:
                     if self._allows(symptom):

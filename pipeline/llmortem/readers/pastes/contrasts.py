@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from llmortem.catalog.described import spelled_out
 from llmortem.catalog.names import is_engines_flag
 from llmortem.catalog.suspects import suspects
-from llmortem.readers.pastes.sentences import Sentence, title_of
+from llmortem.readers.pastes.sentences import Sentence, lead_of, title_of
 
 CLAUSE_END = re.compile(r"(?i)[,;(]\s?|\b(?:but|while|whereas|however)\b")
 _TURN = re.compile(
@@ -16,7 +17,7 @@ _WENT_WELL = re.compile(
     r"(?i)\b(?:work(?:s|ed|ing)?|fine|ok(?:ay)?|good|stabl[ey]|correct(?:ly)?|normal(?:ly)?|unaffected|coherent"
     r"|helps|helped|passes|succeeds|as expected|(?<=is )right|no longer (?:happens|occurs|hangs|crashes)"
     r"|no (?:such )?(?:issue|problem)s?|workaround|(?:go(?:es)?|went) away|disappear\w*|restore[sd]|recover(?:s|ed)"
-    r"|(?:fix(?:es|ed)|(?:re)?solve[sd]|cures|avoids|eliminates|mitigates) (?:it|this|the)|is (?:fixed|resolved|gone))\b"
+    r"|(?:fix(?:es|ed)|(?:re)?solve[sd]|cures|avoids|eliminates) (?:it|this|the)|is (?:fixed|resolved|gone))\b"
     r"|(?:\bnot|n't) (?:happen|occur|reproduce)|正常|✅"
 )
 _WENT_BADLY = re.compile(
@@ -103,6 +104,8 @@ def contrast_in(sentences: list[Sentence]) -> Contrast:
             elif sentence in title:
                 named |= {name for name, is_on in _mentions(clause) if is_on}
     titled = named & {name for sentence in title for name, _ in _mentions(sentence.text)}
+    if all(suspects()[name].is_usual for name in named | shown):
+        named |= _beside_symptom(lead_of(sentences))
     if is_fine_unquantized and "small_cache" not in named | shown:
         said = (sentence.text.replace("-", " ") for sentence in sentences)
         shown |= {name for text in said for name, _ in _mentions(text) if name == "small_weights"}
@@ -111,6 +114,14 @@ def contrast_in(sentences: list[Sentence]) -> Contrast:
     if ranked and suspects()[ranked[0]].is_usual and ranked[0] not in shown:
         ranked.sort(key=lambda name: suspects()[name].is_usual)
     return Contrast(ranked, works[0] if works else None)
+
+
+def _beside_symptom(lead: list[Sentence]) -> set[str]:
+    """The features in the clause that first states the symptom, as in "with LoRA the answers are garbled"."""
+    clauses = (clause for sentence in lead for clause in clauses_of(sentence.text) if not went_well(clause))
+    stating = next((clause for clause in clauses if re.search(spelled_out("(?i)<<symptom>>"), clause)), "")
+    names = {name for name, is_on in _mentions(stating) if is_on and not suspects()[name].is_usual}
+    return names if len(names) <= _MOST_SETTINGS else set()
 
 
 def blamed_flag(sentences: list[Sentence]) -> str | None:

@@ -10,7 +10,14 @@ from llmortem.catalog.hardware import find_gpu
 from llmortem.catalog.reading import circumstances_in
 from llmortem.catalog.suspects import suspects
 from llmortem.readers.logs.commands import Launch, plain_value
-from llmortem.readers.pastes.contrasts import CLAUSE_END, blamed_flag, blamed_package, clauses_of, contrast_in, went_well
+from llmortem.readers.pastes.contrasts import (
+    CLAUSE_END,
+    blamed_flag,
+    blamed_package,
+    clauses_of,
+    contrast_in,
+    went_well,
+)
 from llmortem.readers.pastes.sentences import Sentence, asserted, stage_said
 
 _ENGINE = re.compile(r"(?i)(?<![\w/.])(vllm|sglang)(?![_/.]\w)", re.ASCII)
@@ -34,6 +41,7 @@ _LEFT_BEHIND = re.compile(
     r"(?i)(?:\bfrom|(?:back|downgrad\w+|revert\w*)(?: \w+)? to)\W+(?:(?:vllm|sglang|version|docker|image)\W+)*$"
 )
 _NO_BETTER = re.compile(r"(?i)^\W*(?:but |and )?(?:it |that |this )?(?:did|does)(?: not|n.t) (?:help|fix|solve|work)")
+_WORSE_THAN = re.compile(r"(?i)\b(?:slower|worse) than (?:(?:in|on|vllm|sglang|version) )*(?=v?0\.\d)")
 _COMPARISON = re.compile(r"(?i)\b(?:vs|versus|than|compared|between)\b")
 _REGRESSION = (
     r"(?i)\b(?:since|after|from) (?:\w+ ){0,3}(?:upgrad|updat(?!\w*[ _](?:the )?weights)|bump)|used to work"
@@ -41,7 +49,9 @@ _REGRESSION = (
     r"|(?:previously|formerly) work|worked (?:\w+ ){0,2}(?:before|previously|until)|升级.{0,12}后"
     r"|\b(?:PR|commit)\W+(?:\S+ ){0,2}(?:breaks|broke)|(?:before|since|after) (?:this|that|the) (?:PR|commit)\b"
 )
-_GUESS = re.compile(r"(?i)\b(?:may|might|could|possibl[ey]|perhaps|either|is (?:this|it))\b.*regress|regression (?:test|risk)")
+_GUESS = re.compile(
+    r"(?i)\b(?:may|might|could|possibl[ey]|perhaps|either|is (?:this|it))\b.*regress|regression (?:test|risk)"
+)
 _FAMILY = re.compile(
     r"(?i)(?<![a-z])(?:Qwen|QwQ|Llama(?!\.cpp|[ _-]?index)|Gemma|DeepSeek|GLM|Kimi|MiniMax|Mi[sx]tral|Ministral"
     r"|Devstral|Magistral|gpt-oss|Nemotron|Granite|InternVL|MiMo|ERNIE|Hunyuan|MiniCPM|Olmo|Jamba|Whisper|Voxtral"
@@ -100,7 +110,7 @@ def _versions(sentences: list[Sentence]) -> Launch:
     """The `version` that fails, and the newest one before it that the report says it `worked_on`."""
     good, bad = list[str](), list[str]()
     for _, text in sentences:
-        known, before = len(bad), ""
+        known, before, worse = len(bad), "", _WORSE_THAN.search(text)
         for found in _VERSION.finditer(text):
             before, after = text[: found.start()], text[found.end() :]
             owners = list(_OWNER.finditer(before[-60:]))
@@ -112,9 +122,11 @@ def _versions(sentences: list[Sentence]) -> Launch:
             if _LEFT_BEHIND.search(before) and _NO_BETTER.search(after):
                 continue
             is_left = _LEFT_BEHIND.search(before) or re.match(r"\s*(?:-+>|→)", after)
+            if worse:
+                is_left = worse if worse.end() == found.start() else None
             (good if went_well(clause) or is_left else bad).append(found[0].lstrip("vV"))
         pair = sorted(bad[known:], key=lambda text: release_of(text) or Version("0"))
-        if len(pair) == 2 and release_of(pair[0]) != release_of(pair[1]) and _COMPARISON.search(before):
+        if len(pair) == 2 and release_of(pair[0]) != release_of(pair[1]) and _COMPARISON.search(before) and not worse:
             good.append(pair[0])
             bad.remove(pair[0])
     failing = release_of(bad[0]) if bad else None

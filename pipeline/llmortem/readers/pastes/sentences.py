@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, islice
 from typing import NamedTuple
 
 from llmortem.catalog.reading import Stage
@@ -11,14 +11,21 @@ from llmortem.readers.pastes.lines import Line
 # A manual or a README mentions every symptom, and reports none.
 _MOST_CHARS_OF_REPORT = 8000
 _LONGEST_PARAGRAPH = 2000
+_SENTENCES_OF_LEAD = 3
 ISSUE_TITLE = r"(?i:^(?:# )?\[(?:bug|perf|usage|installation|misc)\w*[\] ])"
 _ISSUE_HEADING = re.compile(r"(?i)#+ \W*(?:describe the bug|your current environment|(?:steps to )?reproduc\w+\s*$)")
-_TEMPLATE = re.compile(r"\s*(?:- \[[ xX]\] |#{3,} |</?(?:details|summary|img)|_No response_)")
+_TEMPLATE = re.compile(
+    r"\s*(?:- \[[ xX]\] |#{3,} |</?(?:details|summary|img)|_No response_|.{0,30}output of .{0,16}collect_env"
+    r"|I want to run inference of a \[specific|(?:Hi|Hello|Hey)(?: \w+){0,2}\W*$)"
+)
 # A listing of the environment, a field of JSON or a line of code, pasted without a fence.
-_LISTING = re.compile(r"[\w ()-]{2,40}(?: {3,}: |: {4,})|\[(?:pip3?|conda)\] |={10,}\s*$|GPU\d+\s+(?:X|NV\d|SYS|PIX)"
-    r'|\s*"\w+": (?:null|\S+,)\s*,?$|\s*[\w.\[\]]+ = [\w.]+[(\[]')
+_LISTING = re.compile(
+    r"[\w ()-]{2,40}(?: {3,}: |: {4,})|\[(?:pip3?|conda)\] |={10,}\s*$|Vulnerability |/\S+$|GPU\d+\s+(?:X|NV\d|SYS|PIX)"
+    r'|\s*"\w+": (?:null|\S+,)\s*,?$|\s*[\w.\[\]]+ = [\w.]+[(\[]'
+)
 _BARE_DENIAL = re.compile(r"(?i)\b(does|do|did|is|are|was|ca|wo|could)nt\b")
 _END = re.compile(r"(?<=[.!?;])\s+(?=[A-Z`*(]|vLLM|v?\d\.)|(?<=。)")
+_STATEMENT = re.compile(r"^(?![-*|] ?\w[\w ]*: )(?:.*?(?: [a-z']+){3}|.*[\u4e00-\u9fff]{6})")
 _BANNER = re.compile(r"^(?:\W|[A-Z]\w+ing\b|\w+(?: \w+)?: )|(?:\.\.\.|…)$|\b(?:may|might|will|can) take\b")
 _DENIAL = re.compile(
     r"(?i)(?:\b(?:no|not|never|without|nor|neither|avoids?|prevents?|rules? out|instead of|rather than)|n't)"
@@ -59,13 +66,19 @@ def sentences_of(prose: list[Line]) -> list[Sentence]:
     found: list[Sentence] = []
     for _, run in groupby(enumerate(written), lambda pair: pair[1].number - pair[0]):
         for at, (_, line) in enumerate(run):
-            first, *rest = _END.split(_BARE_DENIAL.sub(r"\1n't", line.text.strip().removeprefix("# ")))
+            first, *rest = _END.split(_plain(line.text))
             if at and first[0].islower() and found[-1].text[-1:].isalnum():
                 found[-1] = Sentence(found[-1].line, f"{found[-1].text} {first}")
             else:
                 rest.insert(0, first)
             found += [Sentence(line.number, text) for text in rest if text]
     return found
+
+
+def _plain(text: str) -> str:
+    """Without Markdown's bold marks and the addresses of its links, and with the apostrophe that "doesnt" lacks."""
+    text = re.sub(r"(?<=\w)\*\*|\*\*(?=\w)", "", text.strip().removeprefix("# "))
+    return _BARE_DENIAL.sub(r"\1n't", re.sub(r"\[([^\[\]]{1,200})\]\(http\S{1,500}?\)", r"\1", text))
 
 
 def without_banners(sentences: list[Sentence]) -> list[Sentence]:
@@ -84,6 +97,12 @@ def asserted(pattern: str, sentences: list[Sentence]) -> Iterator[tuple[Sentence
 def title_of(sentences: list[Sentence]) -> list[Sentence]:
     """People say first what is wrong, and later also what they tried and what they ruled out."""
     return [sentence for sentence in sentences if sentence.line == sentences[0].line]
+
+
+def lead_of(sentences: list[Sentence]) -> list[Sentence]:
+    """The first whole sentences below the title, in which people say the same again at more length."""
+    below = sentences[len(title_of(sentences)) :]
+    return list(islice((said for said in below if _STATEMENT.search(said.text)), _SENTENCES_OF_LEAD))
 
 
 def stage_said(sentences: list[Sentence]) -> Stage | None:
