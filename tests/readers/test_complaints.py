@@ -169,6 +169,9 @@ def test_the_evidence_quotes_the_complaint_and_neither_a_prompt_nor_a_secret():
         ("0.92", "Loading is slow", "startup_timeout", "local disk"),
         ('Traceback (most recent call last):\n  File "/app/agent.py", line 9, in main\nIndexError: no such call',
          "Tool calls are missing", "tool_parser_failure", "tool parser"),
+        ('Traceback (most recent call last):\n  File "/v/site-packages/torch/testing/_comparison.py", line 9, in f\n'
+         "AssertionError: Tensor-likes are not close!", "Poor accuracy with DeepGEMM", "numerical_corruption",
+         "DEEP_GEMM=0"),
     ],
 )  # fmt: skip
 def test_what_a_report_shows_does_not_displace_what_it_is_about(tmp_path, shown, title, cause, advice):

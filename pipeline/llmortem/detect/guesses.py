@@ -40,7 +40,10 @@ def _says_less_than(said: dict[str, str]) -> pl.Expr:
     # A title is often a loose wording of the exception below it. One about answers or speed is about something else,
     # unless a package raised it: the reporter's own script fails on the bad answer.
     lacks = '"raised":' if said["symptom"] == "loss" else '"library":'
-    return is_aftermath | (is_fallback & ~parameters.str.contains(lacks, literal=True))
+    is_comparison = pl.col("statement").str.contains("AssertionError.*not (?:close|equal)") & (
+        said["symptom"] == "notice"
+    )
+    return is_aftermath | (is_fallback & (is_comparison | ~parameters.str.contains(lacks, literal=True)))
 
 
 def _has_tier(tier: str) -> pl.Expr:
