@@ -125,6 +125,8 @@ _SAMPLE = re.compile(
     rf"# (?:HELP|TYPE|EOF|UNIT)\b|(?:{SERIES_TEXT})[ \t]+(?:[-+]?[\d.]+(?:[eE][-+]?\d+)?|NaN|[-+]?Inf)"
     r"(?:\s+[-\d.e+]+)?(?: # .*)?\s*$"
 )
+# A row of `pip list`.
+_PACKAGE = re.compile(r"[\w.-]+ +\d+\.\d+\.\d")
 _TITLE = r'(?:"[^"]{0,80}"|[\w.#%()/:-]{0,60}(?: [\w.#%()/-]{1,30}){0,2})'
 _TITLES = re.compile(rf"{_TITLE}(?:[,;\t|] ?{_TITLE})+(?<![.,:])")
 _CONSOLE_SPAN = re.compile(r'\n    "kind": "SpanKind\.')
@@ -170,7 +172,7 @@ def recognise(head: bytes) -> str:
     if sum(map(is_json_log_line, objects[:20])) > len(objects[:20]) / 2:
         return _log_format(whole_lines)
     votes = {
-        "exposition": sum(bool(_SAMPLE.match(line)) for line in lines),
+        "exposition": sum(bool(_SAMPLE.match(line)) and not _PACKAGE.match(line) for line in lines),
         "transcript": sum(map(_is_transcript_line, lines)) + len(NODE_OBJECT.findall(text)),
     }
     if votes["exposition"] >= 0.6 * len(lines) or (

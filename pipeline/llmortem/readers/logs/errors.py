@@ -40,7 +40,8 @@ _WITHOUT_LEVEL = {
     r"|(?:\[[^\]\n]{1,80}\]:? ?)*(?:\w+ )?[Ww]atchdog (?:timeout|caught)",
     "native code": r"\s*what\(\): |thread '[^']*'(?: \(\d+\))? panicked|(?:free|malloc|munmap_chunk)\(\): |double free "
     rf"|OpenBLAS blas_thread_init|libgomp: Thread creation failed|{_UNQUOTED}Assertion `.*[`'] failed",
-    "sglang": r"Health check failed|Signal SIGTERM received while health check failed",
+    "sglang": r"Health check failed|Signal SIGTERM received while health check failed"
+    r"|Rank \d+ scheduler is dead|Exit code: -\d",
 }
 BARE_ERROR_LINE = "|".join([EXCEPTION_LINE, GLOG_ERROR, PROCESS_DIED, NOT_INSTALLED, *_WITHOUT_LEVEL.values()])
 BARE_ERROR = (

@@ -209,11 +209,11 @@ def _split_merged(lines: pl.DataFrame) -> pl.DataFrame:
 
 
 def _split_redraws(lines: pl.DataFrame) -> pl.DataFrame:
-    """A progress bar redraws with a bare carriage return, and a record may follow it on the same line."""
+    """A progress bar redraws with a bare carriage return, and a record or an error may follow it on the same line."""
     if not lines["text"].str.contains(r"\r|(?:it/s|s/it|toks/s)\] ?\S").any():
         return lines
     marked = _TEXT.str.strip_chars_end("\r").str.replace(
-        rf"^([^'\x22]*(?:it/s|s/it|toks/s)\]) ?({_RECORD_START})", "${1}\r${2}"
+        rf"^([^'\x22]*(?:it/s|s/it|toks/s)\]) ?({_RECORD_START}|[A-Za-z!*])", "${1}\r${2}"
     )
     is_redraw = _TEXT.str.contains(r"\d+%\|| Completed \||^\s*$") & (pl.col("line") == pl.col("line").shift(-1))
     return lines.with_columns(marked.str.split("\r")).explode("text").filter(~is_redraw.fill_null(False))

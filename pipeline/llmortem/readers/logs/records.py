@@ -6,9 +6,10 @@ processes interleave. Lines are therefore grouped within their own process, and 
 
 import polars as pl
 
+from llmortem.catalog.reading import message_pattern
 from llmortem.readers.logs.errors import CHAINED, EXCEPTION_LINE, FRAME, GLOG_ERROR, PROCESS_DIED, TRACEBACK
 from llmortem.readers.logs.forms import with_own_forms
-from llmortem.readers.logs.kinds import OPENS_RECORD
+from llmortem.readers.logs.kinds import KINDS, OPENS_RECORD
 
 # How many lines of other processes may fall between two lines of one record.
 REACH_LINES = 64
@@ -135,8 +136,11 @@ def _mark_starts(lines: pl.DataFrame) -> pl.DataFrame:
     )
     is_bare_text = pl.col("is_text") & ~has_header & ~in_build_output.fill_null(False)
     is_quoted_exception = pl.col("follows_frame") | last_words.str.ends_with(":").fill_null(False)
+    # A traceback's opening may be cut out, or run into another rank's line.
+    follows_figures = message.shift(1).str.contains(f"^(?:{KINDS['stats']})|{message_pattern('state_dump')}")
     lines = lines.with_columns(
         starts=~pl.col("may_continue")
+        | (message.str.starts_with('  File "') & follows_figures.fill_null(False))
         | pl.col("is_heading")
         | (pl.col("has_known_kind") & pl.col("is_text") & ~(pl.col("is_exception") & pl.col("follows_frame")))
         | (pl.col("opens_traceback") & ~before("is_heading") & ~is_same_failure & ~(before("joins_chain") & has_header))

@@ -44,6 +44,7 @@ PREFIXES = {
     "ts": rf"{_SYSLOG_TIME}\ {_VLLM_START}",
     "local time": rf"\[?(?P<local_stamp>{ISO_TIME})\]?\ {_VLLM_START}",
     "docker desktop": rf"(?P<local_stamp>{ISO_TIME})\ (?:\|\ )?{_BARE_OUTPUT}",
+    "time of day": rf"\d\d:\d\d:\d\d\ {_BARE_OUTPUT}",
     "fluent-bit file": r"[\w.-]+:\ \[(?P<epoch>\d{10}\.\d+),\ (?P<inner>\{)",
     "stern": r"(?:(?P<namespace>[a-z][a-z\d-]*)\ )??(?P<origin>[a-z][a-z\d]*-[a-z\d.-]+)\ "
     r"(?P<container>[a-z][a-z\d-]*)\ (?P<inner>\([^()]*?\ pid=\d|[A-Z]{4,8}:?\ [\ \d])",
@@ -52,6 +53,7 @@ PREFIXES = {
     "mpirun": r"\[\d+,(?P<task>\d+)\]<std(?:out|err)>:",
     "kubectl-prefix": r"\[pod/(?P<origin>[^/\]\ ]+)/(?P<container>[^\]\ ]+)\](?:\ |$)",
     "compose": r"(?P<origin>[A-Za-z][\w.-]*)\ +\|(?:\ |$)",
+    "indented": r"\ (?P<inner>\(\w+\ pid=\d)",
     "slurm": r"\ {0,3}(?P<task>\d{1,4}):(?:\ |$)",
     # Any other prefix of a few words, if they are not prose and do not open a header or a quotation.
     "unknown": rf"(?P<unknown>\ +\|\ |(?:[a-z][\w.-]*[\ \t]+){{0,2}}(?:[a-z][\w.-]*?)?[\d|/\[<]{_WORD}*[\ \t]+"
@@ -87,9 +89,9 @@ _ADDED: dict[str, Any] = {
 _LEVELS = {"WARN": "WARNING", "FATAL": "CRITICAL"}
 _BYTE_VALUES = r'"MESSAGE" ?: ?\[ ?([0-9]{1,3}(?:, ?[0-9]{1,3})*) ?\]'
 COLOUR = r"\x1b\[[0-9;?]*[A-Za-z]"
-# Copying from a terminal, and syslog, drop the escape character or spell it out.
-MANGLED_COLOUR = r"(?:\^\[|␛|#033|�)?\[\d{1,2}(?:;\d{1,2})?m"
-PROCESS_PREFIX = r"(?:\([^()]*? pid=\d+(?:, ip=[^)]+)?\) ?)"
+# Copying from a terminal, and syslog, drop the escape character, blank it or spell it out.
+MANGLED_COLOUR = r"(?:\^\[|␛|#033|�|\\(?:x1b|u001b|033)| )?\[\d{1,2}(?:;\d{1,2})?m"
+PROCESS_PREFIX = r"(?:\([^()]*?(?:\(\S*\))? pid=\d+(?:, ip=[^)]+)?\) ?)"
 
 
 def unwrap(lines: pl.DataFrame) -> pl.DataFrame:
