@@ -101,11 +101,11 @@ class SeenError:
 
     @cached_property
     def family(self) -> str | None:
-        """A line that is no exception has one only in an excerpt: a running server outlives many such lines."""
+        """A line that is no exception has one only if fatal, or in an excerpt: a server outlives many such lines."""
         if self.exception:
             return family_of(self.exception.type, self._own_words)
-        is_excerpt = self.has_error_level and not self.stage and not self.error.exceptions
-        return family_of("", self._own_words) if is_excerpt else None
+        is_telling = self.has_error_level and (self.is_fatal or not self.stage) and not self.error.exceptions
+        return family_of("", self._own_words) if is_telling else None
 
     @cached_property
     def owner(self) -> str:

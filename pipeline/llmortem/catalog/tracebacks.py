@@ -13,7 +13,8 @@ _PREFIX = re.compile(r"^(?:\[rank\d+\]: ?)?(?: +[|+] ?)?")
 _FRAME = re.compile(r'\s*File "([^"]*)", line \d+(?:,? in (\S+))?')
 _PREFIXED_FRAME = re.compile(r'([^\s"][^"]{0,150}?(?:[\]|:)>Z]|\d(?=\t)))[ \t]+File "[^"]+", line \d+, in ')
 _GAP = r"[ \t]?"
-_OPENING = re.compile(r"(?:Exception Group )?Traceback \(most recent call \w+\):?\s*$")
+# A comment in a script or a compose file may name an error that it guards against.
+_OPENING_OR_COMMENT = re.compile(r"(?:Exception Group )?Traceback \(most recent call \w+\):?\s*$|(?:^|\s)# .*")
 _LINK = re.compile(r"\s*(?:(During handling of)|The above exception)")
 _NATIVE_FRAME = re.compile(r"\s*frame #\d|\s*[\^~]+\s*$|\s*\[Previous line repeated")
 _NAMED_LIKE_ONE = re.compile(r"((?:\w+\.)*\w*(?:Error|Exception|Interrupt|Exit))(?:\(|:|$)")
@@ -98,9 +99,11 @@ def parse_error(message: str) -> ErrorText:
             is_while_handling = bool(link[1])
         elif source_lines and line.startswith("  ") and not _NAMED_LIKE_ONE.match(line.lstrip()):
             source_lines -= 1
-        elif len(parsed.lines) < _MOST_LINES and (line := _OPENING.sub("", line).strip()):
+        elif len(parsed.lines) < _MOST_LINES and (line := _OPENING_OR_COMMENT.sub("", line).strip()):
             source_lines = 0
-            if named := (line != "Error:" and _NAMED_LIKE_ONE.match(line)) or (frames and _ANY_CLASS.match(line)):
+            if named := (line.strip(":- ") != "Error" and _NAMED_LIKE_ONE.match(line)) or (
+                frames and _ANY_CLASS.match(line)
+            ):
                 parsed.exceptions.append(Raised(named[1], len(parsed.lines), (*reversed(frames),), is_while_handling))
                 frames, is_while_handling = [], False
             parsed.lines.append(line)

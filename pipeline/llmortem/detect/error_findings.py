@@ -9,7 +9,7 @@ from llmortem.catalog import CAUSES, Run
 from llmortem.catalog.described import QUOTED
 from llmortem.catalog.matcher import Matcher, SeenError
 from llmortem.catalog.reading import message_pattern, milestones
-from llmortem.detect.errors import ErrorMeaning, LogError, matcher_for, meaning_of
+from llmortem.detect.errors import CUT_OFF, ErrorMeaning, LogError, matcher_for, meaning_of
 from llmortem.detect.failed_steps import DUMP, describe_step
 from llmortem.detect.run import is_near, with_runs
 from llmortem.settings import Settings
@@ -141,7 +141,8 @@ def phase_starts(events: pl.LazyFrame) -> pl.DataFrame:
 
 
 def _with_last_phase(records: pl.DataFrame, events: pl.LazyFrame) -> pl.DataFrame:
-    is_starting = (pl.col("stage") == "starting") & ~pl.col("came_up")
+    # An excerpt may show a start's milestones without its first line.
+    is_starting = (pl.col("stage") == "starting").fill_null(~pl.col("is_quoted")) & ~pl.col("came_up")
     phases = phase_starts(events if records.select(is_starting.any()).item() else events.clear())
     return records.join_asof(
         phases, left_on="logged_at", right_on="phase_at", by="server", check_sortedness=False
@@ -198,6 +199,11 @@ def _with_meanings(records: pl.DataFrame, runs: pl.DataFrame, matcher: Matcher) 
         meanings.append(meaning_of(error, matcher) or (None,) * len(_MEANING))
     meant = distinct.hstack(pl.DataFrame(meanings, schema=_MEANING, orient="row")).drop_nulls("symptom")
     is_hearsay = pl.col("is_quoted") & (pl.col("confidence") == "confirmed")
+    # A run dies once, so a traceback that is cut off adds nothing to another account of its end.
+    is_cut_off = pl.col("rule").str.ends_with(f".{CUT_OFF}").fill_null(False)
+    tells_end = pl.col("symptom").is_in(["fault", "loss", "exception"]) | pl.col("is_quoted")
+    tells_end &= ~pl.col("needs_support") & ~is_cut_off
     return records.join(meant.drop("literals"), on=keys, nulls_equal=True, maintain_order="left").with_columns(
-        confidence=pl.when(is_hearsay).then(pl.lit("likely")).otherwise("confidence")
+        needs_support=pl.col("needs_support") | (is_cut_off & tells_end.any().over("server", "run_started_at")),
+        confidence=pl.when(is_hearsay).then(pl.lit("likely")).otherwise("confidence"),
     )

@@ -19,8 +19,12 @@ from llmortem.detect.rules import functions_named
 from llmortem.settings import Settings
 
 HARMLESS = "harmless"
+CUT_OFF = "cut_off"
+"""The rule for a traceback that ends before its exception."""
 CHANGING_PARTS = r"""'[^']*'|"[^"]*"|`[^`]*`|\S*/\S+|[\w-]*\d[\w.-]*"""
 TEMPLATE_CHARS = 100
+# Nothing, or what is left of a line where a long paste was cut.
+_CUT_HEADER = re.compile(r"(?:\S*\.\.\.)?")
 _WARNS = re.compile(r" WARN |(?:^|[\]:])\[W")
 
 
@@ -153,7 +157,7 @@ def _unrecognised(error: LogError) -> ErrorMeaning | None:
     elif error.kind == "engine_death":
         # A process that lived to print a traceback was not killed, even if the paste ends before the exception.
         symptom = "exception" if seen.error.frames or says(text, "caught_an_exception") else "death"
-    elif says(text, "exception_group", "no_failure") or not text:
+    elif says(text, "exception_group", "no_failure") or _CUT_HEADER.fullmatch(text):
         return None
     else:
         symptom = "logged_error"
@@ -161,11 +165,11 @@ def _unrecognised(error: LogError) -> ErrorMeaning | None:
         return None
     cause = CAUSES.blamed_for(symptom)
     quote = quote or "".join(f"Traceback through {frame.place}" for frame in seen.error.frames[-1:])
-    cut_off = {"is_cut_off": True} if symptom == "exception" and not raised else {}
+    rule = CUT_OFF if not raised and (symptom == "exception" or (symptom != "death" and seen.error.frames)) else symptom
     # The place where an exception was raised stays the same, whatever names and numbers its message holds.
     template = f"{raised.type} {raised.frames[0].place}" if raised and raised.frames else template_of(quote)
     return ErrorMeaning(
-        cause, symptom, "suspected", quote, rule=f"{cause}.{symptom}",
-        parameters=with_derived(CAUSES[cause], seen.parameters(quote) | {"owner": seen.owner} | cut_off),
+        cause, symptom, "suspected", quote, rule=f"{cause}.{rule}",
+        parameters=with_derived(CAUSES[cause], seen.parameters(quote) | {"owner": seen.owner}),
         template=template if symptom != "death" else None,
     )  # fmt: skip

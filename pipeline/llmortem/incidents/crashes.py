@@ -3,6 +3,7 @@
 import polars as pl
 
 from llmortem.catalog import CAUSES
+from llmortem.catalog.reading import message_pattern
 from llmortem.incidents.downtime import AFTERMATH_US, READY_US, Downtime
 from llmortem.incidents.rows import Finding, RunRow, rows_as, rows_by
 from llmortem.incidents.spans import SECOND, SPAN_SCHEMA, START, opens_cluster
@@ -67,8 +68,30 @@ def explain_crashes(
         needs_support=False,
         template=None,
     )
+    rest = _with_word_of_death(rest, chains.filter("is_root"))
     explained = pl.concat([rest, chains.select(rest.columns)], how="vertical_relaxed")
     return explained, pl.DataFrame(spans, schema=SPAN_SCHEMA, orient="row")
+
+
+def _with_word_of_death(findings: pl.DataFrame, crashes: pl.DataFrame) -> pl.DataFrame:
+    """A pasted response that says the engine is gone belongs to the server's last crash, or is the only sign of one."""
+    statement, is_undated = pl.col("statement"), (pl.col("scope") == "request") & ~pl.col("is_dated")
+    is_word = pl.when(is_undated).then(statement).str.contains(message_pattern("engine_is_gone")).fill_null(False)
+    if (words := findings.filter(is_word)).is_empty():
+        return findings
+    cause = CAUSES.blamed_for("engine_gone")
+    last = crashes.sort("start").unique("place", keep="last").select("place", "cause", "start", "end", "run")
+    has_crash = pl.col("cause_right").is_not_null()
+    words = words.join(last, on="place", how="left", maintain_order="left").with_columns(
+        *(pl.coalesce(f"{name}_right", name).alias(name) for name in ("start", "end", "run")),
+        cause=pl.coalesce("cause_right", pl.lit(cause)), is_claimed=has_crash, template=None,
+        symptom=pl.lit("server_error"), confidence=pl.lit("suspected"), rule=pl.lit(f"{cause}.described"),
+    )  # fmt: skip
+    # Its reporter saw only a request that failed.
+    is_refuted = pl.col("path").is_in(words["path"].implode()) & pl.col("rule").str.ends_with(".described")
+    is_refuted &= pl.col("cause").is_in(CAUSES.having("needs_live_server"))
+    others = findings.filter(~is_word & ~is_refuted.fill_null(False))
+    return pl.concat([others, words.select(findings.columns)], how="vertical_relaxed")
 
 
 def _share_host_records(fatal: pl.DataFrame) -> pl.DataFrame:
