@@ -216,3 +216,94 @@ def test_a_reports_words_are_weighed_against_its_error(tmp_path, title, block, c
 def test_sglangs_speculation_is_among_the_features_to_switch_off():
     run = Run({"engine": "sglang", "args": json.dumps({"speculative_algorithm": "EAGLE"})})
     assert run.features()[0] == "speculative decoding (drop --speculative-algorithm)"
+
+
+STEP = "vllm/v1/engine/core.py:step"
+GONE = (
+    '{"error":{"message":"EngineCore encountered an issue. See stack trace (above) for the root cause.",'
+    '"type":"InternalServerError","param":null,"code":500}}'
+)
+DIED = "Worker proc VllmWorker-0 died unexpectedly, shutting down executor."
+STATS = "Decode batch, #running-req: 3, #token: 9, token usage: 0.10, gen throughput (token/s): 4.1, #queue-req: 0, "
+FRAMES = trace("KeyError: 3", STEP, LAYER).partition("\n")[2]
+
+
+def logged(text, file="core.py"):
+    return re.sub("(?m)^", f"(EngineCore pid=7) ERROR 03-02 10:00:00 [{file}:1] ", text)
+
+
+def cut_off(*places):
+    return logged("EngineCore encountered a fatal error.\n" + trace("", *places).rstrip())
+
+
+PASTED = {
+    "blanked-colours": (" [36m(Engine pid=7) [0m Fatal Python error: Floating point exception", "engine_killed"),
+    "spelt-colours": (r"\x1b[36m(Engine pid=7)\x1b[0m Fatal Python error: none_dealloc", "engine_killed"),
+    "nested-actor": ("(MapWorker(MapBatches(Stage)) pid=7) MemoryError", "host_oom"),
+    "time-of-day": ("10:00:00 EngineCore encountered a fatal error.\n10:00:00 MemoryError: full", "host_oom"),
+    "after-a-bar": ("Capturing:  0%|   | 0/5 [00:00<?, ?it/s]CUDA error (/src/scan.cu:9): unknown", "kernel_fault"),
+    "hopper-kernel": ("CUDA error (/src/attention/hopper/launch.h:188): invalid argument", "driver_mismatch"),
+    "killed-loading": (
+        "[2026-03-02 10:00:00] Load weight begin. avail mem=70 GB\n[2026-03-02 10:00:40] Exit code: -9",
+        "host_oom",
+    ),
+    "behind-a-dump": (logged("Dumping scheduler stats: none", "dump_input.py") + "\n" + logged(FRAMES), "engine_bug"),
+    "behind-stats": (f"[2026-03-02 10:00:00 TP0] {STATS}\n{FRAMES}", "engine_bug"),
+    "cut-after-a-death": (f"{logged(DIED, 'executor.py')}\n{cut_off(STEP)}", "engine_killed"),
+    "cut-in-a-header": (f"{cut_off(STEP)}\n(EngineCore pid=7) ERROR 03-02 10:00:00 [co...", "unknown"),
+    "native-assertion": (
+        f"ker: /src/io.cpp:4: mori::io::Manager(): Assertion `n > 0' failed.\n{logged('EngineCore failed to start.')}",
+        "kv_transfer_failure",
+    ),
+    "engine-gone": (GONE, "engine_bug"),
+    "gone-after-an-error": (f"{logged('torch.OutOfMemoryError: CUDA out of memory.')}\n```\n```\n{GONE}", "gpu_oom"),
+    "larger-than-cache": (
+        "[2026-03-02 10:00:00 TP0] Request 7f exceeds the maximum number of tokens: 9000 > 8000",
+        "context_length_exceeded",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PASTED)
+def test_a_pasted_failure_is_one_incident(tmp_path, name):
+    text, cause = PASTED[name]
+    (tmp_path / "paste.md").write_text(fenced("It fails", "With vLLM:", text))
+    assert analyse(tmp_path / "lake", tmp_path / "paste.md")("select cause from incidents") == [(cause,)]
+
+
+def test_a_report_with_a_list_of_packages_is_no_scrape(tmp_path):
+    packages = "\n".join(f"package{number}    1.{number}.0" for number in range(60))
+    (tmp_path / "paste.md").write_text(f"It fails\n\n```\n{SCALE}\n```\n\n```\n{packages}\n```\n")
+    assert analyse(tmp_path / "lake", tmp_path / "paste.md")("select cause from incidents") == [("engine_bug",)]
+
+
+@pytest.mark.parametrize("text", ["# against CUDA out of memory", "shm_size: 8g  # or NCCL error: system error"])
+def test_a_comment_names_no_cause(text):
+    assert not list(current_matcher().matches(SeenError(text, Run())))
+
+
+FAKE = "torch._dynamo.exc.TorchRuntimeError: Dynamo failed to run FX node with fake tensors: "
+
+
+@pytest.mark.parametrize(
+    ("error", "args", "cause", "advised"),
+    [
+        (FAKE + "no fake kernel", {}, "compilation_failure", "--enforce-eager"),
+        (FAKE + "cannot broadcast 3 to 4", {}, "engine_bug", "--enforce-eager"),
+        ("RuntimeError: Invalid thread config: k = -1", {}, "bad_configuration", "Lower --tensor-parallel-size"),
+        ("RuntimeError: Invalid thread config: k = -1", {"tensor_parallel_size": 1}, "bad_configuration", "kernel"),
+        ("RuntimeError: norm failed to dispatch data type Float", {}, "bad_configuration", "--dtype"),
+        ("CUDA error (/src/hopper/launch.h:1): invalid argument", {"gpu": "H100"}, "kernel_fault", "Upgrade"),
+        ("ValueError: The Acme backend is only supported on SM100", {}, "bad_configuration", "settings"),
+        ("ImportError: Requires Acme-Kernels version >=2.1 but got 2.0", {}, "version_mismatch", "Acme-Kernels"),
+        (
+            trace("NameError: name 'Vae' is not defined", "run.py:<module>", "sglang/a.py:<module>"),
+            {},
+            "engine_bug",
+            "",
+        ),
+    ],
+)
+def test_a_librarys_complaint_gets_its_cause_and_a_change_that_fits(error, args, cause, advised):
+    found, step = decided(error, **args)
+    assert (found, advised in step) == (cause, True)

@@ -93,6 +93,8 @@ class Run:
             return True
         if meaning == "is_own_checkpoint" and _TRAINERS_PATH.search(self.get("model") or ""):
             return True
+        if meaning == "capability":
+            return self.gpu and self.gpu.capability
         logged = self.get(flag.logged_as) if flag else None
         return self.get(meaning) if logged is None else logged
 
