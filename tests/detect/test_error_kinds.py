@@ -42,6 +42,9 @@ def decided(error, **args):
         (trace("TypeError: scan(): incompatible function arguments", START, LAYER), "version_mismatch"),
         (trace("IndexError: no frame 9", "vllm/multimodal/processing.py:apply"), "request_handler_bug"),
         (SCALE, "engine_bug"),
+        (trace("ValueError: pixels dim[2] expected 4, got 3", "vllm/utils/schema.py:_validate_size"), "engine_bug"),
+        (trace("KeyError: 'eoi'", "vllm/models/processing_acme.py:__init__"), "engine_bug"),
+        ("Error: `AcmeProcessor' object has no attribute 'sizes`", "version_mismatch"),
         (
             trace("ValueError: Cannot find 'bits'", START, "vllm/layers/quantization/q.py:from_config"),
             "version_mismatch",
