@@ -295,7 +295,7 @@ FAKE = "torch._dynamo.exc.TorchRuntimeError: Dynamo failed to run FX node with f
         (FAKE + "cannot broadcast 3 to 4", {}, "engine_bug", "--enforce-eager"),
         ("RuntimeError: Invalid thread config: k = -1", {}, "bad_configuration", "Lower --tensor-parallel-size"),
         ("RuntimeError: Invalid thread config: k = -1", {"tensor_parallel_size": 1}, "bad_configuration", "kernel"),
-        ("RuntimeError: norm failed to dispatch data type Float", {}, "bad_configuration", "--dtype"),
+        ("RuntimeError: f(Tensor&) failed to dispatch data type Float", {}, "bad_configuration", "--dtype"),
         ("CUDA error (/src/hopper/launch.h:1): invalid argument", {"gpu": "H100"}, "kernel_fault", "Upgrade"),
         ("ValueError: The Acme backend is only supported on SM100", {}, "bad_configuration", "settings"),
         ("ImportError: Requires Acme-Kernels version >=2.1 but got 2.0", {}, "version_mismatch", "Acme-Kernels"),
