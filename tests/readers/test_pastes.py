@@ -280,6 +280,14 @@ def test_a_command_does_not_make_a_lone_follow_on_error_a_kill(tmp_path):
     assert ask("select cause from incidents") == [("unknown",)]
 
 
+def test_a_compose_file_is_no_error(tmp_path):
+    compose = ("services:", "  vllm:", "    image: vllm/vllm-openai:latest", "    restart: on-failure # a CUDA error")
+    paste = lines("[Bug]: The container fails to start", "", "It exits with an error at once:", "```", *compose, "```")
+    (tmp_path / "report.txt").write_text(paste)
+    ((advice,),) = analyse(tmp_path / "lake", tmp_path / "report.txt")("select next_step from incidents")
+    assert "holds no error" in advice
+
+
 def test_fenced_lines_without_a_level_stay_apart_although_one_sounds_like_an_error():
     batch = (
         "Decode batch. #running-req: 2, #token: 900, token usage: 1.00, gen throughput (token/s): 9.0, #queue-req: 0"

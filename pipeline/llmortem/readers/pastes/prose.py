@@ -39,7 +39,7 @@ _FAILURE_WORDS = re.compile(
 )
 _CODE = re.compile(
     r"(?m)^ {0,40}(?:import \w|from \S+ import |def \w+\(|class \w+[(:]|[\w.]+ = \S|(?:curl|pip|uv|docker|export|git) "
-    r"|[+-]{3} \w|\{%|(?:PyTorch version|Python|OS) *: |(?:if|for|with|try)\b.*:$)"
+    r"|[+-]{3} \w|\{%|(?:PyTorch version|Python|OS) *: |(?:if|for|with|try)\b.*:$|services:$|apiVersion: )"
 )
 _LEVEL = re.compile(r"\b(?:INFO|DEBUG|WARNING|ERROR)\b[ :\]]")
 _MOST_LINES_OF_LONE_ERROR, _MOST_LINES_OF_FENCED_ERROR = 4, 25
