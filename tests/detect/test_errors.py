@@ -107,3 +107,15 @@ def test_a_routine_lookup_does_not_decide_a_chain():
     assert [raised.type for raised in error.exceptions] == ["KeyError", "ValueError", "RuntimeError"]
     assert (deciding_exception(error).type, phase_shown(error)) == ("ValueError", "parsing_arguments")
     assert stage_shown(parse_error(trace("KeyError: 1", STEP))) == "serving"
+
+
+@pytest.mark.parametrize(
+    ("path", "place"),
+    [
+        ("/opt/envs/nixl/lib/python3.12/threading.py", "/lib/python3.12/threading.py:run"),
+        ("/opt/envs/nixl/lib/python3.12/site-packages/vllm/utils.py", "vllm/utils.py:run"),
+    ],
+)
+def test_an_environment_s_name_is_no_package(path, place):
+    (frame,) = parse_error(f'Traceback (most recent call last):\n  File "{path}", line 1, in run\nTypeError: x').frames
+    assert frame.place == place

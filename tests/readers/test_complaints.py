@@ -24,6 +24,7 @@ from tests.telemetry import Log
         ("Nonsense answers\nThe bf16 checkpoint is fine, and the GPTQ one is not.", "weight_quantization"),
         ("Nonsense from the NVFP4 model with the CUTLASS MoE kernels", "numerical_corruption"),
         ("Wrong results behind NIXL", "kv_transfer_failure"),
+        ("We get NCCL_ERROR_SYSTEM_ERROR with the new image", "distributed_failure"),
         ("Empty arguments in streamed tool calls", "tool_parser_failure"),
         ("A missing <think> tag after a tool call", "reasoning_parser_mismatch"),
         ("The reasoning parser bypasses the JSON schema", "grammar_desync"),

@@ -280,6 +280,13 @@ def test_a_command_does_not_make_a_lone_follow_on_error_a_kill(tmp_path):
     assert ask("select cause from incidents") == [("unknown",)]
 
 
+def test_the_command_that_works_on_the_other_engine_is_not_the_server_s(tmp_path):
+    said = ("[Bug]: vLLM crashes under load", "", "vLLM dies within minutes, but sglang works well with this:")
+    command = "python3 -m sglang.launch_server --model-path org/m"
+    (tmp_path / "report.txt").write_text(lines(*said, "```", command, "```"))
+    assert analyse(tmp_path / "lake", tmp_path / "report.txt")("select engine from server_runs") == [("vllm",)]
+
+
 def test_a_compose_file_is_no_error(tmp_path):
     compose = ("services:", "  vllm:", "    image: vllm/vllm-openai:latest", "    restart: on-failure # a CUDA error")
     paste = lines("[Bug]: The container fails to start", "", "It exits with an error at once:", "```", *compose, "```")

@@ -20,6 +20,8 @@ _NATIVE_FRAME = re.compile(r"\s*frame #\d|\s*[\^~]+\s*$|\s*\[Previous line repea
 _NAMED_LIKE_ONE = re.compile(r"((?:\w+\.)*\w*(?:Error|Exception|Interrupt|Exit))(?:\(|:|$)")
 _ANY_CLASS = re.compile(r"((?:\w+\.)*[A-Z]\w*|(?:\w+\.)+\w+)(?::|$)")
 _LIBRARY_FOLDER = re.compile(r".*/(?:site|dist)-packages/")
+# An environment is often named after a package, such as nixl.
+_ENVIRONMENT = re.compile(rf"{_LIBRARY_FOLDER.pattern}|.*(?=/lib(?:64)?/python3)")
 
 
 class Frame(NamedTuple):
@@ -29,7 +31,7 @@ class Frame(NamedTuple):
     @property
     def place(self) -> str:
         """As signatures test it: `vllm/config/model.py:__post_init__`."""
-        return f"{_LIBRARY_FOLDER.sub('', self.path)}:{self.function}"
+        return f"{_ENVIRONMENT.sub('', self.path, count=1)}:{self.function}"
 
     @property
     def package(self) -> str:

@@ -18,6 +18,7 @@ from llmortem.readers.logs.records import REACH_LINES
 from llmortem.readers.logs.sniff import is_engine_line, is_log_line, is_output_line
 from llmortem.readers.pastes import answers, damage, facts, kubectl, launches, notebooks, prose, responses
 from llmortem.readers.pastes.complaints import find_complaint, shows_a_symptom
+from llmortem.readers.pastes.contrasts import clauses_of, went_well
 from llmortem.readers.pastes.lines import Line
 from llmortem.readers.pastes.sentences import ISSUE_TITLE, Sentence, sentences_of, title_of, without_banners
 from llmortem.readers.pastes.wrapping import join_wrapped
@@ -195,7 +196,10 @@ def _launches(
     """A command outranks a listing, and a listing outranks a sentence."""
     shared = launches.combined(said, listed) if "engine" in listed else said | listed
     # People also show the command that works on the other engine.
-    commands = [command for command in commands if command[1]["engine"] == said.get("engine")] or commands
+    praised = " ".join(part for one in sentences for part in clauses_of(one.text) if went_well(part)).lower()
+    commands = [command for command in commands if command[1]["engine"] == said.get("engine")] or [
+        command for command in commands if "engine" not in said or command[1]["engine"] not in praised
+    ]
     if commands:
         return [
             (number, None, launches.with_uncommon_flags(launches.combined(shared, launch)))
