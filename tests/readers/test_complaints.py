@@ -16,6 +16,13 @@ from tests.readers.samples import chat
 from tests.telemetry import Log
 
 
+def assert_suspected(tmp_path, title, block, cause, advice):
+    (tmp_path / "paste.md").write_text(f"[Bug]: {title}\n\n{fenced(block)}\n")
+    (found,) = analyse(tmp_path / "lake", tmp_path / "paste.md")("select cause, confidence, next_step from incidents")
+    assert found[:2] == (cause, "suspected")
+    assert advice in found[2]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -176,10 +183,7 @@ def test_the_evidence_quotes_the_complaint_and_neither_a_prompt_nor_a_secret():
     ],
 )  # fmt: skip
 def test_what_a_report_shows_does_not_displace_what_it_is_about(tmp_path, shown, title, cause, advice):
-    (tmp_path / "paste.md").write_text(f"[Bug]: {title}\n\n{fenced(shown)}\n")
-    (found,) = analyse(tmp_path / "lake", tmp_path / "paste.md")("select cause, confidence, next_step from incidents")
-    assert found[:2] == (cause, "suspected")
-    assert advice in found[2]
+    assert_suspected(tmp_path, title, shown, cause, advice)
 
 
 @pytest.mark.parametrize(
@@ -202,10 +206,7 @@ def test_what_a_report_shows_does_not_displace_what_it_is_about(tmp_path, shown,
     ],
 )  # fmt: skip
 def test_what_was_typed_tells_why_the_symptom_is_there(tmp_path, title, typed, cause, advice):
-    (tmp_path / "paste.md").write_text(f"[Bug]: {title}\n\n{fenced(typed)}\n")
-    (found,) = analyse(tmp_path / "lake", tmp_path / "paste.md")("select cause, confidence, next_step from incidents")
-    assert found[:2] == (cause, "suspected")
-    assert advice in found[2]
+    assert_suspected(tmp_path, title, typed, cause, advice)
 
 
 @pytest.mark.parametrize(

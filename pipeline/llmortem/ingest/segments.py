@@ -20,6 +20,7 @@ from llmortem.text.redact import without_secrets
 _KEYS = ("origin", "clock", "fold", "hour")
 _ALIKE = (*_KEYS, "source", "is_provisional", "file", "is_engine", "model", "address")
 _AT = pl.col("written_at")
+_HOUR = _AT.dt.truncate("1h")
 _SAMPLE_IDS = 8
 # A day's work reads whole files, so none should reach far beyond a day of a busy server.
 _FILE_ROWS = 4_000_000
@@ -93,8 +94,8 @@ def _new_hours(rows: pl.DataFrame) -> Iterator[int]:
     """Where a row group should end, so that work on one hour of a busy server does not decode its other hours."""
     if "written_at" not in rows.columns or rows.height < 2 * _FEWEST_GROUP_ROWS:
         return
-    starts, last = (rows["written_at"].to_physical() // 3_600_000_000).diff().ne(0).arg_true().to_numpy(), 0
-    starts = starts[starts <= rows.height - _FEWEST_GROUP_ROWS]
+    starts = rows.select((_HOUR.shift() != _HOUR).arg_true()).to_series().to_numpy()
+    starts, last = starts[starts <= rows.height - _FEWEST_GROUP_ROWS], 0
     while (place := starts.searchsorted(last + _FEWEST_GROUP_ROWS)) < len(starts):
         yield (last := int(starts[place]))
 
@@ -171,7 +172,7 @@ def _segmented(
             for key, value, dtype in (("origin", None, pl.String), ("fold", 0, pl.Int64))
             if key not in frame.columns
         ),
-        hour=_AT.dt.truncate("1h"),
+        hour=_HOUR,
     )
     # Counting distinct values is the quicker test on a few rows, and comparing with the first on many.
     is_small = frame.height < 2000
