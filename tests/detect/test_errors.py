@@ -119,3 +119,8 @@ def test_a_routine_lookup_does_not_decide_a_chain():
 def test_an_environment_s_name_is_no_package(path, place):
     (frame,) = parse_error(f'Traceback (most recent call last):\n  File "{path}", line 1, in run\nTypeError: x').frames
     assert frame.place == place
+
+
+@pytest.mark.parametrize("line", ["ValueError: layer # 3 is not divisible by 8", "Invalid # of heads: 3"])
+def test_a_number_sign_in_a_message_is_no_comment(line):
+    assert parse_error(line).lines == [line]

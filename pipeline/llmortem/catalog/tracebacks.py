@@ -13,8 +13,8 @@ _PREFIX = re.compile(r"^(?:\[rank\d+\]: ?)?(?: +[|+] ?)?")
 _FRAME = re.compile(r'\s*File "([^"]*)", line \d+(?:,? in (\S+))?')
 _PREFIXED_FRAME = re.compile(r'([^\s"][^"]{0,150}?(?:[\]|:)>Z]|\d(?=\t)))[ \t]+File "[^"]+", line \d+, in ')
 _GAP = r"[ \t]?"
-# A comment in a script or a compose file may name an error that it guards against.
-_OPENING_OR_COMMENT = re.compile(r"(?:Exception Group )?Traceback \(most recent call \w+\):?\s*$|(?:^|\s)# .*")
+_OPENING = re.compile(r"(?:Exception Group )?Traceback \(most recent call \w+\):?\s*$")
+_COMMENT = re.compile(r"(?:^|\s)# (?!of\b).*")
 _LINK = re.compile(r"\s*(?:(During handling of)|The above exception)")
 _NATIVE_FRAME = re.compile(r"\s*frame #\d|\s*[\^~]+\s*$|\s*\[Previous line repeated")
 _NAMED_LIKE_ONE = re.compile(r"((?:\w+\.)*\w*(?:Error|Exception|Interrupt|Exit))(?:\(|:|$)")
@@ -81,6 +81,11 @@ def unknown_prefix(lines: Iterable[str]) -> str | None:
     return f"^(?:{'|'.join(f'{shape}{_GAP}' for shape in sorted(shapes, key=len, reverse=True))})" if shapes else None
 
 
+def _without_comment(line: str) -> str:
+    """A script's comment may name an error that it guards against. An exception's message has no comments."""
+    return line if _NAMED_LIKE_ONE.match(line) else _COMMENT.sub("", line).strip()
+
+
 @lru_cache(maxsize=2048)
 def parse_error(message: str) -> ErrorText:
     parsed, frames = ErrorText(), list[Frame]()
@@ -101,7 +106,7 @@ def parse_error(message: str) -> ErrorText:
             is_while_handling = bool(link[1])
         elif source_lines and line.startswith("  ") and not _NAMED_LIKE_ONE.match(line.lstrip()):
             source_lines -= 1
-        elif len(parsed.lines) < _MOST_LINES and (line := _OPENING_OR_COMMENT.sub("", line).strip()):
+        elif len(parsed.lines) < _MOST_LINES and (line := _without_comment(_OPENING.sub("", line).strip())):
             source_lines = 0
             if named := (line.strip(":- ") != "Error" and _NAMED_LIKE_ONE.match(line)) or (
                 frames and _ANY_CLASS.match(line)
