@@ -15,14 +15,14 @@ import polars as pl
 from llmortem.text.quotes import MAY_QUOTE, mask_echoes_of, mask_quoted_values, possible_echoes
 from llmortem.text.secrets import (
     BARE_TOKEN,
-    MAY_HOLD_HEX_KEY,
+    MAY_HOLD_ONE_CASE_KEY,
     MAY_HOLD_RANDOM_TOKEN,
     MAY_HOLD_SECRET,
     MAY_HOLD_WORDLESS_TOKEN,
     MAY_NAME_KEY,
     MAY_NAME_SECRET,
     has_no_words,
-    mask_hex_keys,
+    mask_one_case_keys,
     mask_secrets,
     mask_tokens,
     named_keys,
@@ -80,7 +80,7 @@ def without_secrets(texts: pl.Series) -> pl.Series:
 
 def without_bare_keys(texts: pl.Series) -> pl.Series:
     """Free text without the hexadecimal and random words that nothing names. Each different word is judged once."""
-    texts = masked_rows(texts, MAY_HOLD_HEX_KEY, mask_hex_keys)
+    texts = masked_rows(texts, MAY_HOLD_ONE_CASE_KEY, mask_one_case_keys)
     suspects = texts.filter(texts.str.contains(MAY_HOLD_WORDLESS_TOKEN))
     if suspects.is_empty():
         return texts

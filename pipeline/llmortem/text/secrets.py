@@ -91,8 +91,10 @@ _PLACES = [
 _LONG_WORD = re.compile(r"[A-Za-z0-9+]{32,}")
 _WORD = re.compile(r"[A-Za-z0-9]{10,}")
 _ONE_WORD = re.compile(r"[A-Za-z0-9]{4,}[.!]?")
-MAY_HOLD_HEX_KEY = r"[0-9a-f]{32}|[0-9A-F]{32}"
-_HEX_KEY = re.compile(r"(?<![\w/.@-])(?:[0-9a-f]{32,}|[0-9A-F]{32,})(?![\w/-])")
+MAY_HOLD_ONE_CASE_KEY = r"(?:^|[^0-9A-Za-z_/.@-])(?:[0-9a-z]{16}|[0-9A-Z]{16})"
+_ONE_CASE_WORD = re.compile(r"(?<![\w/.@-])(?!0x)(?:[0-9a-z]{16,}|[0-9A-Z]{16,})(?![\w/-])")
+# A name has its digits in one or two places, and a vowel every few letters.
+_NO_NAME = re.compile(r"(?i)^[\da-f]+$|[a-z]\d+[a-z]+\d|\d[a-z]+\d+[a-z]|[^aeiouy\d]{5}")
 _SAYS_ID = re.compile(r"(?i)req|ids?\b|hash|sha\d|md5|rev|commit|digest|checksum|etag|trace|cache|container|schedul")
 # Random text changes between capitals, small letters and digits at 6 places in 10, and class names at fewer than 4.
 _RANDOM_CHANGES = 0.45
@@ -124,14 +126,15 @@ def mask_secrets(text: str) -> str:
     return _LONG_WORD.sub(lambda word: MASK if _is_random(word[0]) else word[0], _without_named_values(text))
 
 
-def mask_hex_keys(text: str) -> str:
-    """For free text. A long hexadecimal word stays only where its line says that it is an id or a hash."""
+def mask_one_case_keys(text: str) -> str:
+    """For free text. A long word that is no name or number stays only where its line calls it an id or a hash."""
 
-    def masked(word: re.Match[str]) -> str:
-        before = text[max(word.start() - 2000, 0) : word.start()].rpartition("\n")[2]
-        return word[0] if _SAYS_ID.search(before) or len(set(word[0])) < 4 else MASK
+    def masked(found: re.Match[str]) -> str:
+        word, before = found[0], text[max(found.start() - 2000, 0) : found.start()].rpartition("\n")[2]
+        is_plain = len(set(word)) < 4 or (len(word) < 32 if word.isdigit() else known_share(word) > 0.6)
+        return MASK if _NO_NAME.search(word) and not is_plain and not _SAYS_ID.search(before) else word
 
-    return _HEX_KEY.sub(masked, text)
+    return _ONE_CASE_WORD.sub(masked, text)
 
 
 def named_keys(text: str) -> list[str]:
