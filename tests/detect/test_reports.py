@@ -292,3 +292,33 @@ def test_a_title_does_not_outrank_the_error_that_a_request_got(tmp_path):
     (tmp_path / "paste.md").write_text(text)
     failed = analyse(tmp_path / "lake", tmp_path / "paste.md")("select symptom, cause from requests")
     assert failed == [("server_error", "request_handler_bug")]
+
+
+@pytest.mark.parametrize(
+    ("text", "said", "unsaid"),
+    [
+        ("[Bug] A core is at 100% CPU while SGLang is idle", "--sleep-on-idle", "GPU waits"),
+        ("[Bug]: CPU usage is 100% with no requests on vLLM 0.11.0", "VLLM_SLEEP_WHEN_IDLE=1", "GPU waits"),
+        ("[Bug]: vLLM 0.30.0 hangs\n\nWe tried all versions from 0.28.0 to 0.30.0.", "py-spy", "regression"),
+        ("[Bug]: vLLM hangs\n\nEven after upgrading it stays.", "py-spy", "regression"),
+        ("[Bug]: It fails\n\nRuntimeError: no kernel image is available for execution on the device", "GPU", "video"),
+        (f"[Bug] It hangs\n\n{fenced('sglang: Commit 1a2b3c', 'vllm: 0.8.5')}", "py-spy", "--max-model-len"),
+        ("[Bug]: The server cannot fetch the image from its URL", "If that does not cure it, upgrade", "go back"),
+    ],
+)
+def test_advice_fits_what_the_report_says(tmp_path, text, said, unsaid):
+    (tmp_path / "paste.md").write_text(text)
+    ((step,),) = analyse(tmp_path / "lake", tmp_path / "paste.md")("select next_step from incidents")
+    assert said in step
+    assert unsaid not in step
+
+
+def test_a_cpu_has_no_cuda_graphs_to_switch_off():
+    runs = (Run({"version": "0.30.0", "args": json.dumps({"platform": name})}) for name in ("cuda", "cpu"))
+    assert ["CUDA graphs" in run.fill("{list.switching_off}") for run in runs] == [True, False]
+
+
+def test_a_rendered_prompt_is_no_answer(tmp_path):
+    prompt = fenced("<|im_start|>system", "Be brief.<|im_end|>", "<|im_start|>user", "Hello<|im_end|>")
+    (tmp_path / "paste.md").write_text(f"[Bug]: vLLM's template adds a space\n\nThe text is:\n{prompt}")
+    assert analyse(tmp_path / "lake", tmp_path / "paste.md")("select count(*) from requests") == [(0,)]

@@ -315,7 +315,7 @@ def test_a_traceback_that_is_cut_off_is_no_kill(tmp_path, heading):
 @pytest.mark.parametrize(
     ("opening", "causes"),
     [
-        ("[Bug]: The parser does something odd", [("unknown",)]),
+        ("[Bug]: Something is odd", [("unknown",)]),
         ("[Performance]: Two requests at once take ages", [("unexplained_slowdown",)]),
         (f"{SITE}/torchvision/io/image.py:14: UserWarning: Failed to load image Python extension", []),
     ],

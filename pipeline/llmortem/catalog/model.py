@@ -225,16 +225,24 @@ class Cause(CatalogEntry, frozen=True, kw_only=True):
         options += [(advice, merged) for advice in self.advice if advice.rule is None]
         worded = (advice.worded_for(run, parameters) for advice, parameters in options)
         step = next(filter(None, worded), None) or filled(self.fix_text, run, merged)
+        is_open = run.get("has_complaint") and not any(self._is_certain(sign.rule) for sign in signs)
+        if is_open and not re.search("(?i)upgrade|newe(?:r|st) release|go back", step) and not run.is_regression:
+            step = f"{step.removesuffix('.')}. If that does not cure it, upgrade: the fault may be this release's own."
         if self.is_callers_fault:
             return step
         # An error says more than what its reporter suspects, and a description says less.
         is_first = "described" in merged or self.shows_in_answers
         unsaid = [text for text in contrast if text not in step]
         steps = [*unsaid, step] if is_first else [step, *(text for text in unsaid if names_more(text, step))]
+        if self.takes_server_down and "described" in merged and "raised" not in merged and not self.shows_in_answers:
+            steps.append("The server's whole log, down to the last line of any traceback, would settle the cause.")
         return " ".join([*_what_changed(run, step), *steps])
 
     def signature(self, rule: str) -> Signature | None:
         return next((entry for entry in self.signatures if rule == f"{self.id}.{entry.id}"), None)
+
+    def _is_certain(self, rule: str) -> bool:
+        return (entry := self.signature(rule)) is not None and entry.confidence == "confirmed"
 
     def _advice_on(self, rule: str) -> Iterator[Advice]:
         yield from entry.advice if (entry := self.signature(rule)) else ()

@@ -5,8 +5,10 @@ import polars as pl
 from llmortem.catalog import CAUSES
 from llmortem.catalog.described import QUOTED, described_symptoms
 from llmortem.detect.guesses import without_contested, without_guesses
+from llmortem.detect.likeness import with_likeness
 from llmortem.lake.store import Lake
 from llmortem.lake.tables import SERVER_RUNS, SOURCES
+from llmortem.measures.likeness import OPENING
 
 _CAUSE, _SYMPTOM = pl.col("cause"), pl.col("symptom")
 _IS_FIRM = pl.col("scope").is_in(["event", "request", "window"]) & ~pl.col("needs_support").fill_null(False)
@@ -29,14 +31,14 @@ def with_descriptions(lake: Lake, events: pl.LazyFrame, found: pl.DataFrame) -> 
     described = _described(said)
     found = without_guesses(_without_outranked(found, described), described)
     found = without_contested(found, described)
-    described, firm = described.drop("outranks", "is_vague", "is_title"), found.filter(_IS_FIRM)
+    stated, firm = described.drop("outranks", "is_vague", "is_title", "message"), found.filter(_IS_FIRM)
     # A refused request does not explain a slow server.
     if described["cause"].is_in(CAUSES.having("slows_requests")).any():
         firm = firm.filter(~_CAUSE.is_in(CAUSES.having("is_callers_fault")))
     if firm.filter(~_CAUSE.is_in(vague), _SYMPTOM != "timeout").is_empty():
-        described = described.filter(pl.lit(firm.is_empty()) | ~_CAUSE.is_in(vague))
-        found = pl.concat([found, described], how="diagonal_relaxed")
-    return _as_one_failure(found, _IS_FIRM & ~is_elsewhere)
+        stated = stated.filter(pl.lit(firm.is_empty()) | ~_CAUSE.is_in(vague))
+        found = pl.concat([found, stated], how="diagonal_relaxed")
+    return with_likeness(_as_one_failure(found, _IS_FIRM & ~is_elsewhere), _IS_FIRM, described)
 
 
 def _described(said: pl.DataFrame) -> pl.DataFrame:
@@ -48,8 +50,9 @@ def _described(said: pl.DataFrame) -> pl.DataFrame:
     ).unique("described", keep="first")
     records = said.filter(kind="description").with_columns(described=pl.col("message").str.extract(r"^[^:.]*", 0))
     return records.join(symptoms, on="described").select(
-        "server", "is_dated", "path", "line", "cause", "symptom", "outranks", "is_vague", is_title=pl.col("line") == 1,
-        scope=pl.lit("event"), confidence=pl.lit("suspected"), needs_support=False, weight=1.0, statement="message",
+        "server", "is_dated", "path", "line", "cause", "symptom", "outranks", "is_vague", "message",
+        is_title=pl.col("line") == 1, statement=pl.col("message").str.split(OPENING).list.first(),
+        scope=pl.lit("event"), confidence=pl.lit("suspected"), needs_support=False, weight=1.0,
         started_at="logged_at", ended_at="logged_at", rule=pl.format("{}.described", "cause"),
         parameters=pl.struct("described").struct.json_encode(),
     )  # fmt: skip

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -66,6 +67,7 @@ def gather(incident: Incident, tallies: list[Tally], run: Run, tokens: pl.DataFr
             EvidenceRow(fact.role, text, run.get("path"), None if fact.is_from_other_line else run.get("line"))
             for fact, text in cause.facts_for(run)
         ),
+        *islice(_likeness_facts(tallies), 1),
         *(stop_token_facts(tokens) if cause.is_settled_by_stop_tokens else ()),
     ]
     lacks_text = cause.shows_in_answers and all(row["has_text"] is False for row in tallies if not row["is_claimed"])
@@ -86,6 +88,14 @@ def gather(incident: Incident, tallies: list[Tally], run: Run, tokens: pl.DataFr
         facts += [EvidenceRow("missing", why) for kind, why in cause.wants.items() if kind not in kinds]
     by_role = ([fact for fact in facts if fact.role == role][:_MOST_PER_ROLE] for role in ROLES)
     return [fact for chosen in by_role for fact in chosen]
+
+
+def _likeness_facts(tallies: list[Tally]) -> Iterator[EvidenceRow]:
+    for row in tallies:
+        if (others := _parameters(row).get("next_most_like")) is not None:
+            also = f" It could also be {' or '.join(others)}." if others else ""
+            said = "No rule names the cause. This one is a guess: the text reads like public reports that had it."
+            yield EvidenceRow("for", said + also, row["path"])
 
 
 def _sentence(row: Tally, names: dict[int, str]) -> str:

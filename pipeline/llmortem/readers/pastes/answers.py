@@ -27,8 +27,9 @@ _IS_OF_RESPONSE = re.compile(r"""finish_reason|role\W+assistant|\b(?:reasoning(?
 _HAS_QUOTED_FIELD = re.compile(r"""\b(?:content|finish_reason|reasoning)["']? ?[:=] ?["']""")
 _IS_OF_REQUEST = re.compile(r"\bmessages\W? ?[:=]")
 _TABLE = re.compile(r"(?m)^ {0,40}[+|=-][+|= -]{20}|^\S.{0,60}: {4,}[\d.]+ *$|─{8}")
-# A tokenizer's configuration lists every marker.
+# A tokenizer's configuration lists every marker, and a rendered prompt opens with one.
 _CONFIGURATION = re.compile(r"""_tokens?(?:_id)?["']:|chat_template|add_generation_prompt""")
+_PROMPT = re.compile(r"\A[^\n]{0,80}?<\|(?:im_start|start|start_header_id)\|>system\b")
 _MOST_CHARS = 100_000
 
 
@@ -55,7 +56,7 @@ def _is_answer(text: str, introduction: str) -> bool:
     if (
         _INTRODUCES_OTHER.search(introduction)
         or is_code(text)
-        or any(sign.search(text) for sign in (_TABLE, _CONFIGURATION, _HAS_QUOTED_FIELD))
+        or any(sign.search(text) for sign in (_TABLE, _CONFIGURATION, _PROMPT, _HAS_QUOTED_FIELD))
     ):
         return False
     return bool(_INTRODUCES_ANSWER.search(introduction)) or shows_a_symptom(text)

@@ -38,19 +38,22 @@ _OTHER_PACKAGE = (
 )
 _OWNER = re.compile(rf"(?i)({_OTHER_PACKAGE})\b|vllm|sglang")
 _LEFT_BEHIND = re.compile(
-    r"(?i)(?:\bfrom|(?:back|downgrad\w+|revert\w*)(?: \w+)? to)\W+(?:(?:vllm|sglang|version|docker|image)\W+)*$"
+    r"(?i)(?:(?<!versions )(?<!versions \()\bfrom|(?:back|downgrad\w+|revert\w*)(?: \w+)? to)"
+    r"\W+(?:(?:vllm|sglang|version|docker|image)\W+)*$"
 )
 _NO_BETTER = re.compile(r"(?i)^\W*(?:but |and )?(?:it |that |this )?(?:did|does)(?: not|n.t) (?:help|fix|solve|work)")
 _WORSE_THAN = re.compile(r"(?i)\b(?:slower|worse) than (?:(?:in|on|vllm|sglang|version) )*(?=v?0\.\d)")
 _COMPARISON = re.compile(r"(?i)\b(?:vs|versus|than|compared|between)\b")
 _REGRESSION = (
-    r"(?i)\b(?:since|after|from) (?:\w+ ){0,3}(?:upgrad|updat(?!\w*[ _](?:the )?weights)|bump)|used to work"
-    r"|\bregress(?:ion|ed)\b(?=.*(?:\b0\.\d+\.\d|\bv\d|version|commit|nightly|\bPR))"
+    r"(?i)\b(?:since|(?<!even )after|from) (?:\w+ ){0,3}(?:upgrad|updat|bump)"
+    r"(?!\w*[ _](?:the )?(?:weights|transformers))"
+    r"|used to work|\bregress(?:ion|ed)\b(?=.*(?:\b0\.\d+\.\d|\bv\d|version|commit|nightly|\bPR))"
     r"|(?:previously|formerly) work|worked (?:\w+ ){0,2}(?:before|previously|until)|升级.{0,12}后"
     r"|\b(?:PR|commit)\W+(?:\S+ ){0,2}(?:breaks|broke)|(?:before|since|after) (?:this|that|the) (?:PR|commit)\b"
 )
 _GUESS = re.compile(
-    r"(?i)\b(?:may|might|could|possibl[ey]|perhaps|either|is (?:this|it))\b.*regress|regression (?:test|risk)"
+    r"(?i)\b(?:may|might|could|possibl[ey]|perhaps|either|if|whether|is (?:this|it))\b.*regress"
+    r"|regression (?:test|risk)"
 )
 _FAMILY = re.compile(
     r"(?i)(?<![a-z])(?:Qwen|QwQ|Llama(?!\.cpp|[ _-]?index)|Gemma|DeepSeek|GLM|Kimi|MiniMax|Mi[sx]tral|Ministral"

@@ -111,8 +111,9 @@ def combined(shared: Launch, launch: Launch) -> Launch:
 def _versions(text: str) -> Launch:
     found = {name: re.search(rf"(?m)^ *{pattern}", text) for name, pattern in _VERSIONS.items()}
     launch: Launch = {name: match[1] for name, match in found.items() if match}
+    is_sglangs_listing = re.search(r"(?m)^ *(?:sglang|sgl.kernel): ", text)
     for engine, pattern in _ENGINE_VERSIONS.items():
-        if version := re.search(rf"(?m)^ *{pattern}", text):
+        if (version := re.search(rf"(?m)^ *{pattern}", text)) and (engine == "sglang" or not is_sglangs_listing):
             return launch | {"engine": engine, "version": version[1]}
     return launch
 

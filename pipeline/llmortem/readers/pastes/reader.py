@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from llmortem.catalog.described import OPENING
+from llmortem.measures.likeness import likeness
 from llmortem.readers.base import WALL_TIME, Chunk, Parsed
 from llmortem.readers.logs.commands import Launch, launch_rows
 from llmortem.readers.logs.errors import EXCEPTION_LINE, FRAME
@@ -173,7 +174,8 @@ def _read_paste(head: pl.DataFrame, rest: pl.DataFrame, chunk: Chunk) -> Parsed:
         bare = [answers.as_response(answer) for answer in shown if is_about_answers]
         responded.absorb(_read_responses(answers.from_pieces([*exchanged, *typed]) or bare, chunk))
     if complaint:
-        parsed = _with_description(parsed, Line(complaint.line, complaint.message), responded, chunk)
+        like = likeness(head["text"].slice(sentences[0].line - 1).to_list()) if own_words else ""
+        parsed = _with_description(parsed, Line(complaint.line, complaint.message + like), responded, chunk)
     elif ((commands and not is_document) or (said and responded.frames.get("requests"))) and not parsed.frames.get(
         "logs"
     ):
