@@ -152,6 +152,8 @@ def test_an_error_loses_only_what_its_own_prompt_holds():
         ("in /cache/cqM7np0uywd6Ragi/a.so, torch.W57kKFAX6SRQOHpW and request 4ajPdxiC04cd0cqh", None),
         ("k3j9x0q2m8z7w1pv, A7K2M9Q4X1B8C5D3E6F0 and 9f86d081884c7d65", "[redacted], [redacted] and [redacted]"),
         ("internationalization of 1712345678901234567 at 0x00007f2c51a0b7d0 in span id 9f86d081884c7d65", None),
+        ("Request failed: invalid, got k3j9x0q2m7z5w8r1b4", "Request failed: invalid, got [redacted]"),
+        ("deepseekr1distillqwen32b and p2pncclconnector at 20250101T120000Z in 00007f3a2c1b4d50", None),
         ("NPUW4A8Int8DynamicMoEMethod and FlashInferFP4MoE failed", None),
         ("'Jd8-qLw2Zx_R5vKp0Ty3-HnB7uMe1CsG9oAf4WiXk6Y'", "'[redacted]'"),
         ("signed with t9Gh/Kw2ZpQx7+LmV4bRs0Ye/Nc8JuD3iAf6WoXk", "signed with [redacted]"),

@@ -8,7 +8,7 @@ import re
 from functools import lru_cache
 from itertools import pairwise
 
-from llmortem.text.vocabulary import has_only_known_words, known_share
+from llmortem.text.vocabulary import has_only_known_words, joined_share, known_share
 
 MASK = "[redacted]"
 
@@ -95,7 +95,12 @@ MAY_HOLD_ONE_CASE_KEY = r"(?:^|[^0-9A-Za-z_/.@-])(?:[0-9a-z]{16}|[0-9A-Z]{16})"
 _ONE_CASE_WORD = re.compile(r"(?<![\w/.@-])(?!0x)(?:[0-9a-z]{16,}|[0-9A-Z]{16,})(?![\w/-])")
 # A name has its digits in one or two places, and a vowel every few letters.
 _NO_NAME = re.compile(r"(?i)^[\da-f]+$|[a-z]\d+[a-z]+\d|\d[a-z]+\d+[a-z]|[^aeiouy\d]{5}")
-_SAYS_ID = re.compile(r"(?i)req|ids?\b|hash|sha\d|md5|rev|commit|digest|checksum|etag|trace|cache|container|schedul")
+_SAYS_ID = re.compile(
+    r"(?i)req\w*\W{1,6}$|(?:(?<![a-z])(?:r|uu)?i|(?-i:I))ds?\b|\brev|trace(?!back)"
+    r"|hash|sha\d|md5|commit|digest|checksum|etag|cache|container|schedul"
+)
+# A time, or an address in memory.
+_FIGURE = re.compile(r"\d{1,31}|\d{8}T\d+Z?|0000[\da-fA-F]{12}")
 # Random text changes between capitals, small letters and digits at 6 places in 10, and class names at fewer than 4.
 _RANDOM_CHANGES = 0.45
 BARE_TOKEN = r"[A-Za-z0-9_+/-]{16,}"
@@ -131,7 +136,7 @@ def mask_one_case_keys(text: str) -> str:
 
     def masked(found: re.Match[str]) -> str:
         word, before = found[0], text[max(found.start() - 2000, 0) : found.start()].rpartition("\n")[2]
-        is_plain = len(set(word)) < 4 or (len(word) < 32 if word.isdigit() else known_share(word) > 0.6)
+        is_plain = len(set(word)) < 4 or _FIGURE.fullmatch(word) or joined_share(word) > 0.4
         return MASK if _NO_NAME.search(word) and not is_plain and not _SAYS_ID.search(before) else word
 
     return _ONE_CASE_WORD.sub(masked, text)

@@ -39,3 +39,12 @@ def known_share(text: str) -> float:
     """The share of its characters that are in known words."""
     words = (word for word in _WORD.findall(text) if len(word) >= _SHORTEST_TELLING)
     return sum(len(word) for word in words if word.lower() in _known_words()) / len(text)
+
+
+def joined_share(name: str) -> float:
+    """The same for a name such as `gpunode12`, where nothing shows how far a word goes. Short words occur by chance."""
+    spans = (range(start, end) for start in range(min(len(name), 64)) for end in range(start + 4, start + 16))
+    words = (
+        span for span in spans if span.stop <= len(name) and name[span.start : span.stop].lower() in _known_words()
+    )
+    return len({place for span in words for place in span}) / len(name)
