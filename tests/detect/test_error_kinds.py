@@ -253,7 +253,7 @@ PASTED = {
     "behind-a-dump": (logged("Dumping scheduler stats: none", "dump_input.py") + "\n" + logged(FRAMES), "engine_bug"),
     "behind-stats": (f"[2026-03-02 10:00:00 TP0] {STATS}\n{FRAMES}", "engine_bug"),
     "cut-after-a-death": (f"{logged(DIED, 'executor.py')}\n{cut_off(STEP)}", "engine_killed"),
-    "cut-in-a-header": (f"{cut_off(STEP)}\n(EngineCore pid=7) ERROR 03-02 10:00:00 [co...", "unknown"),
+    "cut-in-a-header": (f"{cut_off(STEP)}\n(EngineCore pid=7) ERROR 03-02 10:00:00 [co...", "engine_bug"),
     "native-assertion": (
         f"ker: /src/io.cpp:4: mori::io::Manager(): Assertion `n > 0' failed.\n{logged('EngineCore failed to start.')}",
         "kv_transfer_failure",

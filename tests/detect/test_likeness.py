@@ -47,21 +47,24 @@ def test_a_report_without_a_symptom_stays_unknown(tmp_path, title):
     assert verdict(tmp_path, f"[Bug]: {title}\n")[0] == "unknown"
 
 
-@pytest.mark.parametrize(
-    ("title", "confidence"),
-    [
-        ("It does not start", "likely"),
-        (
-            "NIXL and Mooncake disaggregation\n\nWe use the NIXL connector for the KV transfer over RDMA with UCX.",
-            "suspected",
-        ),
-    ],
-)
-def test_a_known_error_keeps_its_cause_and_is_less_sure_in_a_report_about_something_else(tmp_path, title, confidence):
+def test_a_known_error_keeps_its_cause_in_a_report_about_something_else(tmp_path):
     error = traceback("vllm/config/model.py:__init__", error="ImportError: cannot import name 'X' from 'transformers'")
-    cause, found, _, evidence = verdict(tmp_path, f"[Bug]: {title}\n\n{fenced(error)}")
-    assert (cause, found) == ("version_mismatch", confidence)
+    text = "[Bug]: NIXL and Mooncake disaggregation\n\nWe use the NIXL connector for the KV transfer over RDMA."
+    cause, confidence, _, evidence = verdict(tmp_path, f"{text}\n\n{fenced(error)}")
+    assert (cause, confidence) == ("version_mismatch", "likely")
     assert GUESS not in evidence
+
+
+def test_a_weak_likeness_does_not_replace_the_guess_of_a_rule(tmp_path):
+    assert verdict(tmp_path, "[Bug]: --enable-lora is incompatible with --enable-sleep-mode")[0] == "bad_configuration"
+
+
+def test_no_guess_is_made_beside_a_file_that_names_a_cause(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    (folder / "a.md").write_text("[Bug]: The second node never joins the Ray cluster")
+    (folder / "b.md").write_text("[Bug]: vLLM crashes when I send a request with logprobs")
+    causes = analyse(tmp_path / "lake", folder)("select cause from incidents where cause != 'unknown'")
+    assert causes == [("engine_bug",)]
 
 
 def test_a_stated_symptom_is_never_replaced(tmp_path):

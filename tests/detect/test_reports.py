@@ -299,6 +299,7 @@ def test_a_title_does_not_outrank_the_error_that_a_request_got(tmp_path):
     [
         ("[Bug] A core is at 100% CPU while SGLang is idle", "--sleep-on-idle", "GPU waits"),
         ("[Bug]: CPU usage is 100% with no requests on vLLM 0.11.0", "VLLM_SLEEP_WHEN_IDLE=1", "GPU waits"),
+        ("[Bug]: CPU usage is 100% with no requests on vLLM 0.8.5", "so upgrade", "Warm it"),
         ("[Bug]: vLLM 0.30.0 hangs\n\nWe tried all versions from 0.28.0 to 0.30.0.", "py-spy", "regression"),
         ("[Bug]: vLLM hangs\n\nEven after upgrading it stays.", "py-spy", "regression"),
         ("[Bug]: It fails\n\nRuntimeError: no kernel image is available for execution on the device", "GPU", "video"),

@@ -28,12 +28,12 @@ def _says_less_than(said: dict[str, str]) -> pl.Expr:
     is_aftermath = is_kill & (is_explained.over("path") | (said["symptom"] == "loss" and not said["is_vague"]))
     if cause.is_unexplained or not said["is_title"]:
         return is_aftermath
-    is_fallback, parameters = has_tier("fallback"), pl.col("parameters")
+    is_fallback, parameters = _has_tier("fallback"), pl.col("parameters")
     if cause.id in (CAUSES.blamed_for("frozen"), CAUSES.blamed_for("start_hung")):
         # Whoever waits for a process that hangs times out, in its own words.
         is_wait = (
             (_SYMPTOM == "loss")
-            & has_tier("general")
+            & _has_tier("general")
             & pl.col("statement").str.contains("(?i)time[sd]? ?out|timing out")
         )
         return is_aftermath | is_wait | (is_fallback & ~parameters.str.contains('"function":', literal=True))
@@ -46,7 +46,7 @@ def _says_less_than(said: dict[str, str]) -> pl.Expr:
     return is_aftermath | (is_fallback & (is_comparison | ~parameters.str.contains(lacks, literal=True)))
 
 
-def has_tier(tier: str) -> pl.Expr:
+def _has_tier(tier: str) -> pl.Expr:
     return _RULE.is_in(
         [f"{one.id}.{sign.id}" for one in CAUSES.values() for sign in one.signatures if sign.tier == tier]
     )

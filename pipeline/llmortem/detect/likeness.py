@@ -1,40 +1,43 @@
-"""Weighs what the rules found in a report against the causes that its words as a whole are most like."""
+"""Where the rules only guess at a report's cause, gives it the cause that its words as a whole are most like."""
 
 import json
 
 import polars as pl
 
 from llmortem.catalog import CAUSES
-from llmortem.detect.guesses import has_tier
 from llmortem.measures.likeness import known_causes, listed_in
 
 _CAUSE, _SYMPTOM, _CONFIDENCE = pl.col("cause"), pl.col("symptom"), pl.col("confidence")
 _IS_EVENT = pl.col("scope") == "event"
-# A guess stands if it is so close behind the first cause.
-_NEAR = 0.15
+# A rule's guess stands if it is so close behind the first cause, or if that one scores so little.
+_NEAR, _WEAK = 0.15, -0.4
 
 
 def with_likeness(found: pl.DataFrame, is_firm: pl.Expr, described: pl.DataFrame) -> pl.DataFrame:
-    """Only a guess is replaced. A known error, a stated symptom or a bad answer can only lose confidence."""
+    """Only a guess is replaced. A known error, a stated symptom or a bad answer stands."""
     is_unexplained = _CAUSE.is_in(CAUSES.having("is_unexplained"))
     is_guess = pl.col("rule").str.ends_with(".described") | is_unexplained | (_SYMPTOM == "death")
-    is_guess |= has_tier("fallback") & (_CONFIDENCE == "suspected") & _IS_EVENT
+    # A fallback that tests a setting, or what the report blames, knows more than the words do.
+    plain = [f"{c.id}.{s.id}" for c in CAUSES.values() for s in c.signatures if s.tier == "fallback" and not s.settings]
+    is_guess |= pl.col("rule").is_in(plain) & (_CONFIDENCE == "suspected") & _IS_EVENT
+    # Beside another file that names a cause, a guess could take that one for its consequence.
+    naming = found.filter(is_firm, ~is_unexplained)["path"].unique()
     for path, message, stated, is_vague in described.select("path", "message", "cause", "is_vague").iter_rows():
-        if not (behind := listed_in(message)) or CAUSES[next(iter(behind))].is_unexplained:
+        if not (scores := listed_in(message)) or CAUSES[next(iter(scores))].is_unexplained:
             continue
         is_here = (is_firm & (pl.col("path") == path)).fill_null(False)
         own = found.filter(is_here)
         named = set(own.filter(~is_unexplained)["cause"])
-        if (stated in named and not is_vague) or not own.select(is_guess.fill_null(False).all()).item():
-            # To read like its own symptom, such as a hang, says nothing against the error behind that.
-            unlike = [] if next(iter(behind)) == stated else sorted(set(known_causes()) - set(behind))
-            is_unlike = is_here & _CAUSE.is_in(unlike)
-            lower = _CONFIDENCE.replace({"confirmed": "likely", "likely": "suspected"})
-            found = found.with_columns(confidence=pl.when(is_unlike).then(lower).otherwise(_CONFIDENCE))
-        elif named <= set(known_causes()) and not any(gap < _NEAR for cause, gap in behind.items() if cause in named):
-            causes = (cause for cause in behind if not CAUSES[cause].is_unexplained)
+        is_open = own.select(is_guess.fill_null(False).all()).item() and (is_vague or stated not in named)
+        if is_open and set(naming) <= {path} and all(_gives_way(cause, scores) for cause in named):
+            causes = (cause for cause in scores if not CAUSES[cause].is_unexplained)
             found = pl.concat([found.filter(~is_here), _under_first(own, *causes)], how="vertical_relaxed")
     return found
+
+
+def _gives_way(guess: str, scores: dict[str, float]) -> bool:
+    best = max(scores.values())
+    return guess in known_causes() and best > _WEAK and (guess not in scores or scores[guess] < best - _NEAR)
 
 
 def _under_first(guesses: pl.DataFrame, cause: str, *others: str) -> pl.DataFrame:

@@ -73,17 +73,17 @@ def known_causes() -> list[str]:
 
 
 def likeness(lines: list[str]) -> str:
-    """A sentence with the causes that it reads like, and how far each is behind the first. Empty if there are none."""
+    """A sentence with the causes that it reads like, each with its score, the best first. Empty if there are none."""
     weights, causes = _weights(), pl.col(*known_causes(), NO_FAULT)
     found = weights.join(terms_of(lines), on=["part", "term"]).select((causes * strength()).sum())
     scores = ((found + weights.filter(part="prior").select(causes)) / 100).row(0, named=True)
     lowest = max(scores.pop(NO_FAULT) - _BEHIND_NO_FAULT, _LOWEST_SCORE)
     if (best := max(scores.values())) < lowest:
         return ""
-    behind = sorted((best - score, cause) for cause, score in scores.items())
-    return OPENING + ", ".join(f"{cause} ({gap:.2f})" for gap, cause in behind if gap < _FARTHEST) + "."
+    near = sorted((cause for cause in scores if scores[cause] > best - _FARTHEST), key=scores.__getitem__, reverse=True)
+    return OPENING + ", ".join(f"{cause} ({scores[cause]:.2f})" for cause in near) + "."
 
 
 def listed_in(message: str) -> dict[str, float]:
     """What `likeness` put into a message."""
-    return {cause: float(gap) for cause, gap in re.findall(r"(\w+) \(([\d.]+)\)", message.partition(OPENING)[2])}
+    return {cause: float(score) for cause, score in re.findall(r"(\w+) \((\S+)\)", message.partition(OPENING)[2])}
