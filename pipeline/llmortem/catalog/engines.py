@@ -56,6 +56,8 @@ class Feature(CatalogEntry, frozen=True, kw_only=True):
     """The release from which it is on unless switched off."""
     off_with: str | None = None
     """A setting that switches it off, or leaves it off by default."""
+    never_on: tuple[str, ...] = ()
+    """The platforms that lack it."""
     switch_off: str
 
 

@@ -234,7 +234,7 @@ class Cause(CatalogEntry, frozen=True, kw_only=True):
         is_first = "described" in merged or self.shows_in_answers
         unsaid = [text for text in contrast if text not in step]
         steps = [*unsaid, step] if is_first else [step, *(text for text in unsaid if names_more(text, step))]
-        if self.takes_server_down and "described" in merged and "raised" not in merged and not self.shows_in_answers:
+        if self.takes_server_down and "described" in merged and "raised" not in merged:
             steps.append("The server's whole log, down to the last line of any traceback, would settle the cause.")
         return " ".join([*_what_changed(run, step), *steps])
 

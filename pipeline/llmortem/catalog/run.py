@@ -145,7 +145,7 @@ class Run:
         return [feature for feature in load_engine(self.engine).features if self._is_on(feature)]
 
     def _is_on(self, feature: Feature) -> bool:
-        if feature.setting == "cuda_graphs" and self.platform == "cpu":
+        if self.platform in feature.never_on:
             return False
         value = self.get(feature.setting) if feature.on_since else self.value(feature.setting)
         if value is not None:

@@ -21,15 +21,15 @@ def with_likeness(found: pl.DataFrame, is_firm: pl.Expr, described: pl.DataFrame
     plain = [f"{c.id}.{s.id}" for c in CAUSES.values() for s in c.signatures if s.tier == "fallback" and not s.settings]
     is_guess |= pl.col("rule").is_in(plain) & (_CONFIDENCE == "suspected") & _IS_EVENT
     # Beside another file that names a cause, a guess could take that one for its consequence.
-    naming = found.filter(is_firm, ~is_unexplained)["path"].unique()
+    naming = set(found.filter(is_firm, ~is_unexplained)["path"])
     for path, message, stated, is_vague in described.select("path", "message", "cause", "is_vague").iter_rows():
-        if not (scores := listed_in(message)) or CAUSES[next(iter(scores))].is_unexplained:
+        if not naming <= {path} or not (scores := listed_in(message)) or CAUSES[next(iter(scores))].is_unexplained:
             continue
         is_here = (is_firm & (pl.col("path") == path)).fill_null(False)
         own = found.filter(is_here)
         named = set(own.filter(~is_unexplained)["cause"])
         is_open = own.select(is_guess.fill_null(False).all()).item() and (is_vague or stated not in named)
-        if is_open and set(naming) <= {path} and all(_gives_way(cause, scores) for cause in named):
+        if is_open and all(_gives_way(cause, scores) for cause in named):
             causes = (cause for cause in scores if not CAUSES[cause].is_unexplained)
             found = pl.concat([found.filter(~is_here), _under_first(own, *causes)], how="vertical_relaxed")
     return found

@@ -136,8 +136,9 @@ def mask_one_case_keys(text: str) -> str:
 
     def masked(found: re.Match[str]) -> str:
         word, before = found[0], text[max(found.start() - 2000, 0) : found.start()].rpartition("\n")[2]
-        is_plain = len(set(word)) < 4 or _FIGURE.fullmatch(word) or joined_share(word) > 0.4
-        return MASK if _NO_NAME.search(word) and not is_plain and not _SAYS_ID.search(before) else word
+        is_plain = len(set(word)) < 4 or _FIGURE.fullmatch(word) or not _NO_NAME.search(word)
+        # Looking for words costs most, and a log may have an id on every line.
+        return word if is_plain or _SAYS_ID.search(before) or joined_share(word) > 0.4 else MASK
 
     return _ONE_CASE_WORD.sub(masked, text)
 
