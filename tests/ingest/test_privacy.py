@@ -154,6 +154,7 @@ def test_an_error_loses_only_what_its_own_prompt_holds():
         ("internationalization of 1712345678901234567 at 0x00007f2c51a0b7d0 in span id 9f86d081884c7d65", None),
         ("Request failed: invalid, got k3j9x0q2m7z5w8r1b4", "Request failed: invalid, got [redacted]"),
         ("deepseekr1distillqwen32b and p2pncclconnector at 20250101T120000Z in 00007f3a2c1b4d50", None),
+        ("signed with obkiqtamuzdewolpa", "signed with [redacted]"),
         ("NPUW4A8Int8DynamicMoEMethod and FlashInferFP4MoE failed", None),
         ("'Jd8-qLw2Zx_R5vKp0Ty3-HnB7uMe1CsG9oAf4WiXk6Y'", "'[redacted]'"),
         ("signed with t9Gh/Kw2ZpQx7+LmV4bRs0Ye/Nc8JuD3iAf6WoXk", "signed with [redacted]"),

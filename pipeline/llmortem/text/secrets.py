@@ -93,8 +93,8 @@ _WORD = re.compile(r"[A-Za-z0-9]{10,}")
 _ONE_WORD = re.compile(r"[A-Za-z0-9]{4,}[.!]?")
 MAY_HOLD_ONE_CASE_KEY = r"(?:^|[^0-9A-Za-z_/.@-])(?:[0-9a-z]{16}|[0-9A-Z]{16})"
 _ONE_CASE_WORD = re.compile(r"(?<![\w/.@-])(?!0x)(?:[0-9a-z]{16,}|[0-9A-Z]{16,})(?![\w/-])")
-# A name has its digits in one or two places, and a vowel every few letters.
-_NO_NAME = re.compile(r"(?i)^[\da-f]+$|[a-z]\d+[a-z]+\d|\d[a-z]+\d+[a-z]|[^aeiouy\d]{5}")
+# A name has its digits in one or two places, and a vowel every few letters and after a rare one.
+_NO_NAME = re.compile(r"(?i)^[\da-f]+$|[a-z]\d+[a-z]+\d|\d[a-z]+\d+[a-z]|[^aeiouy\d]{5}|[jqvxz][^aeiouy\d]")
 _SAYS_ID = re.compile(
     r"(?i)req\w*\W{1,6}$|(?:(?<![a-z])(?:r|uu)?i|(?-i:I))ds?\b|\brev|trace(?!back)"
     r"|hash|sha\d|md5|commit|digest|checksum|etag|cache|container|schedul"
